@@ -1,0 +1,33 @@
+"""What the server asks of one run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Record = list[Any] | tuple[Any, ...]
+Send = Callable[[list[Record]], None]
+"""Delivers the next records of a run's trace to the server."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """The fields of a `run` message (docs/protocol.md)."""
+
+    id: int = 0
+    job: str = "record"
+    rank: int = 0
+    world_size: int = 1
+    script: str | None = None
+    module: str | None = None
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    cwd: str = "."
+    roots: list[str] = field(default_factory=list)
+    buffers: dict[str, str] = field(default_factory=dict)
+    steps: int = 1
+    timeout: float = 300
+    memory_limit: int = 0
+    allow_network: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
