@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "protocol/source_range.h"
+#include "server/trace/trace.h"
+
+namespace shardlens {
+
+/// Equal collectives of one source range, in however many layers they ran.
+struct CollectiveSummary {
+  CollectiveKind kind = CollectiveKind::kBarrier;
+  std::string axis;  ///< As `spell_group` writes it.
+  int group_size = 1;
+  Phase phase = Phase::kSetup;
+  bool implicit = false;
+  std::int64_t count = 0;  ///< Calls in the whole run.
+  std::int64_t bytes = 0;  ///< The full (gathered) size of one call.
+  Location location;       ///< For a backward collective, the forward expression that caused it.
+  std::string module;      ///< Its path, with `*` for indices that differ: "blocks.*.attention".
+  std::string agent;       ///< The machinery at work, such as "fsdp"; empty for the model's code.
+
+  bool operator==(const CollectiveSummary&) const = default;
+};
+
+/// All collectives of a trace, in the order of their first calls.
+std::vector<CollectiveSummary> summarize_collectives(const Trace& trace);
+
+/// The innermost op on DTensors that encloses `op`, and so communicates without being asked to;
+/// kNone when there is none, or when only boundaries enclose it.
+Id implicit_cause(const Trace& trace, Id op);
+
+}  // namespace shardlens
