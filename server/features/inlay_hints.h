@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "server/features/expression_index.h"
+
+namespace shardlens {
+
+/// The short form of a hover, shown after an assignment target or a parameter.
+struct InlayHint {
+  /// The target with its annotation, in the text that ran. The hint stands at its end, with a space
+  /// before it; `hover_at` its beginning gives the long form.
+  TextRange range;
+  std::vector<TensorType> types;  ///< The different types that it held; never empty.
+};
+
+/// The hints of a whole file, in the order of the text; empty when the file did not run.
+std::vector<InlayHint> inlay_hints(const ExpressionIndex& index, std::string_view path);
+
+/// "bf16[1, 8192, 4096] S(1)". The label of a stale hint ends in a question mark.
+std::string render_label(const InlayHint& hint, bool stale = false);
+
+}  // namespace shardlens
