@@ -37,6 +37,7 @@ class Node {
 
   [[nodiscard]] Node parent() const;
   [[nodiscard]] Node field(std::string_view name) const;
+  [[nodiscard]] bool has_children() const;
   /// All children, with punctuation and trivia.
   [[nodiscard]] std::vector<Node> children() const;
   /// The children that are neither punctuation, keywords nor trivia.

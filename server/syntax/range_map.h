@@ -27,7 +27,8 @@ class RangeMap {
   [[nodiscard]] std::optional<MappedRange> to_new(const TextRange& range) const;
   [[nodiscard]] std::optional<MappedRange> to_old(const TextRange& range) const;
 
-  /// The place of the character at `point`; none on white space and on text that only one side has.
+  /// The place of the character at `point`. Between texts that differ, white space has none, nor
+  /// has what only one of them holds.
   [[nodiscard]] std::optional<Point> to_new(Point point) const;
   [[nodiscard]] std::optional<Point> to_old(Point point) const;
 
