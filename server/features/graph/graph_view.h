@@ -1,0 +1,76 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "server/analysis/graph/graph.h"
+#include "server/trace/capture.h"
+
+namespace shardlens {
+
+enum class GraphSource : std::uint8_t {
+  kAuto,  ///< The exported graph when the capture has one with a backward, else the recorded one.
+  kExported,
+  kRecorded,
+};
+
+struct GraphOptions {
+  graph::Level level = graph::Level::kDTensor;
+  graph::Part part = graph::Part::kJoint;
+  graph::Pass pass = graph::Pass::kNone;  ///< A pass implies the local level.
+  GraphSource source = GraphSource::kAuto;
+  int rank = 0;
+
+  auto operator<=>(const GraphOptions&) const = default;
+};
+
+/// The capture does not hold what was asked for. The message names the cause.
+class GraphUnavailable : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// A capture path that made no graph.
+struct FailedPath {
+  std::string path;
+  std::string message;
+  Location location;
+};
+
+/// One line of a pass's summary.
+struct PassRow {
+  std::string what;
+  std::int64_t before = 0;
+  std::int64_t after = 0;
+  bool bytes = false;  ///< Else a count.
+};
+
+/// A graph with all that its header says. It keeps its trace alive.
+struct GraphView {
+  /// What is shown: never `kAuto`, and `kForward` in place of a joint graph with no backward.
+  GraphOptions options;
+  std::string target;
+  std::string path;  ///< What made the graph: "dynamo", "aot", "strict" or "recorded".
+  std::vector<FailedPath> failed_paths;
+  std::vector<std::string> notes;  ///< Caveats, such as a missing backward.
+  bool complete = true;            ///< False when the run ended before the step did.
+  bool min_cut = false;            ///< PyTorch's partitioner chose what is saved; else autograd.
+  std::vector<PassRow> pass_summary;
+  graph::Graph graph;
+  std::vector<graph::Graph> subgraphs;
+};
+
+/// Throws `GraphUnavailable` when the rank is not captured (yet), or no exported graph exists for
+/// `kExported`. A step without ops gives an empty graph and a note.
+GraphView view_graph(const Capture& capture, const GraphOptions& options);
+
+/// The whole graph, unfolded, as docs/graphs.md describes it.
+std::string render_graph_json(const GraphView& view);
+
+/// Graphviz, with a cluster for each module and region, and repeated layers folded.
+std::string render_graph_dot(const GraphView& view);
+
+}  // namespace shardlens
