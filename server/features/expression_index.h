@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "server/features/module_tree.h"
+#include "server/features/shard_sources.h"
 #include "server/syntax/expressions.h"
 #include "server/trace/trace.h"
 
@@ -16,14 +18,12 @@ namespace shardlens {
 struct HeldInstances {
   Sighting::Subject subject = Sighting::Subject::kValue;
   std::string label;
-  std::vector<Id> ids;  ///< The first value or mesh; every module.
-  Id gradient = kNone;  ///< The value that autograd delivered for the first value.
-  /// For a plain tensor, the DTensor that it is, or is computed from, the local part of.
-  Id source = kNone;
-  Id source_op = kNone;          ///< The `to_local` of `source`, if there was one.
-  bool is_source_shard = false;  ///< It is that local part itself.
-  std::vector<Id> contexts;      ///< Without repeats.
-  int count = 0;
+  Id id = kNone;            ///< The first value, module or mesh.
+  std::vector<Id> modules;  ///< Every module that was held, without repeats.
+  Id gradient = kNone;      ///< A value that autograd delivered for one of the values.
+  ShardSource source;
+  std::vector<Id> contexts;  ///< Without repeats.
+  int count = 0;             ///< Recomputation is not counted.
 };
 
 /// The calls of one kind of collective, with one size, that ran under an expression.
@@ -55,15 +55,12 @@ class ExpressionIndex {
   [[nodiscard]] const Trace& trace() const { return *trace_; }
   /// Null when the file did not run.
   [[nodiscard]] const File* file(std::string_view path) const;
-  /// The positions in `Trace::roles` of the module's own parameters and buffers, as trained.
-  [[nodiscard]] const std::vector<Id>& state_of(Id module) const { return module_state_[module]; }
-  [[nodiscard]] const std::vector<Id>& children_of(Id module) const { return children_[module]; }
+  [[nodiscard]] const ModuleTree& modules() const { return modules_; }
 
  private:
   std::shared_ptr<const Trace> trace_;
   std::map<std::string, File, std::less<>> files_;
-  std::vector<std::vector<Id>> module_state_;
-  std::vector<std::vector<Id>> children_;
+  ModuleTree modules_;
 };
 
 }  // namespace shardlens

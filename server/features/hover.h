@@ -30,8 +30,9 @@ struct TensorFacts {
   };
   std::optional<Source> source;
 
-  std::string where;  ///< What tells these runs from the others: "blocks.0 to blocks.31".
-  int count = 0;      ///< Of runs.
+  /// What tells these runs from the others: "in blocks.1 to blocks.31", "called from line 60".
+  std::string where;
+  int count = 0;  ///< Of runs.
 };
 
 struct CollectiveFacts {
@@ -56,7 +57,10 @@ struct ModuleFacts {
 struct Hover {
   TextRange range;         ///< In the text that ran.
   std::string expression;  ///< On one line, shortened.
+  std::string path;
   int rank = 0;
+  /// What holds for all runs: "same in blocks.0 to blocks.31". Empty for a single run.
+  std::string where;
   std::vector<TensorFacts> tensors;
   std::vector<Mesh> meshes;
   std::vector<CollectiveFacts> collectives;

@@ -40,4 +40,7 @@ struct Overview {
 
 Overview overview_of(const ExpressionIndex& index);
 
+/// One module with all that is below it.
+ModuleNode describe_module(const ExpressionIndex& index, Id module);
+
 }  // namespace shardlens

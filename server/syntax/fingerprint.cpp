@@ -1,5 +1,7 @@
 #include "server/syntax/fingerprint.h"
 
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "server/syntax/hash.h"
@@ -14,15 +16,33 @@ std::string_view loose_kind(std::string_view kind) {
   return kind;
 }
 
+/// Python reads every line break as LF, also inside a string.
+std::string with_line_feeds(std::string_view text) {
+  std::string result;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text.substr(i, 2) != "\r\n") result += text[i] == '\r' ? '\n' : text[i];
+  }
+  return result;
+}
+
 }  // namespace
 
 std::uint64_t fingerprint(const Document& document) {
   Hash hash;
-  if (has_syntax_errors(document)) return hash.add(document.text()).value();
+  if (has_syntax_errors(document)) return hash.add(with_line_feeds(document.text())).value();
   document.root().walk([&](const Node& node, int depth) {
-    if (node.is_trivia()) return false;
+    if (node.is_trivia()) {
+      if (node.text().find("shardlens:") != std::string_view::npos) {
+        const Point begin = node.range().begin;
+        const std::string_view line = document.line(begin.line);
+        const bool alone = std::cmp_equal(line.find_first_not_of(" \t"), begin.column);
+        hash.add(alone).add(line.substr(begin.column));
+      }
+      return false;
+    }
     const bool is_token = depth > 0 && (node.kind() == "string" || !node.has_children());
-    hash.add(depth).add(node.kind()).add(is_token && node.is_named() ? node.text() : "");
+    hash.add(depth).add(node.kind());
+    if (is_token && node.is_named()) hash.add(with_line_feeds(node.text()));
     return !is_token;
   });
   return hash.value();
@@ -52,7 +72,7 @@ std::uint64_t loose_fingerprint(const Node& node, const TextRange& range) {
         !part.has_children() || kind == "string_content" || kind == "format_specifier";
     std::string_view text = is_token ? part.text() : "";
     if (kind == "string_start") text = text.substr(0, text.find_first_of("'\""));
-    hash.add(parent.level).add(loose_kind(kind)).add(text);
+    hash.add(parent.level).add(loose_kind(kind)).add(with_line_feeds(text));
     return !is_token;
   });
   return hash.value();

@@ -155,6 +155,9 @@ TEST_CASE("the fingerprint ignores comments and layout, and nothing else") {
   CHECK(of("if a:\n    b = f(c, 'd  e')\n    g()\n") != original);
   CHECK(of("if a:\n    b = f(c, 'd e')\n     g()\n") != original);
   CHECK(of("if a:\n    b =\n    f(c, 'd e')\n    g()\n") != original);
+  CHECK(of("s = '''a\r\nb'''\r\n") == of("s = '''a\nb'''\n"));
+  CHECK(of("a  # shardlens: ignore\nb\n") != of("a\nb\n"));
+  CHECK(of("a  # shardlens: ignore\nb\n") != of("a\n# shardlens: ignore\nb\n"));
   CHECK(of("# nothing\n") == of(""));
 }
 

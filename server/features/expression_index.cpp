@@ -1,0 +1,185 @@
+#include "server/features/expression_index.h"
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include "server/analysis/collectives.h"
+#include "server/syntax/calls.h"
+#include "server/trace/notation.h"
+
+namespace shardlens {
+namespace {
+
+/// For each type, the first one that is spelled the same: strides make no difference to a reader.
+std::vector<Id> first_of_same_spelling(const Trace& trace) {
+  std::map<std::string, Id> first;
+  std::vector<Id> result;
+  for (const TensorType& type : trace.types) {
+    const std::string mesh = type.is_dtensor() ? spell_mesh(trace.meshes[type.mesh]) : "";
+    result.push_back(first.try_emplace(spell_type(type) + mesh, result.size()).first->second);
+  }
+  return result;
+}
+
+void remove_repeats(std::vector<Id>& ids) {
+  std::ranges::sort(ids);
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
+
+/// Fills the records of a trace's expressions.
+class Summarizer {
+ public:
+  Summarizer(const Trace& trace, const ModuleTree& modules,
+             std::vector<ExpressionIndex::File*> files)
+      : trace_(trace),
+        modules_(modules),
+        files_(std::move(files)),
+        spelling_(first_of_same_spelling(trace)),
+        records_of_frames_(trace.ranges.size()) {}
+
+  void add_sightings() {
+    std::vector<Id> gradients(trace_.values.size(), kNone);
+    for (const Gradient& gradient : trace_.gradients) gradients[gradient.value] = gradient.gradient;
+    ShardSources sources(trace_);
+    for (const Sighting& sighting : trace_.sightings) {
+      const bool is_value = sighting.subject == Sighting::Subject::kValue;
+      const Id gradient = is_value ? gradients[sighting.id] : kNone;
+      HeldInstances& held = instances_for(
+          sighting, is_value ? sources.at(sighting.id, sighting.before) : ShardSource{}, gradient);
+      if (held.gradient == kNone) held.gradient = gradient;
+      if (sighting.subject == Sighting::Subject::kModule) held.modules.push_back(sighting.id);
+      if (trace_.contexts[sighting.context].recompute && held.count > 0) continue;
+      held.contexts.push_back(sighting.context);
+      ++held.count;
+    }
+    for (ExpressionIndex::File* file : files_) {
+      for (auto& [range, record] : file->expressions) {
+        for (HeldInstances& held : record.held) {
+          remove_repeats(held.contexts);
+          remove_repeats(held.modules);
+        }
+      }
+    }
+  }
+
+  void add_ops() {
+    std::vector<bool> context_seen(trace_.contexts.size());
+    for (Id id = 0; std::cmp_less(id, trace_.ops.size()); ++id) {
+      const Op& op = trace_.ops[id];
+      const bool is_collective = trace_.calls[op.call].collective.has_value();
+      if (context_seen[op.context] && !is_collective) continue;
+      context_seen[op.context] = true;
+      for (ExpressionRecord* record : records_of_stack(trace_.contexts[op.context].frame)) {
+        if (record->first_op == kNone || (is_setup(record->first_op) && !is_setup(id))) {
+          record->first_op = id;
+        }
+        if (is_collective) add_collective(id, *record);
+      }
+    }
+  }
+
+ private:
+  /// Range, subject, label, kind of thing, the type of its source, and whether it is that shard.
+  using HeldKey = std::tuple<Id, Sighting::Subject, std::string_view, Id, Id, bool>;
+
+  [[nodiscard]] Id spelling_of(Id value) const { return spelling_[trace_.values[value].type]; }
+
+  [[nodiscard]] bool is_setup(Id op) const {
+    return trace_.contexts[trace_.ops[op].context].phase == Phase::kSetup;
+  }
+
+  HeldInstances& instances_for(const Sighting& sighting, ShardSource source, Id gradient) {
+    Id kind = sighting.id;
+    if (sighting.subject == Sighting::Subject::kValue) kind = spelling_of(sighting.id);
+    if (sighting.subject == Sighting::Subject::kModule) kind = modules_[sighting.id].likeness;
+    const Id source_type = source.to_local == kNone
+                               ? kNone
+                               : spelling_of(trace_.inputs(trace_.ops[source.to_local])[0]);
+    const SourceRange& where = trace_.ranges[sighting.range];
+    std::vector<HeldInstances>& all = files_[where.file]->expressions[where.range].held;
+    std::vector<std::size_t>& alike = positions_[{sighting.range, sighting.subject, sighting.label,
+                                                  kind, source_type, source.is_shard}];
+    // A run without a gradient, as in evaluation, contradicts none.
+    for (const std::size_t position : alike) {
+      const Id known = all[position].gradient;
+      if (known == kNone || gradient == kNone || spelling_of(known) == spelling_of(gradient)) {
+        return all[position];
+      }
+    }
+    alike.push_back(all.size());
+    all.push_back({.subject = sighting.subject,
+                   .label = sighting.label,
+                   .id = sighting.id,
+                   .source = source});
+    return all.back();
+  }
+
+  /// Python starts the range of a call in a method chain at the method's line.
+  ExpressionRecord* record_of_frame(const Frame& frame) {
+    ExpressionRecord*& record = records_of_frames_[frame.range];
+    if (record == nullptr) {
+      const SourceRange& where = trace_.ranges[frame.range];
+      ExpressionIndex::File& file = *files_[where.file];
+      const auto call = syntax::call_at(file.document, where.range);
+      record = &file.expressions[call ? call->range : where.range];
+    }
+    return record;
+  }
+
+  /// Each once, also under recursion.
+  std::set<ExpressionRecord*> records_of_stack(Id frame) {
+    std::set<ExpressionRecord*> records;
+    for (; frame != kNone; frame = trace_.frames[frame].caller) {
+      if (trace_.frames[frame].range != kNone)
+        records.insert(record_of_frame(trace_.frames[frame]));
+    }
+    return records;
+  }
+
+  void add_collective(Id op, ExpressionRecord& record) {
+    const Collective& collective = *trace_.calls[trace_.ops[op].call].collective;
+    const Context& context = trace_.contexts[trace_.ops[op].context];
+    const bool implicit = implicit_cause(trace_, op) != kNone;
+    const auto [place, is_new] = collective_positions_.try_emplace(
+        {&record, context.phase, collective.kind, collective.group, collective.bytes, implicit,
+         context.recompute, context.agent},
+        record.collectives.size());
+    if (is_new) record.collectives.push_back({.first_op = op, .implicit = implicit});
+    ++record.collectives[place->second].count;
+  }
+
+  const Trace& trace_;
+  const ModuleTree& modules_;
+  std::vector<ExpressionIndex::File*> files_;  ///< By id.
+  std::vector<Id> spelling_;
+  std::vector<ExpressionRecord*> records_of_frames_;  ///< By range.
+  std::map<HeldKey, std::vector<std::size_t>> positions_;
+  std::map<std::tuple<const ExpressionRecord*, Phase, CollectiveKind, Id, std::int64_t, bool, bool,
+                      std::string_view>,
+           std::size_t>
+      collective_positions_;
+};
+
+}  // namespace
+
+ExpressionIndex::ExpressionIndex(std::shared_ptr<const Trace> trace)
+    : trace_(std::move(trace)), modules_(*trace_) {
+  std::vector<File*> files;
+  for (const SourceFile& source : trace_->files) {
+    const syntax::Document document(source.text);
+    files.push_back(
+        &files_.try_emplace(source.path, File{document, syntax::bindings(document)}).first->second);
+  }
+  Summarizer summarizer(*trace_, modules_, std::move(files));
+  summarizer.add_sightings();
+  summarizer.add_ops();
+}
+
+const ExpressionIndex::File* ExpressionIndex::file(std::string_view path) const {
+  const auto found = files_.find(path);
+  return found == files_.end() ? nullptr : &found->second;
+}
+
+}  // namespace shardlens

@@ -1,0 +1,67 @@
+#include "server/features/shard_sources.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace shardlens {
+namespace {
+
+bool is_replicated(const TensorType& type) {
+  return std::ranges::all_of(type.placements, [](const Placement& placement) {
+    return placement.kind == Placement::Kind::kReplicate;
+  });
+}
+
+bool is_same_view(const Value& one, const Value& other) {
+  return one.type == other.type && one.storage == other.storage && one.offset == other.offset;
+}
+
+}  // namespace
+
+ShardSources::ShardSources(const Trace& trace) : trace_(trace), sources_(trace.values.size()) {}
+
+ShardSource ShardSources::at(Id value, Id before) {
+  while (followed_ < before && std::cmp_less(followed_, trace_.ops.size())) follow(followed_++);
+  return sources_[value];
+}
+
+void ShardSources::follow(Id id) {
+  const Op& op = trace_.ops[id];
+  const Call& call = trace_.calls[op.call];
+  const auto inputs = trace_.inputs(op);
+  if (op.compound) {
+    if (call.name == "dtensor.to_local" && !inputs.empty() &&
+        trace_.type_of(inputs[0]).is_dtensor()) {
+      for (const Id output : trace_.outputs(op)) sources_[output] = {id, true};
+    }
+    return;
+  }
+  if (op.parent != kNone) return;
+
+  const ShardSource source = inherited(op);
+  for (const Id output : trace_.outputs(op)) {
+    const bool unchanged = !inputs.empty() && call.writes.empty() &&
+                           is_same_view(trace_.values[inputs[0]], trace_.values[output]);
+    sources_[output] = unchanged ? sources_[inputs[0]] : source;
+  }
+  for (const int written : call.writes) sources_[inputs[written]] = source;
+}
+
+/// Of several sources, one that differs between ranks says the most about the result.
+ShardSource ShardSources::inherited(const Op& op) const {
+  const Call::Kind kind = trace_.calls[op.call].kind;
+  if (kind == Call::Kind::kCollective || kind == Call::Kind::kFactory ||
+      !trace_.contexts[op.context].agent.empty()) {
+    return {};
+  }
+  ShardSource found;
+  for (const Id input : trace_.inputs(op)) {
+    const Id to_local = sources_[input].to_local;
+    if (to_local == kNone) continue;
+    if (!is_replicated(trace_.type_of(trace_.inputs(trace_.ops[to_local])[0]))) return {to_local};
+    if (found.to_local == kNone) found.to_local = to_local;
+  }
+  return found;
+}
+
+}  // namespace shardlens
