@@ -1,0 +1,1 @@
+"""Observes what Dynamo makes of a script."""

@@ -1,0 +1,1 @@
+"""Observes a simulated run and writes its trace."""

@@ -1,0 +1,96 @@
+"""Records the DTensor functions that are no operators (docs/protocol.md, "Boundaries")."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
+
+from shardlens.record.recorder import Recorder
+from shardlens.record.values import Value
+from shardlens.simulate.patches import Function, Patches
+
+
+class Boundaries:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._open = ""
+
+    def install(self, patches: Patches) -> None:
+        """The autograd functions are patched, since Dynamo knows the public ones by identity."""
+        for owner, method, name, operand in (
+            (DTensor, "to_local", "to_local", 0),
+            (_api._ToTorchTensor, "backward", "from_local", 1),
+            (_api._FromTorchTensor, "forward", "from_local", 1),
+            (_api._FromTorchTensor, "backward", "to_local", 1),
+            (_redistribute.Redistribute, "forward", "redistribute", 1),
+            (_redistribute.Redistribute, "backward", "redistribute", 1),
+        ):
+            patches.wrap(owner, method, self._boundary(name, operand))
+        patches.wrap(_api, "distribute_tensor", self._boundary("distribute", 0), everywhere=True)
+        patches.wrap(_api, "redistribute_local_tensor", self._by_specs("redistribute"))
+        patches.wrap(_dispatch, "redistribute_local_tensor", self._by_specs("implicit_redistribute"))
+
+    def _boundary(self, name: str, operand: int) -> Function:
+        recorder = self._recorder
+
+        def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            tensor = args[operand] if len(args) > operand else kwargs.get("tensor")
+            if self._open == name or not self._records(tensor):
+                return original(*args, **kwargs)
+            if name != "distribute":
+                recorder.contexts.computes(torch.is_grad_enabled() and tensor.requires_grad)
+            value = recorder.values.of(tensor)
+            if name == "from_local":
+                recorder.values.digest(value, tensor)
+            return self._enclose(name, value, (tensor,), lambda: original(*args, **kwargs), None)
+
+        return call
+
+    def _by_specs(self, name: str) -> Function:
+        """For where torch redistributes a shard without making DTensors of either side."""
+        values = self._recorder.values
+
+        def call(
+            original: Function, /, local: torch.Tensor, *args: Any, **kwargs: Any
+        ) -> torch.Tensor:
+            if len(args) < 2 or not self._records(local) or args[0].tensor_meta is None:
+                return original(local, *args, **kwargs)
+            source, target = args[:2]
+            if target.tensor_meta is None:
+                target = type(target)(target.mesh, target.placements, source.tensor_meta)
+            return self._enclose(
+                name,
+                values.of_spec(source, values.of(local)),
+                (local, source, target),
+                lambda: original(local, *args, **kwargs),
+                lambda result: [values.of_spec(target, values.of(result))],
+            )
+
+        return call
+
+    def _records(self, tensor: Any) -> bool:
+        return isinstance(tensor, torch.Tensor) and self._recorder.is_live() and not tensor.is_meta
+
+    def _enclose(
+        self,
+        name: str,
+        value: Value,
+        operands: tuple[Any, ...],
+        run: Callable[[], Any],
+        outputs: Callable[[Any], list[Value]] | None,
+    ) -> Any:
+        recorder = self._recorder
+        full_name = f"dtensor.{name}"
+
+        def observe() -> Any:
+            return recorder.observed(full_name, None, operands, {}, run)
+
+        outer, self._open = self._open, name
+        try:
+            call = recorder.calls.pseudo(full_name, "boundary")
+            return recorder.enclose(call, [value], observe if recorder.observer else run, outputs)
+        finally:
+            self._open = outer

@@ -1,0 +1,134 @@
+"""Knows where the run stands: its phase, module and region, and what backward differentiates."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from shardlens.record.stacks import NONE, Stacks
+from shardlens.record.writer import Writer
+from shardlens.simulate.steps import Steps
+
+_sequence_number = torch._C._autograd._get_sequence_nr
+
+
+class Place(NamedTuple):
+    """The part of a context that a backward op takes over from a forward op."""
+
+    frame: int = NONE
+    module: int = NONE
+    region: int = NONE
+    op: int = NONE
+
+
+class Contexts:
+    """Outside modules, backward passes and optimizers, the phase is that of the last sign.
+
+    A script starts in `setup`. It is in `forward` from its first computation on DTensors or on
+    tensors that need a gradient, and in `optimizer` from the end of a backward pass to the next such
+    computation. What creates, distributes or initialises tensors is `setup` at any time.
+    """
+
+    def __init__(self, writer: Writer, stacks: Stacks, steps: Steps) -> None:
+        self._writer = writer
+        self._stacks = stacks
+        self._steps = steps
+        self.module = NONE
+        self.region = NONE
+        self.agent = ""
+        self.pinned: Place | None = None
+        """Where backward work belongs that no autograd node explains, such as FSDP's."""
+        self.training = False
+        """A module has run or a backward pass has begun."""
+        self.forced: str | None = None
+        self.backward_frame: FrameType | None = None
+        """The frame that started the running backward pass."""
+        self.place = Place()
+        """Of the context that was asked for last."""
+        self._ambient = "setup"
+        self._sequence_numbers = [_sequence_number()]
+        self._origins = [Place()]
+
+    def current(self, creates: bool = False, frame: FrameType | None = None) -> int:
+        """The context of an op that starts now, or of the code that `frame` is running."""
+        frame = frame or sys._getframe(1)
+        recompute = False
+        if self.backward_frame is None:
+            self.place = Place(self._stacks.current(frame), self.module, self.region)
+            phase = self.forced or ("setup" if creates and not self.training else self._ambient)
+        else:
+            self.place = self._backward_place(frame)
+            phase, recompute = "backward", self.is_recomputing()
+        step = self._steps.done
+        return self._writer.intern("context", *self.place[:3], phase, step, self.agent, recompute)
+
+    def is_recomputing(self) -> bool:
+        """Backward code runs with gradients off, so this is checkpointed forward code."""
+        return self.backward_frame is not None and (self.module != NONE or torch.is_grad_enabled())
+
+    def computes(self, needs_gradient: bool) -> None:
+        """A sign of a forward pass."""
+        if self.forced is None and (needs_gradient or self._ambient == "setup"):
+            self._ambient = "forward"
+
+    def has_computed(self) -> bool:
+        return self.training or self._ambient != "setup"
+
+    def end_backward(self) -> None:
+        self._ambient = "optimizer"
+
+    def claim_nodes(self, op: int, place: Place) -> None:
+        """Makes `op` the origin of the autograd nodes that were created since the last claim."""
+        number = _sequence_number()
+        if number > self._sequence_numbers[-1]:
+            self._sequence_numbers.append(number)
+            self._origins.append(Place(place.frame, place.module, place.region, op))
+
+    @contextlib.contextmanager
+    def phase(self, phase: str) -> Iterator[None]:
+        """The outermost forced phase wins, and a module's forward is never set-up."""
+        outer = self.forced
+        if outer is None and self.module == NONE:
+            self.forced = phase
+            if phase == "setup" and not self.training:
+                self._ambient = "setup"
+        try:
+            yield
+        finally:
+            self.forced = outer
+
+    @contextlib.contextmanager
+    def scope(self, **fields: object) -> Iterator[None]:
+        """Sets attributes for the length of a block."""
+        outer = {name: getattr(self, name) for name in fields}
+        vars(self).update(fields)
+        try:
+            yield
+        finally:
+            vars(self).update(outer)
+
+    def _backward_place(self, frame: FrameType) -> Place:
+        origin = self.pinned or self._origin_of_node()
+        own = self._stacks.current(frame, self.backward_frame)
+        if own == NONE and self.module == NONE:
+            return origin
+        return Place(
+            origin.frame if own == NONE else own,
+            origin.module if self.module == NONE else self.module,
+            origin.region if self.region == NONE else self.region,
+            NONE if self.is_recomputing() else origin.op,
+        )
+
+    def _origin_of_node(self) -> Place:
+        node = torch._C._current_autograd_node()
+        if node is None:
+            return Place(self._stacks.current(self.backward_frame))
+        index = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
+        # A node that accumulates a gradient has no number: it goes with the work before it.
+        return self._origins[index] if index < len(self._origins) else self.place

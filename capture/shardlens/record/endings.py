@@ -1,0 +1,150 @@
+"""Says why a run ended: by the script's own fault, or at a limit of the simulation."""
+
+from __future__ import annotations
+
+import re
+import sys
+import traceback
+from types import CodeType, TracebackType
+
+import torch
+
+from shardlens.record.recorder import FAILED_OP, ON_STAND_IN, Recorder
+from shardlens.record.stacks import NONE
+from shardlens.simulate.limit import SimulationLimit
+from shardlens.simulate.patches import WORKER_FOLDER
+
+_NEEDS_GPU = re.compile(
+    r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|active drivers|CUDA driver|libcuda"
+    r"|not linked with support for cuda|'CUDA' backend|must be (a |on )?CUDA|CUDA error"
+    r"|Cannot access accelerator device|cannot be accessed from Triton|ATen_cuda",
+    re.IGNORECASE,
+)
+# No number that a tensor holds can cause these.
+_CERTAIN = (NameError, ImportError, SyntaxError)
+# How far above a failing line a read of made-up floats is taken to have decided it.
+_NEARBY_LINES = 5
+_LONGEST_TEXT = 8000
+
+
+class Endings:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.after_shortcut = False
+        self.made_up_objects = False
+        """The script got Python objects or integers that a real run would have got otherwise."""
+        self._reads: set[tuple[str, int]] = set()
+        recorder.on_read = self._note_read
+
+    def describe(self, error: BaseException | None) -> str:
+        """Writes the facts of an ending, and returns its name."""
+        if isinstance(error, SystemExit) and error.code in (0, None):
+            error = self._early_exit(error)
+        if error is None:
+            return "finished"
+        frame = self._frame_of(error)
+        limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
+        if limit:
+            self._recorder.writer.fact("limit", frame=frame, message=limit.message, help=limit.help)
+            return "stopped"
+        self._recorder.writer.fact(
+            "exception",
+            frame=frame,
+            op=_failed_op(error),
+            type=type(error).__name__,
+            message=_message(error)[:_LONGEST_TEXT],
+            traceback=_format(error)[-_LONGEST_TEXT:],
+            after_shortcut=self.after_shortcut and not isinstance(error, _CERTAIN),
+            after_stand_in=self._follows_stand_in(error),
+        )
+        return "raised"
+
+    def _early_exit(self, exit: SystemExit) -> SimulationLimit | None:
+        recorder = self._recorder
+        if recorder.cluster.request.rank or recorder.contexts.has_computed():
+            return None
+        limit = SimulationLimit(
+            "the script exited before it computed anything",
+            "check the arguments, the environment and the world size that the target gives it",
+        )
+        return limit.with_traceback(exit.__traceback__)
+
+    def _note_read(self, tensor: torch.Tensor) -> None:
+        # Integers become sizes and indices, whose effects show anywhere.
+        self.made_up_objects |= not tensor.is_floating_point() and tensor.dtype != torch.bool
+        for frame, line in traceback.walk_stack(sys._getframe()):
+            self._reads.add((frame.f_code.co_filename, line))
+            if self._recorder.cluster.code.path_of(frame.f_code.co_filename):
+                break
+
+    def _follows_stand_in(self, error: BaseException) -> bool:
+        if isinstance(error, _CERTAIN):
+            return False
+        if self.made_up_objects:
+            return True
+        if _failed_op(error) != NONE:
+            return getattr(error, ON_STAND_IN, False)
+        if isinstance(error, AttributeError | TypeError):
+            return False
+        places = [
+            (frame.f_code.co_filename, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if self._recorder.cluster.code.path_of(frame.f_code.co_filename)
+        ]
+        lines = [(file, line - up) for file, line in places[-1:] for up in range(_NEARBY_LINES)]
+        return not self._reads.isdisjoint(lines)
+
+    def _frame_of(self, error: BaseException) -> int:
+        stacks, code = self._recorder.stacks, self._recorder.cluster.code
+        frame = stacks.chain(_places(error.__traceback__))
+        path = isinstance(error, SyntaxError) and error.filename and code.path_of(error.filename)
+        if isinstance(error, SyntaxError) and path:
+            return stacks.frame(stacks.line(path, error.lineno or 1), "<module>", frame)
+        return frame
+
+
+def _places(link: TracebackType | None) -> list[tuple[CodeType, int]]:
+    places = []
+    while link:
+        places.append((link.tb_frame.f_code, link.tb_lasti))
+        link = link.tb_next
+    return places
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (cause := chain[-1].__cause__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
+def _failed_op(error: BaseException) -> int:
+    return next((getattr(e, FAILED_OP) for e in _causes(error) if hasattr(e, FAILED_OP)), NONE)
+
+
+def _message(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        status = error.code
+        return f"the script exited with status {status}" if isinstance(status, int) else str(status)
+    return error.msg if isinstance(error, SyntaxError) else str(error)
+
+
+def _format(error: BaseException) -> str:
+    described = traceback.TracebackException.from_exception(error)
+    described.stack[:] = [f for f in described.stack if not f.filename.startswith(WORKER_FOLDER)]
+    return "".join(described.format())
+
+
+def _as_limit(error: BaseException) -> SimulationLimit | None:
+    text = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+    if isinstance(error, MemoryError) or "can't allocate memory" in text:
+        return SimulationLimit(
+            f"the simulation ran out of memory ({text})", "give the target smaller data"
+        )
+    if _NEEDS_GPU.search(text):
+        return SimulationLimit(
+            f"this needs a real GPU ({text})",
+            "wrap the kernel in `torch.library.custom_op` with a fake kernel, or select another "
+            "code path with the target's `args`",
+        )
+    return None

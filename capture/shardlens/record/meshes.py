@@ -1,0 +1,79 @@
+"""Describes process groups, device meshes and placements."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardlens.record.writer import Writer
+from shardlens.simulate.devices import Devices
+
+
+class Meshes:
+    def __init__(self, writer: Writer, devices: Devices) -> None:
+        self._writer = writer
+        self._devices = devices
+        self._groups: dict[str, int] = {}
+        self._axis_names: dict[str, str] = {}
+        self._by_identity: dict[int, tuple[DeviceMesh, int]] = {}
+        self._by_value: dict[str, int] = {}
+
+    def learn_names(self, mesh: DeviceMesh) -> None:
+        """Lets the mesh's axes name their groups. The first name of a group stays."""
+        groups = getattr(mesh, "_dim_group_names", ())
+        for group, name in zip(groups, mesh.mesh_dim_names or (), strict=False):
+            self._axis_names.setdefault(group, name)
+
+    def group(self, group: dist.ProcessGroup, fallback: str = "") -> int:
+        key = group.group_name
+        if key not in self._groups:
+            ranks = dist.get_process_group_ranks(group)
+            whole = "world" if len(ranks) == dist.get_world_size() else fallback
+            name = self._axis_names.get(key, whole)
+            self._groups[key] = self._writer.define("group", {"name": name, "ranks": ranks})
+        return self._groups[key]
+
+    def mesh(self, mesh: DeviceMesh) -> int:
+        known = self._by_identity.get(id(mesh))
+        if known is None:
+            with torch._C._DisableTorchDispatch():
+                known = self._by_identity[id(mesh)] = (mesh, self._define(mesh))
+        return known[1]
+
+    def _define(self, mesh: DeviceMesh) -> int:
+        self.learn_names(mesh)
+        names = list(mesh.mesh_dim_names or (f"dim{axis}" for axis in range(mesh.ndim)))
+        coordinate = list(mesh.get_coordinate() or ())
+        try:
+            groups = [self.group(mesh.get_group(a), names[a]) for a in range(len(coordinate))]
+        except (RuntimeError, ValueError, KeyError):
+            # The mesh has no process groups, or they have been destroyed.
+            groups, coordinate = [], []
+        record = {
+            "device": "cuda" if self._devices.wants_cuda else mesh.device_type,
+            "names": names,
+            "shape": list(mesh.shape),
+            "coordinate": coordinate,
+            "groups": groups,
+        }
+        key = str(record)
+        if key not in self._by_value:
+            self._by_value[key] = self._writer.define("mesh", record)
+        return self._by_value[key]
+
+
+def describe_placement(placement: Any) -> dict[str, Any]:
+    text = str(placement)
+    if placement.is_replicate():
+        return {"kind": "replicate", "text": text}
+    if placement.is_partial():
+        reduce = "norm" if hasattr(placement, "norm_type") else placement.reduce_op
+        # A masked sum's text holds its mask, which is no part of the type.
+        text = f"MaskP({reduce})" if re.match("_?Mask", type(placement).__name__) else text
+        return {"kind": "partial", "text": text, "reduce": reduce}
+    split_factor = int(getattr(placement, "split_factor", 1))
+    return {"kind": "shard", "text": text, "dim": placement.dim, "split_factor": split_factor}

@@ -1,0 +1,109 @@
+"""Gives modules their ids and paths, and tensors their roles."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+
+import torch
+from torch import nn
+
+from shardlens.record.stacks import NONE, Stacks
+from shardlens.record.values import Values
+from shardlens.record.writer import Writer
+
+# The attributes under which wrappers keep the module that the user knows.
+_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+class Modules:
+    def __init__(self, writer: Writer, stacks: Stacks, values: Values) -> None:
+        self._writer = writer
+        self._stacks = stacks
+        self._values = values
+        self._ids: dict[int, int] = {}
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._paths: dict[int, str] = {}
+        self._roles: set[tuple[int, str]] = set()
+        self._definitions: dict[type, int] = {}
+
+    def id(self, module: nn.Module) -> int:
+        """A module has no path until a tree that holds it is named."""
+        index = self._ids.get(id(module))
+        if index is None or self._modules[index]() is not module:
+            index = self._ids[id(module)] = len(self._modules)
+            self._modules.append(weakref.ref(module))
+            self._describe(module, index, "", NONE)
+        return index
+
+    def name_tree(self, module: nn.Module) -> None:
+        """Takes a module that is called from outside any other as a root, unless it has one."""
+        if self.id(module) not in self._paths:
+            self._name(module, "", NONE, set())
+
+    def name_the_rest(self) -> None:
+        """Names the modules that were seen but never called."""
+        unnamed = [module for index, module in self.alive() if index not in self._paths]
+        children = {id(child) for module in unnamed for child in module._modules.values()}
+        for module in unnamed:
+            if id(module) not in children:
+                self.name_tree(module)
+
+    def alive(self) -> list[tuple[int, nn.Module]]:
+        modules = ((index, reference()) for index, reference in enumerate(self._modules))
+        # A module whose constructor raised early has no members.
+        return [(i, m) for i, m in modules if m is not None and "_modules" in vars(m)]
+
+    def parameters(self) -> list[tuple[int, str, torch.Tensor]]:
+        """The module, full name and tensor of each parameter of the named modules."""
+        return [
+            (index, self._join(index, name), parameter)
+            for index, module in self.alive()
+            if index in self._paths
+            for name, parameter in module._parameters.items()
+            if parameter is not None
+        ]
+
+    def note_members(self, module: nn.Module, index: int) -> None:
+        """Writes the roles of a module's own tensors. FSDP2 swaps them for each forward."""
+        for kind, members in (("parameter", module._parameters), ("buffer", module._buffers)):
+            for name, tensor in members.items():
+                if tensor is not None:
+                    self.role(tensor, kind, self._join(index, name), index)
+
+    def role(self, tensor: torch.Tensor, kind: str, name: str, module: int = NONE) -> None:
+        """A value keeps the first name that it gets in a role."""
+        value = self._values.of(tensor).id
+        if (value, kind) not in self._roles:
+            self._roles.add((value, kind))
+            record = {"value": value, "kind": kind, "name": name, "module": module}
+            self._writer.write("role", record)
+
+    def _join(self, index: int, name: str) -> str:
+        path = self._paths.get(index)
+        return f"{path}.{name}" if path else name
+
+    def _name(self, module: nn.Module, path: str, parent: int, seen: set[int]) -> None:
+        index = self.id(module)
+        if index in seen:
+            return
+        seen.add(index)
+        self._paths[index] = path
+        self._describe(module, index, path, parent)
+        self.note_members(module, index)
+        for name, child in module._modules.items():
+            if child is not None and "_modules" in vars(child):
+                self._name(child, path if name in _WRAPPED else self._join(index, name), index, seen)
+
+    def _describe(self, module: nn.Module, index: int, path: str, parent: int) -> None:
+        kind = type(module)
+        if kind not in self._definitions:
+            code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+            self._definitions[kind] = self._stacks.definition(code) if code else NONE
+        # `fully_shard` derives a class FSDPBlock from Block.
+        name = kind.__name__
+        if name == f"FSDP{kind.__bases__[-1].__name__}":
+            name = kind.__bases__[-1].__name__
+        forward = self._definitions[kind]
+        record = {"id": index, "path": path, "class": name, "parent": parent, "forward": forward}
+        self._writer.write("module", record)

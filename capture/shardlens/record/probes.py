@@ -1,0 +1,125 @@
+"""Answers the instrumented code's reports of what its expressions hold."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from shardlens.record.recorder import Recorder
+from shardlens.record.training import Training, watch_gradient
+from shardlens.simulate import instrument
+from shardlens.simulate.patches import Patches
+
+# Enough for a helper that each of several hundred layers calls a few times.
+MOST_PER_SITE = 2048
+MOST_PER_CONTAINER = 16
+
+_SUBJECTS = (torch.Tensor, torch.nn.Module, DeviceMesh)
+
+
+class Probes:
+    def __init__(
+        self, recorder: Recorder, training: Training, sites: list[instrument.Site]
+    ) -> None:
+        self._recorder = recorder
+        self._training = training
+        self._sites = sites
+        self._ranges: dict[int, int] = {}
+        self._counts: Counter[int] = Counter()
+        self._last: dict[int, tuple[Any, ...]] = {}
+        self._watched: set[tuple[int, int]] = set()
+
+    def install(self, patches: Patches) -> None:
+        # Data pipelines evaluate millions of expressions: what is no tensor must cost one look-up.
+        handlers: dict[type, Callable[[int, Any, FrameType], None] | None] = {}
+
+        def see(site: int, value: Any) -> Any:
+            if is_dynamo_compiling():
+                return value
+            try:
+                handler = handlers[type(value)]
+            except KeyError:
+                handler = handlers[type(value)] = self._handler(type(value))
+            if handler:
+                handler(site, value, sys._getframe(1))
+            return value
+
+        patches.set(builtins, instrument.SEE, see)
+
+    def _handler(self, kind: type) -> Callable[[int, Any, FrameType], None] | None:
+        if issubclass(kind, _SUBJECTS):
+            return self._see
+        if issubclass(kind, tuple | list):
+            return self._see_sequence
+        return self._see_mapping if issubclass(kind, dict) else None
+
+    def _see_sequence(self, site: int, items: Any, frame: FrameType) -> None:
+        base = tuple if isinstance(items, tuple) else list
+        for index, item in zip(range(MOST_PER_CONTAINER), base.__iter__(items), strict=False):
+            if issubclass(type(item), torch.Tensor):
+                self._see(site, item, frame, f"[{index}]")
+            elif index >= 3:
+                return
+
+    def _see_mapping(self, site: int, items: dict[Any, Any], frame: FrameType) -> None:
+        for key, item in itertools.islice(dict.items(items), MOST_PER_CONTAINER):
+            if issubclass(type(item), torch.Tensor) and type(key) in (str, int):
+                self._see(site, item, frame, f"[{key!r}]")
+
+    def _see(self, site: int, subject: Any, frame: FrameType, label: str = "") -> None:
+        recorder = self._recorder
+        if self._counts[site] >= MOST_PER_SITE or not recorder.is_live():
+            return
+        if recorder.contexts.is_recomputing():
+            return
+        self._counts[site] += 1
+        if isinstance(subject, torch.Tensor):
+            if _is_traced(subject):
+                return
+            with torch._C.DisableTorchFunction():
+                found = ("value", self._see_tensor(self._sites[site].variable, subject))
+        elif isinstance(subject, DeviceMesh):
+            found = ("mesh", recorder.meshes.mesh(subject))
+        else:
+            found = ("module", recorder.modules.id(subject))
+        if site not in self._ranges:
+            self._ranges[site] = recorder.stacks.range(*self._sites[site][:5])
+        place = recorder.contexts.place
+        context = recorder.contexts.current(frame=frame.f_back)
+        recorder.contexts.place = place
+        record = ("seen", self._ranges[site], context, *found, label)
+        if self._last.get(site) != record:
+            self._last[site] = record
+            recorder.writer.records.append(record)
+
+    def _see_tensor(self, variable: str, tensor: torch.Tensor) -> int:
+        value = self._recorder.values.of(tensor).id
+        if variable:
+            self._training.variables.setdefault(value, variable)
+        try:
+            node = tensor.grad_fn
+        except RuntimeError:
+            # A view whose base was changed in a way that autograd forbids; the script's next use of
+            # it will raise the same, at its own line.
+            return value
+        if node is not None and (value, node._sequence_nr()) not in self._watched:
+            self._watched.add((value, node._sequence_nr()))
+            watch_gradient(self._recorder, node, tensor.output_nr, value)
+        return value
+
+
+def _is_traced(tensor: torch.Tensor) -> bool:
+    """Fake, functional and vmapped tensors stand for others."""
+    inner = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    traced = type(inner).__name__ in ("FakeTensor", "FunctionalTensor")
+    return traced or torch._C._functorch.is_functorch_wrapped_tensor(inner)

@@ -1,0 +1,325 @@
+"""The dispatch mode that carries out and records every op, at DTensor level and at local level."""
+
+from __future__ import annotations
+
+import re
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shardlens.record.calls import Call, Calls, freeze
+from shardlens.record.contexts import Contexts
+from shardlens.record.meshes import Meshes
+from shardlens.record.modules import Modules
+from shardlens.record.stacks import Stacks
+from shardlens.record.values import Value, Values, has_own_dispatch
+from shardlens.record.writer import BATCH, Writer
+from shardlens.simulate.cluster import Cluster
+from shardlens.simulate.executor import Executor
+from shardlens.simulate.hollow import is_large
+from shardlens.simulate.operators import Operator, tensors_in
+
+FAILED_OP = "__shardlens_op__"
+"""The attribute of an exception that holds the outermost op which it passed through."""
+ON_STAND_IN = "__shardlens_stand_in__"
+"""The attribute that is true when an op refused numbers that were made up."""
+
+_ABOUT_VALUES = re.compile(r"out of (range|bounds)|probabilit|singular|positive|assert", re.I)
+_push_mode = torch._C._push_on_torch_dispatch_stack
+_pop_mode = torch._C._pop_torch_dispatch_stack
+_other_modes = torch._C._len_torch_dispatch_stack
+_active_mode = torch._C._get_dispatch_mode
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+_PROXY = torch._C._TorchDispatchModeKey.PROXY
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_META = torch.device("meta")
+_COPIES = {"aten._to_copy.default", "aten.clone.default", "aten.copy_.default"}
+_SET_UP_COLLECTIVES = ("broadcast", "scatter", "barrier")
+
+
+class Observer(Protocol):
+    """Takes over the execution of a run, which then has no made-up numbers."""
+
+    def run(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: int
+    ) -> Any:
+        """Carries out a local op. No dispatch mode is active."""
+
+    def enter(
+        self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: int
+    ) -> None:
+        """A DTensor-level op or a boundary (with no `function`) begins."""
+
+    def leave(self, result: Any) -> None:
+        """It has ended; `result` is None if it raised."""
+
+
+class Recorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, cluster: Cluster, writer: Writer, observer: Observer | None) -> None:
+        super().__init__()
+        self.cluster = cluster
+        self.writer = writer
+        self.observer = observer
+        self.executor = Executor()
+        self.stacks = Stacks(writer, cluster.code)
+        self.meshes = Meshes(writer, cluster.devices)
+        self.values = Values(writer, self.meshes, self.executor.arena, digests=observer is None)
+        self.calls = Calls(writer, self.meshes)
+        self.modules = Modules(writer, self.stacks, self.values)
+        self.contexts = Contexts(writer, self.stacks, cluster.steps)
+        self.paused = 0
+        """While above 0, ops run as they are and nothing is recorded."""
+        self.enclosing: tuple[int, int] | None = None
+        """The context and origin of the open DTensor-level op, which the ops inside share."""
+        self.on_read: Callable[[torch.Tensor], None] | None = None
+        """Called when Python reads a stand-in."""
+        self.run_higher_order: Callable[..., Any] = self.run_inside
+        self._thread = threading.get_ident()
+        self._descending = False
+        self._operators: dict[int, Operator] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Without this, Dynamo silently gives up under a dispatch mode."""
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """The wrapper costs more than the recording; compat/frames.py has the same effect."""
+        return False
+
+    def __torch_dispatch__(
+        self,
+        function: Any,
+        types: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if self._descending:
+            self._descending = False
+            return NotImplemented
+        if kwargs:
+            self.cluster.devices.rewrite(kwargs)
+        else:
+            kwargs = {}
+        # A mode below this one traces or fakes, as DTensor's sharding propagation does.
+        if self.paused or _other_modes():
+            return function(*args, **kwargs)
+        operator = self._operators.get(id(function))
+        if operator is None:
+            if isinstance(function, torch._ops.HigherOrderOperator):
+                return self.run_higher_order(function, args, kwargs)
+            operator = self._operators[id(function)] = Operator(function)
+        distributed = False
+        for kind in types:
+            if issubclass(kind, DTensor):
+                distributed = True
+            elif has_own_dispatch(kind) and not any(issubclass(k, DTensor) for k in types):
+                return NotImplemented
+        if operator.is_silent:
+            return function(*args, **kwargs)
+        tensors: list[torch.Tensor] = []
+        frozen = freeze((args, kwargs) if kwargs else args, tensors)
+        device = kwargs.get("device")
+        if device == _META if device else tensors and tensors[0].is_meta:
+            return NotImplemented if distributed else function(*args, **kwargs)
+        if operator.is_composite and not distributed:
+            return self.run_inside(function._op_dk, (_COMPOSITE, *args), kwargs)
+        call = self.calls.of(operator, (bool(kwargs), frozen), args, kwargs)
+        if self.enclosing is None:
+            self._note_signs(operator, tensors, distributed)
+        if distributed:
+            return self._run_distributed(operator, call, args, kwargs, tensors)
+        return self._run_local(operator, call, args, kwargs, tensors)
+
+    def is_live(self) -> bool:
+        """Whether the calling code is part of the run: not another thread, and not being traced."""
+        return not (
+            self.paused
+            or (threading.get_ident() != self._thread and self.contexts.backward_frame is None)
+            or _active_mode(_FAKE) is not None
+            or _active_mode(_PROXY) is not None
+        )
+
+    def run_inside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls a function from within the mode's handler, with the mode active again."""
+        _push_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _pop_mode(None)
+
+    def locate(self, creates: bool = False) -> tuple[int, int]:
+        """The context and origin of an op that starts now."""
+        if self.enclosing:
+            return self.enclosing
+        context = self.contexts.current(creates, sys._getframe(1))
+        return context, self.contexts.place.op
+
+    def enclose(
+        self,
+        call: int,
+        inputs: list[Value],
+        run: Callable[[], Any],
+        outputs: Callable[[Any], list[Value]] | None = None,
+        creates: bool = False,
+    ) -> Any:
+        """Records a DTensor-level op around `run()`. Its outputs default to the result's tensors."""
+        outer = self.enclosing
+        self.enclosing = self.locate(creates)
+        place = self.contexts.place
+        writer = self.writer
+        writer.records.append(("enter", call, *self.enclosing, [value.id for value in inputs]))
+        op = writer.ops
+        writer.ops += 1
+        results = None
+        try:
+            result = run()
+            found = outputs(result) if outputs else map(self.values.of, tensors_in(result))
+            results = [value.id for value in found]
+            return result
+        except BaseException as error:
+            setattr(error, FAILED_OP, op)
+            raise
+        finally:
+            writer.records.append(("leave", results))
+            self.enclosing = outer
+            if outer is None:
+                self.contexts.claim_nodes(op, place)
+
+    def observed(
+        self,
+        name: str,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        run: Callable[[], Any],
+    ) -> Any:
+        """Runs the inside of an enclosed op between the observer's `enter` and `leave`."""
+        assert self.observer and self.enclosing
+        self.observer.enter(name, function, args, kwargs, self.enclosing[0])
+        result = None
+        try:
+            result = run()
+            return result
+        finally:
+            self.observer.leave(result)
+
+    def write_op(self, call: int, inputs: list[Value], outputs: list[Value] | None) -> int:
+        """Records a local op that was carried out elsewhere."""
+        return self._write(call, self.locate(), inputs, outputs)
+
+    def _note_signs(self, operator: Operator, tensors: list[torch.Tensor], sharded: bool) -> None:
+        if operator.collective:
+            if operator.collective.kind not in _SET_UP_COLLECTIVES:
+                self.contexts.computes(False)
+        elif operator.kind == "compute" and not operator.written and operator.name not in _COPIES:
+            builds_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+            if builds_graph or sharded:
+                self.contexts.computes(builds_graph)
+
+    def _run_distributed(
+        self,
+        operator: Operator,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+    ) -> Any:
+        """Dispatches the op a second time and declines it then, which lets DTensor take it."""
+
+        def descend() -> Any:
+            self._descending = True
+            try:
+                return self.run_inside(operator.function, args, kwargs)
+            finally:
+                self._descending = False
+
+        def observe() -> Any:
+            return self.observed(operator.name, operator.function, args, kwargs, descend)
+
+        inputs = [self.values.of(tensor) for tensor in tensors]
+        run = observe if self.observer else descend
+        return self.enclose(call.id, inputs, run, creates=operator.kind in ("factory", "random"))
+
+    def _run_local(
+        self,
+        operator: Operator,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+    ) -> Any:
+        values = self.values
+        inputs = [values.of(tensor) for tensor in tensors]
+        kind = operator.kind
+        creates = kind == "factory" or kind == "random"
+        location = self.enclosing or self.locate(creates)
+        state = None
+        if kind == "random":
+            state = (kwargs.get("generator") or torch.default_generator).get_state()
+        try:
+            if self.observer:
+                result = self.observer.run(operator.function, args, kwargs, location[0])
+                made_up = stand_in = False
+            else:
+                hollow = stand_in = False
+                for value in inputs:
+                    hollow |= value.storage.hollow
+                    stand_in |= value.storage.stand_in
+                if creates and operator.ignores_operands:
+                    hollow, stand_in = hollow and bool(call.writes), False
+                key = (call.id, *[value.type for value in inputs])
+                result, made_up = self.executor.run(operator, args, kwargs, tensors, key, hollow)
+                stand_in |= made_up
+        except BaseException as error:
+            setattr(error, FAILED_OP, self._write(call.id, location, inputs, None))
+            if isinstance(error, IndexError) or _ABOUT_VALUES.search(str(error)):
+                setattr(error, ON_STAND_IN, any(value.storage.stand_in for value in inputs))
+            raise
+        for position in call.writes:
+            self._note_write(operator, tensors[position], inputs[position], made_up, stand_in)
+        outputs = []
+        for tensor in tensors_in(result):
+            is_operand = any(tensor is operand for operand in tensors)
+            outputs.append(values.of(tensor) if is_operand else values.of_result(tensor, stand_in))
+        self._write(call.id, location, inputs, outputs)
+        if state is not None and outputs:
+            values.digest_draw(outputs[0], state)
+        elif kind == "read" and stand_in and self.on_read:
+            self.on_read(tensors[0])
+        return result
+
+    def _note_write(
+        self, operator: Operator, tensor: torch.Tensor, value: Value, made_up: bool, stand_in: bool
+    ) -> None:
+        storage = value.storage
+        if operator.changes_shape:
+            if not storage.hollow and self.values.storage_of(tensor.untyped_storage()) is storage:
+                self.values.resize(storage, tensor.untyped_storage().nbytes())
+        elif stand_in:
+            storage.stand_in = True
+            storage.hollow |= made_up and is_large(tensor.dtype, tensor.numel())
+        elif not storage.hollow and tensor.numel() * tensor.element_size() == storage.size:
+            storage.stand_in = False
+
+    def _write(
+        self, call: int, location: tuple[int, int], inputs: list[Value], outputs: list[Value] | None
+    ) -> int:
+        writer = self.writer
+        results = None if outputs is None else [value.id for value in outputs]
+        writer.records.append(("op", call, *location, [value.id for value in inputs], results))
+        op = writer.ops
+        writer.ops += 1
+        if self.enclosing is None:
+            self.contexts.claim_nodes(op, self.contexts.place)
+        if len(writer.records) > BATCH:
+            writer.flush()
+        return op

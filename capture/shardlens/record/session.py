@@ -1,0 +1,111 @@
+"""One run of the user's script on the simulated cluster, under the recorder."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from types import FrameType
+
+import torch
+
+from shardlens.compat.frames import never_compile
+from shardlens.record import escapes, libraries, set_up_facts
+from shardlens.record.boundaries import Boundaries
+from shardlens.record.endings import Endings
+from shardlens.record.probes import Probes
+from shardlens.record.recorder import Observer, Recorder
+from shardlens.record.training import Training
+from shardlens.record.writer import Writer
+from shardlens.request import Request, Send
+from shardlens.simulate.cluster import Cluster
+from shardlens.simulate.compiler import redirect_compile, stay_eager
+from shardlens.simulate.instrument import Instrumenter
+from shardlens.simulate.limit import SimulationLimit
+from shardlens.simulate.patches import Patches
+from shardlens.simulate.script import run_script
+from shardlens.simulate.steps import control_loops
+
+
+def run(request: Request, send: Send, observer: Observer | None = None, device: str = "cpu") -> None:
+    """Records the script and sends its whole trace."""
+    session = Session(request, send, observer, device)
+    session.record_everything(see_values=observer is None)
+    session.finish(session.run_script())
+
+
+class Session:
+    """On its own it runs the script as it is written; `record_everything` adds the details.
+
+    Those patch parts of torch that tracers know by identity, which is why they are a choice.
+    """
+
+    def __init__(
+        self, request: Request, send: Send, observer: Observer | None = None, device: str = "cpu"
+    ) -> None:
+        self.request = request
+        self.writer = Writer(send)
+        begin = {"rank": request.rank, "world_size": request.world_size}
+        self.writer.write("begin", begin | {"torch": str(torch.__version__)})
+        self.cluster = Cluster(request, device)
+        self.recorder = Recorder(self.cluster, self.writer, observer)
+        self.training = Training(self.recorder)
+        self.endings = Endings(self.recorder)
+        self.details = Patches()
+        """What `record_everything` patched; undo it before tracing the script's model."""
+        self._pytree: set_up_facts.PytreeRegistrations | None = None
+        self.cluster.code.on_load = self.recorder.stacks.file
+        never_compile(Recorder.__torch_dispatch__.__code__)
+        self.training.follow_steps(self.cluster.patches)
+        escapes.follow_storages(self.cluster.patches, self.recorder)
+
+    def record_everything(self, see_values: bool = True) -> None:
+        recorder, details, lasting = self.recorder, self.details, self.cluster.patches
+        redirect_compile(details, stay_eager)
+        self.training.follow_modules(details)
+        Boundaries(recorder).install(details)
+        libraries.follow_set_up(details, recorder)
+        libraries.follow_meshes(details, recorder)
+        libraries.follow_fsdp(details, recorder)
+        libraries.follow_regions(details, recorder)
+        escapes.follow_reads(details, recorder)
+        set_up_facts.follow_plans(details, recorder)
+        self._pytree = set_up_facts.PytreeRegistrations(details, recorder)
+
+        instrumenter = self.cluster.code.rewrite = Instrumenter(see_values)
+        Probes(recorder, self.training, instrumenter.sites).install(lasting)
+
+        def leave_loop(site: int, iterations: int) -> None:
+            self.endings.after_shortcut = True
+            header = recorder.stacks.range(*instrumenter.sites[site][:5])
+            frame = recorder.stacks.frame(header, "")
+            self.writer.fact("loop_left", frame=frame, iterations=iterations)
+
+        control_loops(lasting, self.cluster.steps, leave_loop)
+
+    def run_script(self) -> BaseException | None:
+        """Returns what ended the script, if it did not just end."""
+        signal.signal(signal.SIGALRM, self._time_out)
+        try:
+            with self.recorder:
+                run_script(self.request, self.cluster.code)
+        except BaseException as error:
+            return error
+        finally:
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+            self.recorder.paused += 1
+        return None
+
+    def finish(self, error: BaseException | None) -> None:
+        """Ends the trace."""
+        self.recorder.modules.name_the_rest()
+        if self._pytree and error is None:
+            self._pytree.report()
+        self.writer.write("end", self.endings.describe(error))
+        self.writer.flush()
+        sys.stdout.flush()
+
+    def _time_out(self, _: int, frame: FrameType | None) -> None:
+        raise SimulationLimit(
+            f"the script was still running here after {self.request.timeout:g} s",
+            "raise the target's `timeout`, or pass arguments that make the script do less",
+        )

@@ -1,0 +1,91 @@
+"""Turns Python's stack into frames of the user's code."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from types import CodeType, FrameType
+
+from shardlens.record.writer import Writer
+from shardlens.simulate.user_code import UserCode
+
+NONE = -1
+
+
+class Stacks:
+    def __init__(self, writer: Writer, code: UserCode) -> None:
+        self._writer = writer
+        self._code = code
+        self._files: dict[str, int] = {}
+        self._is_user: dict[str, bool] = {}
+        # Hashing a code object walks its constants, so they are keyed by identity and kept alive.
+        self._frames: dict[tuple[int, int, int], int] = {}
+        self._alive: list[CodeType] = []
+
+    def file(self, path: str) -> int:
+        if path not in self._files:
+            text = self._code.text_of(path)
+            self._files[path] = self._writer.define("file", {"path": path, "text": text})
+        return self._files[path]
+
+    def range(self, path: str, line: int, column: int, end_line: int, end_column: int) -> int:
+        return self._writer.intern("range", self.file(path), line, column, end_line, end_column)
+
+    def frame(self, range: int, function: str, caller: int = NONE) -> int:
+        return self._writer.intern("frame", range, function, caller)
+
+    def current(self, frame: FrameType | None, stop: FrameType | None = None) -> int:
+        """The user's stack from `frame` outwards, up to `stop`; NONE if the user has no part."""
+        is_user = self._is_user
+        found = []
+        while frame is not stop and frame is not None:
+            code = frame.f_code
+            user = is_user.get(code.co_filename)
+            if user is None:
+                user = is_user[code.co_filename] = bool(self._code.path_of(code.co_filename))
+            if user:
+                found.append((code, frame.f_lasti))
+            frame = frame.f_back
+        return self.chain(reversed(found))
+
+    def chain(self, places: Iterable[tuple[CodeType, int]]) -> int:
+        """A stack from code objects and their instruction offsets, outermost first."""
+        caller = NONE
+        for code, offset in places:
+            key = (id(code), offset, caller)
+            frame = self._frames.get(key)
+            if frame is None:
+                frame = self._frames[key] = self._define(code, offset, caller)
+            caller = frame
+        return caller
+
+    def line(self, path: str, line: int) -> int:
+        """The range of a line, without its indentation."""
+        lines = self._code.text_of(path).replace("\r\n", "\n").split("\n")
+        text = lines[line - 1].encode(errors="replace") if 0 < line <= len(lines) else b""
+        indent = len(text) - len(text.lstrip())
+        return self.range(path, line, indent, line, max(indent, len(text.rstrip())))
+
+    def definition(self, code: CodeType) -> int:
+        """The range of a function's `def` line, or NONE if it is not the user's."""
+        path = self._code.path_of(code.co_filename)
+        if not path:
+            return NONE
+        # A decorated function starts at its first decorator.
+        lines = self._code.text_of(path).split("\n")
+        following = enumerate(lines[code.co_firstlineno - 1 :], code.co_firstlineno)
+        headers = (number for number, text in following if f"def {code.co_name}" in text)
+        return self.line(path, next(headers, code.co_firstlineno))
+
+    def _define(self, code: CodeType, offset: int, caller: int) -> int:
+        path = self._code.path_of(code.co_filename)
+        if not path:
+            return caller
+        self._alive.append(code)
+        positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+        line, end_line, column, end_column = next(positions)
+        if line and end_line and column is not None and end_column is not None:
+            place = self.range(path, line, column, end_line, end_column)
+        else:
+            place = self.line(path, line or code.co_firstlineno)
+        return self.frame(place, code.co_qualname, caller)

@@ -1,0 +1,185 @@
+"""Follows the training step: module calls, backward passes and optimizers."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import tree_leaves
+
+from shardlens.record.recorder import Recorder
+from shardlens.record.stacks import NONE
+from shardlens.simulate.operators import tensors_in
+from shardlens.simulate.patches import Function, Patches
+
+RootCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+
+
+class Training:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._steps = recorder.cluster.steps
+        self.variables: dict[int, str] = {}
+        """The user's names for values that are no module's parameters."""
+        self.on_root_call: RootCall | None = None
+        """Called before a module runs that no other module called."""
+
+    def follow_modules(self, patches: Patches) -> None:
+        """Wraps the whole call: global hooks would end before a module's own, which communicate."""
+        recorder, original = self._recorder, nn.Module._call_impl
+        contexts, modules = recorder.contexts, recorder.modules
+
+        def _call_impl(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or not recorder.is_live():
+                return original(module, *args, **kwargs)
+            outer = contexts.module
+            is_root = outer == NONE and contexts.backward_frame is None
+            if is_root:
+                self._begin_root(module, args, kwargs)
+            contexts.module = modules.id(module)
+            modules.note_members(module, contexts.module)
+            try:
+                result = original(module, *args, **kwargs)
+            finally:
+                contexts.module = outer
+            if is_root:
+                self._end_root(module, result)
+            return result
+
+        patches.set(nn.Module, "_call_impl", _call_impl)
+
+    def follow_steps(self, patches: Patches) -> None:
+        patches.wrap(torch.autograd, "_engine_run_backward", self._run_backward)
+        patches.wrap(torch.optim.Optimizer, "__init__", self._create_optimizer)
+
+    def _begin_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        recorder = self._recorder
+        recorder.contexts.training |= recorder.contexts.forced is None
+        recorder.contexts.computes(True)
+        recorder.modules.name_tree(module)
+        if self.on_root_call:
+            self.on_root_call(module, args, kwargs)
+        for index, tensor in enumerate(tensors_in(tree_leaves((args, kwargs)))):
+            name = self._name_of(tensor, f"input{index}")
+            recorder.modules.role(tensor, "input", name, recorder.modules.id(module))
+
+    def _end_root(self, module: nn.Module, result: Any) -> None:
+        recorder = self._recorder
+        index = recorder.modules.id(module)
+        outputs = tensors_in(tree_leaves(result))
+        for tensor in outputs:
+            recorder.modules.role(tensor, "output", "output", index)
+        if outputs and not any(tensor.requires_grad for tensor in outputs):
+            self._steps.inferences.append(index)
+        recorder.writer.mark("forward")
+
+    def _run_backward(
+        self, original: Function, /, roots: Any, tangents: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        recorder = self._recorder
+        contexts = recorder.contexts
+        if not recorder.is_live() or contexts.backward_frame is not None:
+            return original(roots, tangents, *args, **kwargs)
+        # `autograd.grad` is part of a step, not its end.
+        accumulates = kwargs.get("accumulate_grad", False)
+        if accumulates:
+            self._steps.begin_backward(recorder.stacks.current(sys._getframe()))
+        contexts.training = True
+        for tensor in tensors_in(roots):
+            recorder.modules.role(tensor, "loss", self._name_of(tensor, "loss"))
+        for tensor in tensors_in(tangents):
+            recorder.modules.role(tensor, "tangent", "tangent")
+        leaves = [self._watch_leaf(node) for node in _accumulators(tensors_in(roots))]
+        recorder.writer.mark("forward")
+        try:
+            with contexts.scope(backward_frame=sys._getframe(), module=NONE):
+                result = original(roots, tangents, *args, **kwargs)
+        finally:
+            for _, hook in leaves:
+                hook.remove()
+        if accumulates:
+            self._note_gradients([leaf for leaf, _ in leaves])
+            contexts.end_backward()
+            recorder.writer.mark("backward")
+            if self._steps.end_backward():
+                recorder.writer.mark("step")
+        return result
+
+    def _watch_leaf(self, node: Any) -> tuple[torch.Tensor, Any]:
+        leaf = node.variable
+        self._recorder.modules.role(leaf, "parameter", self._name_of(leaf, "leaf"))
+        return leaf, watch_gradient(self._recorder, node, 0, self._recorder.values.of(leaf).id)
+
+    def _note_gradients(self, leaves: list[torch.Tensor]) -> None:
+        recorder = self._recorder
+        loose = [(NONE, self._name_of(leaf, "leaf"), leaf) for leaf in leaves]
+        watched = {id(leaf) for leaf in leaves}
+        for module, name, tensor in recorder.modules.parameters() + loose:
+            if tensor.is_leaf and tensor.grad is not None:
+                recorder.modules.role(tensor.grad, "gradient", name, module)
+                # FSDP2 sets a sharded parameter's gradient itself, outside autograd.
+                if id(tensor) not in watched:
+                    of = recorder.values.of
+                    recorder.writer.write("gradient", of(tensor).id, of(tensor.grad).id)
+
+    def _create_optimizer(
+        self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        self._steps.has_optimizer = True
+        original(optimizer, *args, **kwargs)
+        contexts = self._recorder.contexts
+        outer: list[str | None] = []
+
+        def before(*_: Any) -> None:
+            outer.append(contexts.forced)
+            contexts.forced = "optimizer"
+
+        def after(*_: Any) -> None:
+            contexts.forced = outer.pop()
+            self._end_optimizer_step(optimizer)
+
+        optimizer.register_step_pre_hook(before)
+        optimizer.register_step_post_hook(after)
+
+    def _end_optimizer_step(self, optimizer: Any) -> None:
+        recorder = self._recorder
+        owners = {id(tensor): (m, name) for m, name, tensor in recorder.modules.parameters()}
+        for parameter, state in optimizer.state.items():
+            if isinstance(parameter, torch.Tensor):
+                module, name = owners.get(id(parameter), (NONE, self._name_of(parameter, "leaf")))
+                for tensor in tensors_in(tree_leaves(state)):
+                    recorder.modules.role(tensor, "optimizer_state", name, module)
+        if self._steps.end_step():
+            recorder.writer.mark("step")
+
+    def _name_of(self, tensor: torch.Tensor, fallback: str) -> str:
+        return self.variables.get(self._recorder.values.of(tensor).id, fallback)
+
+
+def watch_gradient(recorder: Recorder, node: Any, output: int, value: int) -> Any:
+    """Records the gradient that reaches an output of an autograd node. Returns the hook's handle."""
+
+    def arrive(gradients: tuple[torch.Tensor | None, ...]) -> None:
+        gradient = gradients[output]
+        if gradient is not None and recorder.is_live():
+            recorder.writer.write("gradient", value, recorder.values.of(gradient).id)
+
+    return node.register_prehook(arrive)
+
+
+def _accumulators(roots: list[torch.Tensor]) -> Iterator[Any]:
+    """The nodes that will add to leaves' gradients, in an order that is the same in every run."""
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, torch._C._functions.AccumulateGrad):
+            yield node
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)

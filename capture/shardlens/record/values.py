@@ -1,0 +1,213 @@
+"""Gives tensors their ids, and follows the storages under them.
+
+Tensors are recognised through their storages. A weak reference to a tensor itself would make
+`Module.to` fail, since `swap_tensors` refuses such tensors, and an attribute would be pickled.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
+
+from shardlens.record.meshes import Meshes, describe_placement
+from shardlens.record.stacks import NONE
+from shardlens.record.writer import Writer
+from shardlens.simulate.hollow import Arena, is_large
+
+STAND_IN = 1
+META = 2
+
+_SHORT_DTYPES = {"bool": "b8", "complex64": "c64", "complex128": "c128", "complex32": "c32"}
+_PREFIXES = (("bfloat", "bf"), ("float8_", "f8"), ("float", "f"), ("uint", "u"), ("int", "i"))
+
+
+class Storage:
+    """A storage that is alive, and the tensors seen on it."""
+
+    __slots__ = ("hollow", "id", "meta", "reference", "size", "stand_in", "values")
+
+    def __init__(self, id: int, size: int, hollow: bool, meta: bool) -> None:
+        self.id = id
+        self.size = size
+        self.hollow = hollow
+        self.stand_in = hollow
+        self.meta = meta
+        self.values: dict[Hashable, Value] = {}
+        self.reference: object = None
+
+
+class Value:
+    __slots__ = ("id", "storage", "type")
+
+    def __init__(self, id: int, type: int, storage: Storage) -> None:
+        self.id = id
+        self.type = type
+        self.storage = storage
+
+
+class Values:
+    """No method dispatches an op, so they can be called with or without the mode."""
+
+    def __init__(self, writer: Writer, meshes: Meshes, arena: Arena, digests: bool) -> None:
+        self._writer = writer
+        self._meshes = meshes
+        self._arena = arena
+        self._digests = digests
+        self._storages: dict[int, Storage] = {}
+        self._types: dict[Hashable, int] = {}
+        self._specs: dict[int, tuple[Any, Any, Any, int]] = {}
+        self._value_count = 0
+        self._storage_count = 0
+
+    def of(self, tensor: torch.Tensor) -> Value:
+        """The value of an operand, or of a tensor in the user's hands."""
+        if isinstance(tensor, DTensor):
+            return self.of_spec(tensor._spec, self.of(tensor._local_tensor))
+        return self._of_plain(tensor, None)
+
+    def of_result(self, tensor: torch.Tensor, stand_in: bool) -> Value:
+        """The value of a plain tensor that an op returned, and that is none of its operands."""
+        return self._of_plain(tensor, stand_in)
+
+    def of_spec(self, spec: Any, local: Value) -> Value:
+        """A DTensor is its shard and its type, whatever object holds the two."""
+        type = self._dtensor_type(spec)
+        storage = local.storage
+        value = storage.values.get((local.id, type))
+        if value is None:
+            value = storage.values[local.id, type] = self._define(type, storage, 0, local.id)
+        return value
+
+    def storage_of(self, untyped: torch.UntypedStorage) -> Storage | None:
+        return self._storages.get(untyped._cdata)
+
+    def resize(self, storage: Storage, size: int) -> None:
+        if size != storage.size:
+            storage.size = size
+            self._writer.records.append(("resize", storage.id, size))
+
+    def digest(self, value: Value, tensor: torch.Tensor) -> None:
+        """Writes a fingerprint of the tensor's numbers, if they are real and not too many."""
+        storage = value.storage
+        unreal = storage.stand_in or storage.meta or is_large(torch.int64, tensor.numel())
+        if self._digests and not unreal and type(unwrap(tensor)) in _PLAIN:
+            self._writer.write("digest", value.id, fingerprint(unwrap(tensor)), False)
+
+    def digest_draw(self, value: Value, state: torch.Tensor) -> None:
+        if self._digests:
+            self._writer.write("digest", value.id, fingerprint(state), True)
+
+    def _of_plain(self, tensor: torch.Tensor, stand_in: bool | None) -> Value:
+        if type(tensor) is AsyncCollectiveTensor:
+            tensor = tensor.elem
+        try:
+            untyped = tensor.untyped_storage()
+            key = (tensor.dtype, tensor.shape, tensor.stride())
+        except (RuntimeError, NotImplementedError):
+            # Sparse and nested tensors.
+            size = () if tensor.is_nested else tensor.shape
+            type_id = self._plain_type((tensor.dtype, size, (0,) * len(size)))
+            return self._define(type_id, self._new_storage(0, False, False), 0, NONE)
+        storage = self._storages.get(untyped._cdata)
+        is_constant = storage is None and stand_in is None
+        if storage is None:
+            storage = self._follow(tensor, untyped)
+            storage.stand_in |= bool(stand_in)
+        type_id = self._types.get(key)
+        if type_id is None:
+            type_id = self._plain_type(key)
+        offset = tensor.storage_offset()
+        identity = (tensor._cdata, type_id, offset)
+        # A result is new even if it has the address of a view that is gone.
+        value = storage.values.get(identity) if stand_in is None else None
+        if value is None:
+            value = storage.values[identity] = self._define(type_id, storage, offset, NONE)
+            if is_constant:
+                self.digest(value, tensor)
+        return value
+
+    def _follow(self, tensor: torch.Tensor, untyped: torch.UntypedStorage) -> Storage:
+        # A wrapper subclass has a storage without memory, like a meta tensor.
+        meta = tensor.is_meta or _is_wrapper(tensor)
+        size = 0 if meta else untyped.nbytes()
+        storage = self._new_storage(size, not meta and self._arena.holds(untyped), meta)
+        address = untyped._cdata
+
+        def freed(_: object) -> None:
+            if self._storages.get(address) is storage:
+                del self._storages[address]
+            storage.values.clear()
+            storage.reference = None
+            self.resize(storage, 0)
+
+        storage.reference = weakref.ref(untyped, freed)
+        self._storages[address] = storage
+        return storage
+
+    def _new_storage(self, size: int, hollow: bool, meta: bool) -> Storage:
+        self._writer.records.append(("storage", size))
+        self._storage_count += 1
+        return Storage(self._storage_count - 1, size, hollow, meta)
+
+    def _define(self, type: int, storage: Storage, offset: int, local: int) -> Value:
+        flags = STAND_IN * storage.stand_in + META * storage.meta
+        self._writer.records.append(("value", type, storage.id, offset, local, flags))
+        self._value_count += 1
+        return Value(self._value_count - 1, type, storage)
+
+    def _plain_type(self, key: tuple[Any, ...], **sharding: Any) -> int:
+        dtype, shape, strides = key[:3]
+        if key not in self._types:
+            record = {"dtype": short_dtype(dtype), "item_bytes": dtype.itemsize}
+            record |= {"shape": list(shape), "strides": list(strides), **sharding}
+            self._types[key] = self._writer.define("type", record)
+        return self._types[key]
+
+    def _dtensor_type(self, spec: Any) -> int:
+        """DTensor's cache hands out the same specs again, and hashing one is slow."""
+        known = self._specs.get(id(spec))
+        meta, placements = spec.tensor_meta, spec.placements
+        if known is None or known[1] is not meta or known[2] is not placements:
+            mesh = self._meshes.mesh(spec.mesh)
+            key = (meta.dtype, tuple(meta.shape), tuple(meta.stride), mesh, *map(str, placements))
+            type_id = self._types.get(key)
+            if type_id is None:
+                described = [describe_placement(placement) for placement in placements]
+                type_id = self._plain_type(key, mesh=mesh, placements=described)
+            known = self._specs[id(spec)] = (spec, meta, placements, type_id)
+        return known[3]
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    return type(tensor) not in _PLAIN and has_own_dispatch(type(tensor))
+
+
+def has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.elem if type(tensor) is AsyncCollectiveTensor else tensor
+
+
+def short_dtype(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    shortened = (short + name[len(long) :] for long, short in _PREFIXES if name.startswith(long))
+    return _SHORT_DTYPES.get(name) or next(shortened, name)
+
+
+def fingerprint(tensor: torch.Tensor) -> str:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+        dense = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    data = ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+    return hashlib.blake2b(data, digest_size=8).hexdigest()

@@ -1,0 +1,36 @@
+"""Takes over the script's calls of `torch.compile`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shardlens.simulate.patches import Function, Patches, called_by_torch
+
+Compile = Callable[[Any, dict[str, Any]], Any]
+"""Gets the function or module and the keyword arguments, and returns what the script gets."""
+
+
+def redirect_compile(patches: Patches, compile: Compile) -> None:
+    """torch's own calls stay as they are: FlexAttention and `cond` do not work without Dynamo."""
+
+    def call(original: Function, /, model: Any = None, **options: Any) -> Any:
+        if called_by_torch():
+            return original(model, **options)
+        if options.get("disable"):
+            return original(model, disable=True)
+        return functools.partial(torch.compile, **options) if model is None else compile(model, options)
+
+    def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
+        module._compiled_call_impl = compile(module._call_impl, options)
+
+    patches.wrap(torch, "compile", call)
+    patches.set(torch.nn.Module, "compile", compile_in_place)
+
+
+def stay_eager(model: Any, options: dict[str, Any]) -> Any:
+    """Compiled code loses its source positions. A module still gets its `_orig_mod` wrapper."""
+    return torch._dynamo.disable(model) if isinstance(model, torch.nn.Module) else model

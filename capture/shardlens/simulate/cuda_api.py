@@ -1,0 +1,124 @@
+"""Stands in for `torch.cuda` and `torch.accelerator`, as on a host with idle H100s."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from shardlens.simulate.devices import Devices
+from shardlens.simulate.patches import Function, Patches, called_by_torch
+
+_MEMORY = 80 << 30
+_PROPERTIES = SimpleNamespace(
+    name="NVIDIA H100 80GB HBM3",
+    major=9,
+    minor=0,
+    total_memory=_MEMORY,
+    multi_processor_count=132,
+    warp_size=32,
+)
+
+
+class Event:
+    """Work runs at once, so every event has happened."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def record(self, stream: Any = None) -> None:
+        pass
+
+    wait = record
+
+    def synchronize(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: Event) -> float:
+        return 1.0
+
+
+class Stream(contextlib.nullcontext[None]):
+    """Work runs at once, so every stream is idle."""
+
+    cuda_stream = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def wait_stream(self, other: Any) -> None:
+        pass
+
+    wait_event = wait_stream
+
+    def record_event(self, event: Event | None = None) -> Event:
+        return event or Event()
+
+    def synchronize(self) -> None:
+        pass
+
+    def query(self) -> bool:
+        return True
+
+
+def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
+    """torch itself keeps the true answers, which hold it to its CPU code."""
+
+    def set_device(device: Any) -> None:
+        index = device if isinstance(device, int) else torch.device(device).index
+        devices.ask_for_cuda()
+        devices.current = devices.current if index is None else index
+
+    def answer(owner: Any, names: str, result: Any) -> None:
+        def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if called_by_torch():
+                return original(*args, **kwargs)
+            return result(*args, **kwargs) if callable(result) else result
+
+        for name in names.split():
+            patches.wrap(owner, name, call)
+
+    stream = Stream()
+    for api in (torch.cuda, torch.accelerator):
+        answer(api, "is_available is_initialized", True)
+        answer(api, "device_count", gpus)
+        answer(api, "set_device set_device_index set_device_idx", set_device)
+        answer(api, "current_device current_device_index", lambda: devices.current)
+        answer(api, "current_stream default_stream", lambda *_, **__: stream)
+        answer(api, "stream device_index", lambda *_: contextlib.nullcontext())
+        answer(api, "init synchronize set_stream empty_cache ipc_collect", None)
+        answer(api, "reset_peak_memory_stats reset_max_memory_allocated", None)
+        answer(api, "reset_accumulated_memory_stats set_per_process_memory_fraction", None)
+        answer(api, "memory_allocated max_memory_allocated", 0)
+        answer(api, "memory_reserved max_memory_reserved", 0)
+        answer(api, "memory_stats", lambda *_, **__: defaultdict(int))
+        answer(api, "memory_summary", "")
+        answer(api, "mem_get_info get_memory_info", (_MEMORY, _MEMORY))
+    answer(torch.accelerator, "current_accelerator", torch.device("cuda"))
+    answer(torch.cuda, "get_device_name", _PROPERTIES.name)
+    answer(torch.cuda, "get_device_properties", _PROPERTIES)
+    answer(torch.cuda, "get_device_capability", (_PROPERTIES.major, _PROPERTIES.minor))
+    answer(torch.cuda, "is_bf16_supported is_tf32_supported", True)
+    answer(torch.cuda, "is_current_stream_capturing", False)
+    # The CPU's generator draws for the GPU too, so seeding only the GPU must seed it.
+    answer(torch.cuda, "manual_seed manual_seed_all", torch.default_generator.manual_seed)
+    answer(torch.cuda, "initial_seed", torch.initial_seed)
+    answer(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state())
+    answer(torch.cuda, "get_rng_state_all", lambda: [torch.get_rng_state()] * gpus)
+    answer(torch.cuda, "set_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+    answer(torch.cuda, "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
+    answer(torch.cuda.memory, "_record_memory_history _dump_snapshot", None)
+    answer(torch.distributed, "is_nccl_available", True)
+    for name in ("range_push", "range_pop", "mark"):
+        patches.set(torch.cuda.nvtx, name, lambda *_: 0)
+    patches.set(torch.cuda.device, "__enter__", lambda _: None)
+    patches.set(torch.cuda.device, "__exit__", lambda *_: False)
+    patches.set(torch.cuda, "Stream", Stream)
+    patches.set(torch.cuda, "Event", Event)
+    patches.set(torch.Tensor, "record_stream", lambda *_: None)

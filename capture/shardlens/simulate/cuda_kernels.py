@@ -1,0 +1,75 @@
+"""Makes CPU tensors take the code paths that CUDA tensors would, where sharding can tell."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch.distributed.tensor import _collective_utils
+from torch.utils import _foreach_utils
+
+from shardlens.simulate import attention
+from shardlens.simulate.patches import Function, Patches
+
+_libraries: list[torch.library.Library] = []
+"""A library's kernels last as long as it does."""
+
+
+def behave_like_cuda(patches: Patches) -> None:
+    library = torch.library.Library("aten", "IMPL")
+    _libraries.append(library)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        attention.register(library)
+        # Decomposed, the norm makes three times the collectives on a sharded sequence.
+        library.impl("_fused_rms_norm", _rms_norm, "CPU")
+        library.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
+    # On a CPU mesh, DTensor would gather and then slice.
+    patches.wrap(_collective_utils, "shard_dim_alltoall", _all_to_all, everywhere=True)
+    # A foreach optimizer refuses a mix of DTensors and plain tensors that the loop accepts.
+    patches.wrap(
+        _foreach_utils,
+        "_get_foreach_kernels_supported_devices",
+        lambda original: [*original(), "cpu"],
+        everywhere=True,
+    )
+
+
+def _all_to_all(
+    _: Function, tensor: torch.Tensor, gather_dim: int, shard_dim: int, mesh: Any, mesh_dim: int
+) -> torch.Tensor:
+    group = mesh.get_group(mesh_dim).group_name
+    return torch.ops._dtensor.shard_dim_alltoall(tensor, gather_dim, shard_dim, group)
+
+
+def _accumulation_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def _rms_norm(
+    tensor: torch.Tensor, shape: list[int], weight: torch.Tensor | None, eps: float | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    wide = tensor.to(_accumulation_dtype(tensor))
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    scale = (wide.square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    result = wide * scale if weight is None else wide * scale * weight
+    return result.to(tensor.dtype).contiguous(), scale
+
+
+def _rms_norm_backward(
+    gradient: torch.Tensor,
+    tensor: torch.Tensor,
+    shape: list[int],
+    scale: torch.Tensor,
+    weight: torch.Tensor | None,
+    wanted: list[bool],
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    normed = tensor.to(_accumulation_dtype(tensor)) * scale
+    weighted = gradient.to(normed.dtype) * (1 if weight is None else weight)
+    along = (weighted * normed).mean(list(range(-len(shape), 0)), keepdim=True)
+    of_input = ((weighted - normed * along) * scale).to(tensor.dtype).contiguous()
+    of_weight = None
+    if weight is not None and wanted[1]:
+        of_weight = (gradient * normed).reshape(-1, *shape).sum(0).to(weight.dtype)
+    return of_input if wanted[0] else None, of_weight

@@ -1,0 +1,126 @@
+"""Puts what the script wants on a GPU on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from shardlens.simulate.patches import Function, Patches, calling_file
+from shardlens.simulate.user_code import UserCode
+
+CPU = torch.device("cpu")
+
+
+class Devices:
+    """Maps devices, and remembers whether the script asked for CUDA.
+
+    Factories need no patch: with CUDA's initialisation out of the way their `device` reaches the
+    dispatch mode, which calls `rewrite`. What is patched here touches the driver before that.
+    """
+
+    def __init__(self, local_rank: int, target: torch.device, on_cuda: Callable[[], None]) -> None:
+        """`target` takes the place of every GPU; `on_cuda` runs when one is first asked for."""
+        self.wants_cuda = False
+        self.current = local_rank
+        self._target = target
+        self._on_cuda = on_cuda
+
+    def ask_for_cuda(self) -> None:
+        if not self.wants_cuda:
+            self.wants_cuda = True
+            self._on_cuda()
+
+    def map(self, value: Any) -> Any:
+        """Returns the target for a spelling of a CUDA device, and anything else as it is."""
+        if isinstance(value, torch.device):
+            is_cuda = value.type == "cuda"
+        else:
+            is_cuda = isinstance(value, str) and value.partition(":")[0] == "cuda"
+        if not is_cuda:
+            return value
+        self.ask_for_cuda()
+        return self._target
+
+    def rewrite(self, kwargs: dict[str, Any]) -> None:
+        """Changes an operator's keyword arguments in place."""
+        if "device" in kwargs:
+            kwargs["device"] = self.map(kwargs["device"])
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+
+    def install(self, patches: Patches, code: UserCode) -> None:
+        # The `torch.device` context recognises factories by identity, and lists them on first use.
+        torch.utils._device._device_constructors()
+        for name in ("tensor", "as_tensor", "asarray"):
+            patches.wrap(torch, name, self._create)
+        patches.wrap(torch.Tensor, "new_tensor", self._create)
+        patches.wrap(torch.Tensor, "to", self._move)
+        patches.wrap(torch._C._nn, "_parse_to", self._move)
+        patches.set(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.to("cuda"))
+        patches.wrap(torch.utils._device.DeviceContext, "__init__", self._call_mapped)
+        if self._target != CPU:
+            patches.wrap(torch.cuda, "set_device", lambda original, _: original(self._target))
+            return
+        patches.set(torch.cuda, "_lazy_init", lambda: None)
+        patches.set(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
+        patches.wrap(torch.autocast, "__init__", self._call_with_device_type)
+        patches.wrap(DeviceMesh, "__init__", self._call_with_device_type)
+        patches.set(torch, "Generator", self._generator_class())
+        self._pretend_to_user(patches, code)
+
+    def _index_as_device(self, value: Any) -> Any:
+        return self.map("cuda" if type(value) is int else value)
+
+    def _create(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = self._index_as_device(kwargs["device"])
+            kwargs.pop("pin_memory", None)
+        return original(*args, **kwargs)
+
+    def _move(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return self._create(original, *map(self._index_as_device, args), **kwargs)
+
+    def _call_mapped(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        return original(*map(self.map, args), **{k: self.map(v) for k, v in kwargs.items()})
+
+    def _call_with_device_type(
+        self, original: Function, owner: Any, /, device_type: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if self.map(device_type) is CPU:
+            device_type = "cpu"
+            if isinstance(owner, torch.autocast) and not args and kwargs.get("dtype") is None:
+                kwargs["dtype"] = torch.float16
+        original(owner, device_type, *args, **kwargs)
+
+    def _generator_class(self) -> type:
+        real = torch.Generator
+        devices = self
+
+        class AnyGenerator(type):
+            def __instancecheck__(cls, instance: Any) -> bool:
+                return isinstance(instance, real)
+
+        class Generator(metaclass=AnyGenerator):
+            def __new__(cls, device: Any = "cpu") -> Any:
+                return real(devices._index_as_device(device))
+
+        return Generator
+
+    def _pretend_to_user(self, patches: Patches, code: UserCode) -> None:
+        """The user's `is_cuda` branches go the way they would on the cluster.
+
+        Libraries see the truth, or they would reach for kernels that cannot run here.
+        """
+        real_device = torch._C.TensorBase.device.__get__
+
+        def device(tensor: torch.Tensor) -> torch.device:
+            found = real_device(tensor)
+            if self.wants_cuda and found == CPU and code.path_of(calling_file()):
+                return torch.device("cuda", self.current)
+            return found
+
+        patches.set(torch.Tensor, "device", property(device))
+        patches.set(torch.Tensor, "is_cuda", property(lambda tensor: device(tensor).type == "cuda"))

@@ -1,0 +1,228 @@
+"""Carries out a local op: for real when it is small, else by its meta kernel alone."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from shardlens.compat.work import completed_work
+from shardlens.simulate import stand_ins
+from shardlens.simulate.hollow import Arena, Layout, is_large
+from shardlens.simulate.limit import SimulationLimit
+from shardlens.simulate.operators import Operator, map_tensors, tensors_in
+
+_META = torch.device("meta")
+# Operands this small cannot give a large result, unless the op is told a size.
+_TINY = 512
+# An op without a meta kernel runs on the zeros under hollow tensors, up to this many bytes.
+_REAL_FALLBACK_BYTES = 1 << 28
+_SAME_DTYPE = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default")
+
+
+class _Operand(NamedTuple):
+    """In a plan: the result is this operand."""
+
+    position: int
+
+
+_RUN = object()
+"""The plan of an op that is computed for real."""
+
+
+class Executor:
+    """Runs with no dispatch mode active. Plans, the layouts of an op's results, are remembered."""
+
+    def __init__(self) -> None:
+        self.arena = Arena()
+        self._plans: dict[Hashable, Any] = {}
+
+    def run(
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        key: Hashable,
+        hollow: bool,
+    ) -> tuple[Any, bool]:
+        """Returns the result, and whether it was made up rather than computed.
+
+        `tensors` are the operands, `hollow` says whether any is, and `key` identifies the
+        arguments along with the operands' layouts.
+        """
+        kind = operator.kind
+        if kind == "wait":
+            return args[0], False
+        if kind == "collective":
+            return self._communicate(operator, args, kwargs, tensors, key, hollow), True
+        if kind == "view" or kind == "read":
+            if operator.changes_shape and operator.name == "aten.resize_.default":
+                self._make_room(args[0], args[1])
+            return operator.function(*args, **kwargs), False
+        plan = self._plans.get((key, hollow))
+        if plan is None:
+            plan = self._plans[key, hollow] = self._plan(operator, args, kwargs, tensors, hollow)
+        if plan is not _RUN:
+            if kind == "random":
+                torch.rand(1, generator=kwargs.get("generator"))
+            return self._build(plan[0], operator, args, kwargs, tensors), True
+        try:
+            result = operator.function(*args, **kwargs)
+        except NotImplementedError:
+            # An operator that has a kernel for CUDA alone.
+            plan = self._plans[key, hollow] = (_infer(operator, args, kwargs, tensors),)
+            return self._build(plan[0], operator, args, kwargs, tensors), True
+        # Uninitialised memory would make one run differ from the next.
+        return result.zero_() if operator.is_empty else result, hollow
+
+    def _plan(
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        hollow: bool,
+    ) -> Any:
+        if not hollow and not operator.takes_sizes and all(t.numel() <= _TINY for t in tensors):
+            return _RUN
+        if operator.name == "fsdp.all_gather_copy_in.default":
+            return _RUN if not hollow else ((_Slice(args[3] * args[4], args[3]), _Operand(-1)),)
+        if operator.written and not operator.function._schema.returns:
+            large = any(is_large(t.dtype, t.numel()) for t in tensors)
+            return (None,) if hollow or large else _RUN
+        try:
+            plan = _infer(operator, args, kwargs, tensors)
+        except SimulationLimit:
+            if hollow and sum(t.numel() * t.element_size() for t in tensors) > _REAL_FALLBACK_BYTES:
+                raise
+            return _RUN
+        except Exception:
+            if hollow:
+                raise
+            # The real kernel words the error as the user knows it.
+            return _RUN
+        return (plan,) if hollow or _has_large(plan, tensors) else _RUN
+
+    def _build(
+        self,
+        plan: Any,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+    ) -> Any:
+        kind = type(plan)
+        if kind is Layout:
+            if plan.is_large:
+                return self.arena.tensor(plan)
+            result = torch.zeros(plan.span, dtype=plan.dtype).as_strided(plan.shape, plan.strides)
+            result = torch.empty(0, dtype=plan.dtype).set_(result)
+            stand_ins.fill_result(operator, args, kwargs, result)
+            return result
+        if kind is _Operand:
+            return tensors[plan.position]
+        if kind is _Slice:
+            return tensors[-1].narrow(0, plan.start, plan.length)
+        if kind is list or kind is tuple:
+            return kind(self._build(item, operator, args, kwargs, tensors) for item in plan)
+        return plan
+
+    def _communicate(
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        key: Hashable,
+        hollow: bool,
+    ) -> Any:
+        collective = operator.collective
+        assert collective
+        arguments = operator.bind(args, kwargs)
+        if collective.receives or collective.kind in ("send", "barrier"):
+            received = arguments.get(collective.receives)
+            result = _in_place_result(operator, arguments, received)
+        else:
+            if key not in self._plans:
+                self._plans[key] = _infer(operator, args, kwargs, tensors)
+            result = received = self._build(self._plans[key], operator, args, kwargs, tensors)
+        if not hollow:
+            stand_ins.fill_received(collective, arguments, received)
+        return result
+
+    def _make_room(self, tensor: torch.Tensor, shape: list[int]) -> None:
+        """The arena's storages cannot grow, and a large real one should not."""
+        size = torch.Size(shape).numel() + tensor.storage_offset()
+        storage = tensor.untyped_storage()
+        grows = size * tensor.element_size() > storage.nbytes()
+        if grows and (is_large(tensor.dtype, size) or self.arena.holds(storage)):
+            tensor.set_(self.arena.storage(size * tensor.element_size()))
+
+
+class _Slice(NamedTuple):
+    """In a plan: the result is this part of the last operand."""
+
+    start: int
+    length: int
+
+
+def _infer(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]
+) -> Any:
+    """Runs the meta kernel, which raises where the real one would, and describes its result."""
+    if operator.name in _SAME_DTYPE and tensors[-2].dtype != tensors[-1].dtype:
+        raise RuntimeError(
+            "expected mat1 and mat2 to have the same dtype, but got: "
+            f"{tensors[-2].dtype} != {tensors[-1].dtype}"
+        )
+    operands: list[torch.Tensor] = []
+
+    def to_meta(tensor: torch.Tensor) -> torch.Tensor:
+        operands.append(
+            torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
+        )
+        return operands[-1]
+
+    def describe(tensor: torch.Tensor) -> Any:
+        same = (_Operand(i) for i, operand in enumerate(operands) if operand is tensor)
+        return (next(same, None) if operator.written else None) or Layout.of(tensor)
+
+    meta_args, meta_kwargs = map_tensors(to_meta, (args, kwargs))
+    if "device" in operator.names[len(args) :]:
+        meta_kwargs["device"] = _META
+    if "generator" in meta_kwargs:
+        meta_kwargs["generator"] = None
+    try:
+        return map_tensors(describe, operator.function(*meta_args, **meta_kwargs))
+    except (NotImplementedError, RuntimeError) as error:
+        if isinstance(error, NotImplementedError) or _needs_values(operator, error):
+            raise SimulationLimit(
+                f"the result of `{operator.name}` cannot be told without computing it",
+                "give a custom operator a fake kernel with `register_fake`, or use a smaller size",
+            ) from error
+        raise
+
+
+def _needs_values(operator: Operator, error: RuntimeError) -> bool:
+    text = str(error).lower()
+    dynamic = torch.Tag.dynamic_output_shape in operator.function.tags
+    return "meta" in text or "fake impl" in text or (dynamic and "index" not in operator.name)
+
+
+def _has_large(plan: Any, tensors: list[torch.Tensor]) -> bool:
+    if isinstance(plan, Layout):
+        return plan.is_large
+    if isinstance(plan, _Operand):
+        return is_large(tensors[plan.position].dtype, tensors[plan.position].numel())
+    return isinstance(plan, list | tuple) and any(_has_large(item, tensors) for item in plan)
+
+
+def _in_place_result(operator: Operator, arguments: dict[str, Any], received: Any) -> Any:
+    payload = received if received is not None else next(iter(arguments.values()))
+    results = [
+        payload if "Tensor" in str(result.type) else completed_work(tensors_in(payload))
+        for result in operator.function._schema.returns
+    ]
+    return tuple(results) if len(results) > 1 else next(iter(results), None)

@@ -1,0 +1,179 @@
+"""Rewrites the user's syntax trees so that a run can see values and leave loops.
+
+Every original node keeps its position, so tracebacks and source ranges are those of the file.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any, NamedTuple
+
+SEE = "__shardlens_see__"
+"""Builtin `(site, value) -> value`."""
+ITERATE = "__shardlens_iterate__"
+"""Builtin `(site, iterable) -> iterable`, around the subject of a `for`."""
+ENTER_LOOP = "__shardlens_enter_loop__"
+"""Builtin `(site)`, before a `while`."""
+GO_ON = "__shardlens_go_on__"
+"""Builtin `(site) -> bool`, before the condition of a `while`."""
+
+_SEEN = (
+    ast.Name,
+    ast.Attribute,
+    ast.Subscript,
+    ast.Call,
+    ast.BinOp,
+    ast.UnaryOp,
+    ast.Compare,
+    ast.IfExp,
+)
+# Fields that are not evaluated as ordinary expressions, or whose text is kept.
+_UNTOUCHED = {"annotation", "returns", "pattern", "decorator_list", "bases", "type_params"}
+
+
+class Site(NamedTuple):
+    """A place in the user's code that reports to the run."""
+
+    path: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    variable: str  # The name being bound, if this is a target or a parameter.
+
+
+class Instrumenter:
+    """Rewrites files; `sites` is indexed by the numbers that their code passes to the builtins."""
+
+    def __init__(self, see_values: bool) -> None:
+        self.sites: list[Site] = []
+        self._see_values = see_values
+
+    def __call__(self, tree: ast.Module, path: str) -> ast.Module:
+        rewriter = _Rewriter(self.sites, path, _imported_modules(tree), self._see_values)
+        rewriter.visit(tree)
+        return tree
+
+
+class _Rewriter:
+    def __init__(self, sites: list[Site], path: str, modules: set[str], see_values: bool) -> None:
+        self._sites = sites
+        self._path = path
+        self._modules = modules
+        self._see_values = see_values
+
+    def visit(self, node: Any) -> Any:
+        """Returns the node's replacement: for a statement, a list of statements."""
+        if type(node).__name__ == "TypeAlias":
+            return [node]
+        seen = self._see_values and self._may_hold_tensor(node)
+        for field, child in ast.iter_fields(node):
+            if field in _UNTOUCHED:
+                continue
+            if isinstance(child, ast.AST):
+                setattr(node, field, self.visit(child))
+            elif isinstance(child, list):
+                setattr(node, field, self._visit_all(child))
+        if seen:
+            return self._call(SEE, node, node)
+        return self._statement(node) if isinstance(node, ast.stmt) else node
+
+    def _visit_all(self, children: list[Any]) -> list[Any]:
+        result: list[Any] = []
+        for child in children:
+            visited = self.visit(child) if isinstance(child, ast.AST) else child
+            result += visited if isinstance(child, ast.stmt) else [visited]
+        return result
+
+    def _may_hold_tensor(self, node: ast.AST) -> bool:
+        if not isinstance(node, _SEEN) or isinstance(getattr(node, "ctx", 0), ast.Store | ast.Del):
+            return False
+        if isinstance(node, ast.UnaryOp):
+            return not isinstance(node.operand, ast.Constant)
+        root: ast.AST = node
+        while isinstance(root, ast.Attribute):
+            root = root.value
+        return not (isinstance(root, ast.Name) and root.id in self._modules)
+
+    def _statement(self, node: ast.stmt) -> list[ast.stmt]:
+        before: list[ast.stmt] = []
+        if isinstance(node, ast.For) and not _yields(node):
+            node.iter = self._call(ITERATE, node.iter, node.iter)
+        elif isinstance(node, ast.While) and not _yields(node):
+            enter = self._call(ENTER_LOOP, node.test)
+            go_on = _at(node.test, ast.Call(_at(node.test, _load(GO_ON)), enter.args, []))
+            node.test = _at(node.test, ast.BoolOp(ast.And(), [go_on, node.test]))
+            before.append(_at(node, ast.Expr(enter)))
+        return [*before, node, *(self._see_bindings(node) if self._see_values else [])]
+
+    def _see_bindings(self, node: ast.stmt) -> list[ast.stmt]:
+        """Reports the names that a statement binds; returns what must follow the statement."""
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            after: list[ast.stmt] = []
+            for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                if isinstance(target, ast.Name | ast.Attribute):
+                    name = target.id if isinstance(target, ast.Name) else target.attr
+                    node.value = self._call(SEE, target, node.value, name)
+                else:
+                    after += self._see_names(target)
+            return after
+        if isinstance(node, ast.AugAssign):
+            return self._see_names(node.target)
+        if isinstance(node, ast.For):
+            node.body[:0] = self._see_names(node.target)
+        elif isinstance(node, ast.FunctionDef):
+            start = 0 if ast.get_docstring(node, clean=False) is None else 1
+            node.body[start:start] = self._see_parameters(node.args)
+        return []
+
+    def _see_parameters(self, args: ast.arguments) -> list[ast.stmt]:
+        statements: list[ast.stmt] = []
+        for arg in (*args.posonlyargs, *args.args, args.vararg, *args.kwonlyargs, args.kwarg):
+            if arg:
+                name = _at(arg, _load(arg.arg))
+                name.end_lineno = arg.lineno
+                name.end_col_offset = arg.col_offset + len(arg.arg.encode())
+                statements += self._see_names(name)
+        return statements
+
+    def _see_names(self, target: ast.expr) -> list[ast.stmt]:
+        """Reads names back. Attributes are left alone: reading one can run the user's code."""
+        if isinstance(target, ast.Name):
+            call = self._call(SEE, target, _at(target, _load(target.id)), target.id)
+            return [_at(target, ast.Expr(call))]
+        if isinstance(target, ast.Starred):
+            return self._see_names(target.value)
+        if isinstance(target, ast.Tuple | ast.List):
+            return [statement for item in target.elts for statement in self._see_names(item)]
+        return []
+
+    def _call(
+        self, builtin: str, place: ast.expr, value: ast.expr | None = None, variable: str = ""
+    ) -> ast.Call:
+        end = (place.end_lineno or place.lineno, place.end_col_offset or 0)
+        self._sites.append(Site(self._path, place.lineno, place.col_offset, *end, variable))
+        site = _at(place, ast.Constant(len(self._sites) - 1))
+        args = [site, value] if value else [site]
+        return _at(value or place, ast.Call(_at(place, _load(builtin)), args, []))
+
+
+def _at(place: ast.AST, node: Any) -> Any:
+    return ast.copy_location(node, place)
+
+
+def _load(name: str) -> ast.Name:
+    return ast.Name(name, ast.Load())
+
+
+def _yields(loop: ast.AST) -> bool:
+    """A generator's loop feeds the training loop, and must go on for whoever reads from it next."""
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(loop))
+
+
+def _imported_modules(tree: ast.Module) -> set[str]:
+    return {
+        alias.asname or alias.name.partition(".")[0]
+        for node in tree.body
+        if isinstance(node, ast.Import)
+        for alias in node.names
+    }

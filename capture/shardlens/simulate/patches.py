@@ -1,0 +1,86 @@
+"""Replaces attributes of torch for the length of a run."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+Function = Callable[..., Any]
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+WORKER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_ABSENT = object()
+
+
+class Patches:
+    """A set of replacements that can be undone together."""
+
+    def __init__(self) -> None:
+        self._originals: list[tuple[Any, str, Any]] = []
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
+        setattr(owner, name, value)
+
+    def wrap(self, owner: Any, name: str, replacement: Function, everywhere: bool = False) -> None:
+        """Routes calls to `replacement(original, *args, **kwargs)`, if this torch has the name.
+
+        With `everywhere`, torch's modules that imported the function by name follow too.
+        """
+        original = getattr(owner, name, None)
+        if original is None:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, *args, **kwargs)
+
+        static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        self.set(owner, name, staticmethod(wrapper) if static else wrapper)
+        if everywhere:
+            for module_name, module in list(sys.modules.items()):
+                if module_name.startswith("torch.") and vars(module).get(name) is original:
+                    self.set(module, name, wrapper)
+
+    def enclose(
+        self,
+        owner: Any,
+        name: str,
+        scope: Callable[[], AbstractContextManager[Any]],
+        everywhere: bool = False,
+    ) -> None:
+        """Runs each call inside `scope()`."""
+
+        def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            with scope():
+                return original(*args, **kwargs)
+
+        self.wrap(owner, name, call, everywhere)
+
+    def undo(self) -> None:
+        while self._originals:
+            owner, name, original = self._originals.pop()
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+def calling_file() -> str:
+    """The file of the nearest caller outside the worker."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(WORKER_FOLDER):
+        frame = frame.f_back
+    return frame.f_code.co_filename
+
+
+def called_by_torch() -> bool:
+    return calling_file().startswith(TORCH_FOLDER)

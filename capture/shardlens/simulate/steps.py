@@ -1,0 +1,120 @@
+"""Counts training steps, and leaves the script's loops once enough of them have run."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from shardlens.simulate import instrument
+from shardlens.simulate.limit import SimulationLimit
+from shardlens.simulate.patches import Patches
+
+
+class Steps:
+    """A step ends when an optimizer steps after a backward pass or, without optimizers, with it."""
+
+    def __init__(self, wanted: int) -> None:
+        self.wanted = wanted
+        self.done = 0
+        self.backward_passes = 0
+        self.has_optimizer = False
+        self.inferences: list[int] = []
+        """The root modules that were called without building a graph, in order."""
+        self._open_callers: set[Hashable] = set()
+        self._spent_callers: set[Hashable] = set()
+
+    def begin_backward(self, caller: Hashable) -> None:
+        """Stops a loop that cannot be left, which shows as the same call stack training again."""
+        if caller in self._spent_callers:
+            raise StepsDone(
+                "the training loop is not in the project's code, so the run ended inside it and "
+                "the lines after it were not reached",
+                "pass the script an argument that limits its steps, and set `steps` to that number",
+            )
+        self._open_callers.add(caller)
+
+    def end_backward(self) -> bool:
+        """Returns whether a step ended."""
+        self.backward_passes += 1
+        return not self.has_optimizer and self.end_step()
+
+    def end_step(self) -> bool:
+        """Returns False for a second optimizer of the same step."""
+        if not self._open_callers:
+            return False
+        self.done += 1
+        if self.done >= self.wanted:
+            self._spent_callers |= self._open_callers
+        self._open_callers = set()
+        return True
+
+
+class StepsDone(SimulationLimit):
+    """The script began one step more than was asked for."""
+
+
+class Loop:
+    """One execution of a `for` or `while` statement."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._done = steps.done
+        self._backward_passes = steps.backward_passes
+        self._inferences = len(steps.inferences)
+        self._inferred: set[int] = set()
+        self.iterations = 0
+
+    def should_leave(self) -> bool:
+        """A training loop ends with the wanted steps, an evaluation loop once it repeats itself."""
+        steps = self._steps
+        if steps.backward_passes > self._backward_passes:
+            return steps.done >= steps.wanted and steps.done > self._done
+        if len(steps.inferences) == self._inferences:
+            return False
+        called = set(steps.inferences[self._inferences :])
+        self._inferences = len(steps.inferences)
+        repeats = called <= self._inferred
+        self._inferred |= called
+        return repeats and self.iterations >= steps.wanted
+
+
+def control_loops(patches: Patches, steps: Steps, on_leave: Callable[[int, int], None]) -> None:
+    """Defines the builtins that instrumented loops call. `on_leave` gets site and iterations."""
+    running: dict[int, Loop] = {}
+
+    def goes_on(site: int, loop: Loop) -> bool:
+        if loop.should_leave():
+            on_leave(site, loop.iterations)
+            return False
+        loop.iterations += 1
+        return True
+
+    def items(site: int, iterator: Iterator[Any], length: int) -> Iterator[Any]:
+        loop = Loop(steps)
+        loop.iterations = 1
+        for item in iterator:
+            yield item
+            del item
+            if loop.iterations != length and not goes_on(site, loop):
+                return
+
+    def iterate(site: int, iterable: Iterable[Any]) -> Iterable[Any]:
+        if is_dynamo_compiling():
+            return iterable
+        # A loop that is about to end by itself is not cut short, and must not be reported so.
+        length = len(iterable) if isinstance(iterable, range | tuple) else -1
+        return items(site, iter(iterable), length)
+
+    def enter_loop(site: int) -> None:
+        if not is_dynamo_compiling():
+            running[site] = Loop(steps)
+
+    def go_on(site: int) -> bool:
+        return is_dynamo_compiling() or goes_on(site, running[site])
+
+    patches.set(builtins, instrument.ITERATE, iterate)
+    patches.set(builtins, instrument.ENTER_LOOP, enter_loop)
+    patches.set(builtins, instrument.GO_ON, go_on)

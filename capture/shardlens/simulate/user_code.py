@@ -1,0 +1,126 @@
+"""Tells the user's files from libraries, and loads them as they stand in the editor."""
+
+from __future__ import annotations
+
+import ast
+import importlib.machinery
+import importlib.util
+import linecache
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, ModuleType
+
+from shardlens.request import Request
+from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER
+
+Rewrite = Callable[[ast.Module, str], ast.Module]
+"""Changes the syntax tree of the file at a path before it is compiled."""
+
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+class UserCode:
+    """The user's code is what lies under the roots, beside the script or in the target's package.
+
+    Installed libraries never are, even when their environment lies under a root.
+    """
+
+    def __init__(self, request: Request) -> None:
+        folders = list(request.roots)
+        if request.script:
+            folders.append(os.path.dirname(os.path.realpath(request.script)))
+        self._roots = [_as_prefix(folder) for folder in folders or [request.cwd]]
+        self._libraries = (TORCH_FOLDER, WORKER_FOLDER, _as_prefix(os.path.dirname(os.__file__)))
+        self._buffers = {os.path.realpath(path): text for path, text in request.buffers.items()}
+        self._paths: dict[str, str | None] = {}
+        self._texts: dict[str, str] = {}
+        self.rewrite: Rewrite | None = None
+        self.on_load: Callable[[str], object] | None = None
+
+    def add_root(self, folder: str) -> None:
+        self._roots.append(_as_prefix(folder))
+        self._paths.clear()
+
+    def path_of(self, filename: str) -> str | None:
+        """The real path of a code object's file, or None if it is not the user's."""
+        try:
+            return self._paths[filename]
+        except KeyError:
+            path = os.path.realpath(filename)
+            owned = self._owns(path) and (path in self._buffers or os.path.isfile(path))
+            self._paths[filename] = path if owned else None
+            return self._paths[filename]
+
+    def text_of(self, path: str) -> str:
+        """The text of a file as it first was in this run."""
+        if path not in self._texts:
+            text = self._buffers.get(path)
+            if text is None:
+                with open(path, "rb") as file:
+                    text = importlib.util.decode_source(file.read())
+            self._texts[path] = text.removeprefix("\ufeff")
+        return self._texts[path]
+
+    def compile(self, filename: str) -> CodeType:
+        path = os.path.realpath(filename)
+        text = self.text_of(path)
+        if self.on_load:
+            self.on_load(path)
+        if path in self._buffers:
+            _show_to_inspect(filename, text)
+        tree = compile(text, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        if self.rewrite:
+            tree = self.rewrite(tree, path)
+        return compile(tree, filename, "exec", dont_inherit=True)
+
+    def intercept_imports(self) -> None:
+        sys.meta_path.insert(0, _Finder(self))
+
+    def _owns(self, path: str) -> bool:
+        return not path.startswith(self._libraries) and any(
+            path.startswith(root) and _INSTALLED.isdisjoint(path[len(root) :].split(os.sep))
+            for root in self._roots
+        )
+
+
+class _Finder:
+    """Lets the other finders locate a module, and takes over loading when it is the user's."""
+
+    def __init__(self, code: UserCode) -> None:
+        self._code = code
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        found = (f.find_spec(name, path, target) for f in finders if hasattr(f, "find_spec"))
+        spec = next(filter(None, found), None)
+        if (
+            spec
+            and spec.origin
+            and type(spec.loader) is importlib.machinery.SourceFileLoader
+            and self._code.path_of(spec.origin)
+        ):
+            spec.loader = _Loader(name, spec.origin, self._code)
+        return spec
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    """Neither reads nor writes cached bytecode."""
+
+    def __init__(self, name: str, path: str, code: UserCode) -> None:
+        super().__init__(name, path)
+        self._code = code
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self._code.compile(self.path)
+
+
+def _as_prefix(folder: str) -> str:
+    return os.path.join(os.path.realpath(folder), "")
+
+
+def _show_to_inspect(filename: str, text: str) -> None:
+    """Tracebacks, Dynamo and Triton read source through linecache, which would read the disk."""
+    linecache.cache[filename] = (len(text), None, text.splitlines(keepends=True), filename)
