@@ -5,8 +5,8 @@
 #include <tuple>
 #include <utility>
 
-#include "server/analysis/collectives.h"
 #include "server/syntax/calls.h"
+#include "server/trace/nesting.h"
 #include "server/trace/notation.h"
 
 namespace shardlens {
@@ -141,7 +141,7 @@ class Summarizer {
   void add_collective(Id op, ExpressionRecord& record) {
     const Collective& collective = *trace_.calls[trace_.ops[op].call].collective;
     const Context& context = trace_.contexts[trace_.ops[op].context];
-    const bool implicit = implicit_cause(trace_, op) != kNone;
+    const bool implicit = is_implicit(trace_, trace_.ops[op]);
     const auto [place, is_new] = collective_positions_.try_emplace(
         {&record, context.phase, collective.kind, collective.group, collective.bytes, implicit,
          context.recompute, context.agent},
