@@ -1,13 +1,27 @@
-"""Keeps Dynamo from compiling the worker's own code."""
+"""Keeps Dynamo from compiling code that is not the model."""
 
 from __future__ import annotations
 
 from types import CodeType
+from typing import Any
 
 from torch._C._dynamo import eval_frame
+from torch._dynamo import convert_frame
 
 
-def never_compile(code: CodeType, nor_callees: bool = True) -> None:
+def never_compile(code: CodeType) -> None:
+    """Neither this function nor anything that it calls is offered to Dynamo."""
     skip = eval_frame._FrameAction.SKIP
-    callees = skip if nor_callees else eval_frame._FrameAction.DEFAULT
-    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, callees))
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def hide_from_dynamo(folder: str) -> None:
+    """The folder's functions are never compiled on their own. Dynamo may still inline them."""
+    original = convert_frame.CatchErrorsWrapper.__call__
+
+    def convert(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+        if frame.f_code.co_filename.startswith(folder):
+            return convert_frame.ConvertFrameReturn()
+        return original(wrapper, frame, *args, **kwargs)
+
+    convert_frame.CatchErrorsWrapper.__call__ = convert

@@ -31,7 +31,9 @@ class Boundaries:
             patches.wrap(owner, method, self._boundary(name, operand))
         patches.wrap(_api, "distribute_tensor", self._boundary("distribute", 0), everywhere=True)
         patches.wrap(_api, "redistribute_local_tensor", self._by_specs("redistribute"))
-        patches.wrap(_dispatch, "redistribute_local_tensor", self._by_specs("implicit_redistribute"))
+        patches.wrap(
+            _dispatch, "redistribute_local_tensor", self._by_specs("implicit_redistribute")
+        )
 
     def _boundary(self, name: str, operand: int) -> Function:
         recorder = self._recorder

@@ -118,7 +118,9 @@ class Calls:
         assert collective
         group = collectives.group_of(arguments)
         # The side that every rank has: only the root has a scatter's list.
-        counted = collective.receives if collective.kind in ("scatter", "recv") else collective.sends
+        counted = (
+            collective.receives if collective.kind in ("scatter", "recv") else collective.sends
+        )
         tensors = tensors_in(arguments.get(counted))
         size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
         if collective.kind in ("all_gather", "gather", "scatter"):

@@ -45,7 +45,8 @@ class Endings:
         frame = self._frame_of(error)
         limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
         if limit:
-            self._recorder.writer.fact("limit", frame=frame, message=limit.message, help=limit.help)
+            fields = {"message": limit.message, "help": limit.help, "traceback": _format(error)}
+            self._recorder.writer.fact("limit", frame=frame, **fields)
             return "stopped"
         self._recorder.writer.fact(
             "exception",
@@ -53,7 +54,7 @@ class Endings:
             op=_failed_op(error),
             type=type(error).__name__,
             message=_message(error)[:_LONGEST_TEXT],
-            traceback=_format(error)[-_LONGEST_TEXT:],
+            traceback=_format(error),
             after_shortcut=self.after_shortcut and not isinstance(error, _CERTAIN),
             after_stand_in=self._follows_stand_in(error),
         )
@@ -132,7 +133,7 @@ def _message(error: BaseException) -> str:
 def _format(error: BaseException) -> str:
     described = traceback.TracebackException.from_exception(error)
     described.stack[:] = [f for f in described.stack if not f.filename.startswith(WORKER_FOLDER)]
-    return "".join(described.format())
+    return "".join(described.format())[-_LONGEST_TEXT:]
 
 
 def _as_limit(error: BaseException) -> SimulationLimit | None:

@@ -81,7 +81,9 @@ def follow_fsdp(patches: Patches, recorder: Recorder) -> None:
         owner = modules.id(group.modules[0])
         starts = original.__name__ == "pre_forward"
         if starts and contexts.backward_frame is None:
-            calls[id(group)] = Place(recorder.stacks.current(sys._getframe()), owner, contexts.region)
+            calls[id(group)] = Place(
+                recorder.stacks.current(sys._getframe()), owner, contexts.region
+            )
         with contexts.scope(agent="fsdp", pinned=calls.get(id(group))):
             result = original(group, *args, **kwargs)
         if starts:
@@ -106,7 +108,9 @@ def follow_regions(patches: Patches, recorder: Recorder) -> None:
 
     def enter(original: Function, block: Any) -> Any:
         # torch marks its own machinery too, as "FSDP::all_gather" or "Optimizer.step#AdamW.step".
-        if recorder.is_live() and recorder.cluster.code.path_of(sys._getframe(2).f_code.co_filename):
+        if recorder.is_live() and recorder.cluster.code.path_of(
+            sys._getframe(2).f_code.co_filename
+        ):
             outer[id(block)] = contexts.region
             contexts.region = region(str(block.name), "record_function")
         return original(block)

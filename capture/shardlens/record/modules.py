@@ -93,7 +93,9 @@ class Modules:
         self.note_members(module, index)
         for name, child in module._modules.items():
             if child is not None and "_modules" in vars(child):
-                self._name(child, path if name in _WRAPPED else self._join(index, name), index, seen)
+                self._name(
+                    child, path if name in _WRAPPED else self._join(index, name), index, seen
+                )
 
     def _describe(self, module: nn.Module, index: int, path: str, parent: int) -> None:
         kind = type(module)

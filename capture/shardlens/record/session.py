@@ -8,7 +8,7 @@ from types import FrameType
 
 import torch
 
-from shardlens.compat.frames import never_compile
+from shardlens.compat.frames import hide_from_dynamo, never_compile
 from shardlens.record import escapes, libraries, set_up_facts
 from shardlens.record.boundaries import Boundaries
 from shardlens.record.endings import Endings
@@ -21,12 +21,14 @@ from shardlens.simulate.cluster import Cluster
 from shardlens.simulate.compiler import redirect_compile, stay_eager
 from shardlens.simulate.instrument import Instrumenter
 from shardlens.simulate.limit import SimulationLimit
-from shardlens.simulate.patches import Patches
+from shardlens.simulate.patches import WORKER_FOLDER, Patches
 from shardlens.simulate.script import run_script
 from shardlens.simulate.steps import control_loops
 
 
-def run(request: Request, send: Send, observer: Observer | None = None, device: str = "cpu") -> None:
+def run(
+    request: Request, send: Send, observer: Observer | None = None, device: str = "cpu"
+) -> None:
     """Records the script and sends its whole trace."""
     session = Session(request, send, observer, device)
     session.record_everything(see_values=observer is None)
@@ -54,12 +56,13 @@ class Session:
         """What `record_everything` patched; undo it before tracing the script's model."""
         self._pytree: set_up_facts.PytreeRegistrations | None = None
         self.cluster.code.on_load = self.recorder.stacks.file
+        hide_from_dynamo(WORKER_FOLDER)
         never_compile(Recorder.__torch_dispatch__.__code__)
         self.training.follow_steps(self.cluster.patches)
         escapes.follow_storages(self.cluster.patches, self.recorder)
 
     def record_everything(self, see_values: bool = True) -> None:
-        recorder, details, lasting = self.recorder, self.details, self.cluster.patches
+        recorder, details = self.recorder, self.details
         redirect_compile(details, stay_eager)
         self.training.follow_modules(details)
         Boundaries(recorder).install(details)
@@ -70,7 +73,11 @@ class Session:
         escapes.follow_reads(details, recorder)
         set_up_facts.follow_plans(details, recorder)
         self._pytree = set_up_facts.PytreeRegistrations(details, recorder)
+        self.instrument(see_values)
 
+    def instrument(self, see_values: bool) -> None:
+        """Has the user's code leave its loops in time and, with `see_values`, report its tensors."""
+        recorder, lasting = self.recorder, self.cluster.patches
         instrumenter = self.cluster.code.rewrite = Instrumenter(see_values)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
 

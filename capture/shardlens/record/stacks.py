@@ -17,6 +17,7 @@ class Stacks:
         self._writer = writer
         self._code = code
         self._files: dict[str, int] = {}
+        self._ranges: dict[int, int] = {}
         self._is_user: dict[str, bool] = {}
         # Hashing a code object walks its constants, so they are keyed by identity and kept alive.
         self._frames: dict[tuple[int, int, int], int] = {}
@@ -32,7 +33,9 @@ class Stacks:
         return self._writer.intern("range", self.file(path), line, column, end_line, end_column)
 
     def frame(self, range: int, function: str, caller: int = NONE) -> int:
-        return self._writer.intern("frame", range, function, caller)
+        frame = self._writer.intern("frame", range, function, caller)
+        self._ranges[frame] = range
+        return frame
 
     def current(self, frame: FrameType | None, stop: FrameType | None = None) -> int:
         """The user's stack from `frame` outwards, up to `stop`; NONE if the user has no part."""
@@ -77,15 +80,22 @@ class Stacks:
         headers = (number for number, text in following if f"def {code.co_name}" in text)
         return self.line(path, next(headers, code.co_firstlineno))
 
-    def _define(self, code: CodeType, offset: int, caller: int) -> int:
+    def at(self, code: CodeType, positions: Iterable[int | None], caller: int) -> int:
+        """Adds a frame at an instruction's positions, if the code is the user's."""
         path = self._code.path_of(code.co_filename)
         if not path:
             return caller
-        self._alive.append(code)
-        positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
-        line, end_line, column, end_column = next(positions)
+        line, end_line, column, end_column = positions
         if line and end_line and column is not None and end_column is not None:
             place = self.range(path, line, column, end_line, end_column)
         else:
             place = self.line(path, line or code.co_firstlineno)
         return self.frame(place, code.co_qualname, caller)
+
+    def range_of(self, frame: int) -> int:
+        return self._ranges.get(frame, NONE)
+
+    def _define(self, code: CodeType, offset: int, caller: int) -> int:
+        self._alive.append(code)
+        positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
+        return self.at(code, next(positions), caller)

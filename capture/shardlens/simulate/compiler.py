@@ -22,7 +22,11 @@ def redirect_compile(patches: Patches, compile: Compile) -> None:
             return original(model, **options)
         if options.get("disable"):
             return original(model, disable=True)
-        return functools.partial(torch.compile, **options) if model is None else compile(model, options)
+        return (
+            functools.partial(torch.compile, **options)
+            if model is None
+            else compile(model, options)
+        )
 
     def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
         module._compiled_call_impl = compile(module._call_impl, options)

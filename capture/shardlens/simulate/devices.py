@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardlens.simulate.patches import Function, Patches, calling_file
@@ -68,6 +69,7 @@ class Devices:
         patches.set(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
         patches.wrap(torch.autocast, "__init__", self._call_with_device_type)
         patches.wrap(DeviceMesh, "__init__", self._call_with_device_type)
+        patches.wrap(FakeTensorMode, "dispatch", self._dispatch_fake)
         patches.set(torch, "Generator", self._generator_class())
         self._pretend_to_user(patches, code)
 
@@ -89,11 +91,19 @@ class Devices:
     def _call_with_device_type(
         self, original: Function, owner: Any, /, device_type: str, *args: Any, **kwargs: Any
     ) -> None:
-        if self.map(device_type) is CPU:
+        if self.map(device_type) is self._target:
             device_type = "cpu"
             if isinstance(owner, torch.autocast) and not args and kwargs.get("dtype") is None:
                 kwargs["dtype"] = torch.float16
         original(owner, device_type, *args, **kwargs)
+
+    def _dispatch_fake(
+        self, original: Function, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Tracers switch the run's own dispatch mode off."""
+        if kwargs:
+            self.rewrite(kwargs)
+        return original(mode, op, types, args, kwargs or {})
 
     def _generator_class(self) -> type:
         real = torch.Generator

@@ -61,7 +61,11 @@ class Operator:
         if torch.Tag.nondeterministic_seeded in function.tags and "attention" not in name:
             return "random"
         creates = any("Tensor" in str(result.type) for result in function._schema.returns)
-        if (creates and not takes_tensors) or name.startswith(_FACTORY_PREFIXES) or "_like." in name:
+        if (
+            (creates and not takes_tensors)
+            or name.startswith(_FACTORY_PREFIXES)
+            or "_like." in name
+        ):
             return "factory"
         return "compute"
 
