@@ -46,8 +46,10 @@ class Summarizer {
     for (const Sighting& sighting : trace_.sightings) {
       const bool is_value = sighting.subject == Sighting::Subject::kValue;
       const Id gradient = is_value ? gradients[sighting.id] : kNone;
-      HeldInstances& held = instances_for(
-          sighting, is_value ? sources.at(sighting.id, sighting.before) : ShardSource{}, gradient);
+      const ShardSource source =
+          is_value ? sources.at(sighting.id, sighting.before) : ShardSource{};
+      HeldInstances& held = instances_for(sighting, source, gradient);
+      held.sources_differ |= range_of(source.to_local) != range_of(held.source.to_local);
       if (held.gradient == kNone) held.gradient = gradient;
       if (sighting.subject == Sighting::Subject::kModule) held.modules.push_back(sighting.id);
       if (trace_.contexts[sighting.context].recompute && held.count > 0) continue;
@@ -85,6 +87,11 @@ class Summarizer {
   using HeldKey = std::tuple<Id, Sighting::Subject, std::string_view, Id, Id, bool>;
 
   [[nodiscard]] Id spelling_of(Id value) const { return spelling_[trace_.values[value].type]; }
+
+  [[nodiscard]] Id range_of(Id op) const {
+    const Id frame = op == kNone ? kNone : trace_.contexts[trace_.ops[op].context].frame;
+    return frame == kNone ? kNone : trace_.frames[frame].range;
+  }
 
   [[nodiscard]] bool is_setup(Id op) const {
     return trace_.contexts[trace_.ops[op].context].phase == Phase::kSetup;

@@ -22,8 +22,9 @@ struct HeldInstances {
   std::vector<Id> modules;  ///< Every module that was held, without repeats.
   Id gradient = kNone;      ///< A value that autograd delivered for one of the values.
   ShardSource source;
-  std::vector<Id> contexts;  ///< Without repeats.
-  int count = 0;             ///< Recomputation is not counted.
+  bool sources_differ = false;  ///< Other values were unwrapped at other places.
+  std::vector<Id> contexts;     ///< Without repeats.
+  int count = 0;                ///< Recomputation is not counted.
 };
 
 /// The calls of one kind of collective, with one size, that ran under an expression.

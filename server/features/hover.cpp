@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kMostTensors = 6;
 constexpr std::size_t kMostModules = 3;
-constexpr std::size_t kLongestExpression = 40;
+constexpr std::size_t kLongestExpression = 44;
 
 using Subject = Sighting::Subject;
 
@@ -31,15 +31,20 @@ std::string on_one_line(std::string_view text) {
   return line;
 }
 
-/// A long call loses its arguments, and anything else its beginning.
+/// A long call loses its arguments, then its receiver; anything else loses its end.
 std::string shorten(const syntax::Node& expression) {
   std::string text = on_one_line(expression.text());
-  if (text.size() > kLongestExpression && expression.kind() == "call") {
-    text = on_one_line(expression.field("function").text()) + "(...)";
-  }
   if (text.size() <= kLongestExpression) return text;
-  const std::size_t cut = text.find_first_of(" .([", text.size() - kLongestExpression);
-  return cut == std::string::npos ? text : "..." + text.substr(cut + (text[cut] == '.' ? 1 : 0));
+  if (const syntax::Node callee = expression.field("function")) {
+    text = on_one_line(callee.text()) + "(...)";
+    const syntax::Node method = callee.field("attribute");
+    if (text.size() > kLongestExpression && method) text = fmt::format("...{}(...)", method.text());
+  }
+  const std::size_t cut = text.find_last_of(" .([", kLongestExpression);
+  if (text.size() <= kLongestExpression || cut == std::string::npos || text.starts_with('.')) {
+    return text;
+  }
+  return text.substr(0, cut + 1) + "...";
 }
 
 std::int64_t bytes_at(TensorType type, const Mesh& mesh, const std::vector<int>& coordinate) {
@@ -65,7 +70,7 @@ TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held) {
     const Op& to_local = trace.ops[held.source.to_local];
     const TensorType& type = trace.type_of(trace.inputs(to_local)[0]);
     facts.source = {type, trace.meshes[type.mesh], held.source.is_shard,
-                    trace.location_of(to_local)};
+                    held.sources_differ ? Location{} : trace.location_of(to_local)};
   }
   return facts;
 }
@@ -104,8 +109,8 @@ void add_tensors(const Trace& trace, const ExpressionRecord& record, Hover& hove
     if (alternatives.size() > 1 || hover.omitted > 0) {
       hover.where = labels.common.empty() ? "" : "in " + labels.common;
     } else if (is_first && count > 1) {
-      hover.where = labels.common.empty() ? fmt::format("same in all {} runs", count)
-                                          : "same in " + labels.common;
+      const std::string runs = count == 2 ? "both runs" : fmt::format("all {} runs", count);
+      hover.where = "same in " + (labels.common.empty() ? runs : labels.common);
     }
   }
 }

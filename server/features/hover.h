@@ -26,7 +26,7 @@ struct TensorFacts {
     TensorType type;
     Mesh mesh;
     bool is_shard = false;  ///< The tensor is its local part; else it is computed from that.
-    Location location;      ///< Where the DTensor was unwrapped.
+    Location location;      ///< Where the DTensor was unwrapped, if always at one place.
   };
   std::optional<Source> source;
 

@@ -48,12 +48,11 @@ std::string spell_few(const Items& items) {
   return fmt::format("{} and {} more", fmt::join(listed, ", "), items.size() - listed.size());
 }
 
-std::string modules_of(const Trace& trace, const HeldInstances& held) {
-  std::vector<Id> modules;
-  for (const Id context : held.contexts) {
-    if (trace.contexts[context].module != kNone) modules.push_back(trace.contexts[context].module);
-  }
-  return spell_modules(trace, modules);
+std::vector<Id> modules_of(const Trace& trace, const HeldInstances& held) {
+  std::set<Id> modules;
+  for (const Id context : held.contexts) modules.insert(trace.contexts[context].module);
+  modules.erase(kNone);
+  return {modules.begin(), modules.end()};
 }
 
 std::string callers_of(const Trace& trace, const HeldInstances& held, std::string_view path,
@@ -137,8 +136,12 @@ RunLabels label_runs(const Trace& trace, std::string_view path,
     if (count_distinct(refined) > distinct) labels.each = std::move(refined);
   };
 
-  refine("in ", [&](const HeldInstances& held) { return modules_of(trace, held); });
-  if (count_distinct(labels.each) == 1) labels.common = modules_of(trace, *alternatives.front());
+  refine("in ",
+         [&](const HeldInstances& held) { return spell_modules(trace, modules_of(trace, held)); });
+  const std::vector<Id> modules = modules_of(trace, *alternatives.front());
+  if (count_distinct(labels.each) == 1 && modules.size() > 1) {
+    labels.common = spell_modules(trace, modules);
+  }
   for (int depth = 0; depth < kDeepestCaller; ++depth) {
     refine("called from ",
            [&](const HeldInstances& held) { return callers_of(trace, held, path, depth); });

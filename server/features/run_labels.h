@@ -13,7 +13,7 @@ namespace shardlens {
 std::string spell_modules(const Trace& trace, const std::vector<Id>& modules);
 
 struct RunLabels {
-  std::string common;             ///< The modules that all of them ran in, if they are the same.
+  std::string common;  ///< The modules that each of them ran in, if several and the same.
   std::vector<std::string> each;  ///< What tells each from the others; empty for a single one.
 };
 
