@@ -47,11 +47,6 @@ std::string shorten(const syntax::Node& expression) {
   return text.substr(0, cut + 1) + "...";
 }
 
-std::int64_t bytes_at(TensorType type, const Mesh& mesh, const std::vector<int>& coordinate) {
-  type.shape = shard_shape(type, mesh, coordinate);
-  return type.bytes();
-}
-
 TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held) {
   TensorFacts facts{.label = held.label,
                     .type = trace.type_of(held.id),
@@ -60,10 +55,9 @@ TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held) {
   facts.smallest_bytes = facts.largest_bytes = facts.local.bytes();
   if (facts.type.is_dtensor()) {
     facts.mesh = trace.meshes[facts.type.mesh];
-    std::vector<int> last = facts.mesh.shape;
-    for (int& coordinate : last) --coordinate;
-    facts.largest_bytes = bytes_at(facts.type, facts.mesh, std::vector<int>(last.size()));
-    facts.smallest_bytes = bytes_at(facts.type, facts.mesh, last);
+    const ShardSizes sizes = shard_bytes(facts.type, facts.mesh);
+    facts.smallest_bytes = sizes.smallest;
+    facts.largest_bytes = sizes.largest;
   }
   if (held.gradient != kNone) facts.gradient = trace.type_of(held.gradient);
   if (held.source.to_local != kNone && !facts.type.is_dtensor()) {

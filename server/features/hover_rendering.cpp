@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::size_t kMostCollectives = 12;
 constexpr std::size_t kMostParameters = 12;
-constexpr std::string_view kStale = "stale: this code has changed since it ran";
+constexpr std::string_view kStale = "stale: the code has changed since it ran";
 
 using Row = std::vector<std::string>;
 using Lines = std::vector<std::string>;
@@ -67,11 +67,13 @@ std::vector<Row> plain_rows(const TensorFacts& tensor, const Hover& hover) {
       {"plain", fmt::format("{} on rank {}", spell_bytes(tensor.type.bytes()), hover.rank)}};
   if (const auto& source = tensor.source) {
     rows.push_back(
-        {source->is_shard ? "local of" : "based on",
-         fmt::format("{} on {}", spell_type(source->type), fmt::join(source->mesh.names, ", "))});
-    if (!source->location.file.empty() && source->location.range != hover.range) {
-      rows.back()[1] += ", from " + spell_line(source->location, hover.path);
-    }
+        {"origin",
+         fmt::format("{}the local part of {} on {}", source->is_shard ? "" : "computed from ",
+                     spell_type(source->type), fmt::join(source->mesh.names, ", "))});
+    const Location& from = source->location;
+    const bool same_line =
+        from.file == hover.path && from.range.begin.line == hover.range.begin.line;
+    if (!from.file.empty() && !same_line) rows.back()[1] += ", " + spell_line(from, hover.path);
   }
   return rows;
 }

@@ -1,6 +1,7 @@
 #include "server/features/shard_layout.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 namespace shardlens {
@@ -36,6 +37,18 @@ void append_slice(const Intervals& held, Interval positions, Intervals& result) 
       result.push_back(part);
     }
   }
+}
+
+/// A strided shard takes its piece from each of `split_factor` parts.
+Intervals piece_of(const Intervals& held, const Placement& placement, int count, int index) {
+  const Interval all{0, length_of(held)};
+  Intervals piece;
+  for (int part = 0; part < std::max(placement.split_factor, 1); ++part) {
+    const Interval positions = chunk(all, placement.split_factor, part);
+    if (positions.begin == positions.end) break;
+    append_slice(held, chunk(positions, count, index), piece);
+  }
+  return piece;
 }
 
 bool cuts(const Placement& placement, int dimension) {
@@ -75,17 +88,9 @@ std::vector<Interval> shard_intervals(const TensorType& type, const Mesh& mesh, 
   Intervals held;
   if (type.shape[dimension] > 0) held.push_back({0, type.shape[dimension]});
   for (std::size_t axis = 0; axis < type.placements.size(); ++axis) {
-    const Placement& placement = type.placements[axis];
-    if (!cuts(placement, dimension)) continue;
-    // A strided shard takes its piece from each of `split_factor` parts.
-    const Interval all{0, length_of(held)};
-    Intervals kept;
-    for (int part = 0; part < std::max(placement.split_factor, 1); ++part) {
-      const Interval positions = chunk(all, placement.split_factor, part);
-      if (positions.begin == positions.end) break;
-      append_slice(held, chunk(positions, mesh.shape[axis], coordinate[axis]), kept);
+    if (cuts(type.placements[axis], dimension)) {
+      held = piece_of(held, type.placements[axis], mesh.shape[axis], coordinate[axis]);
     }
-    held = std::move(kept);
   }
   return held;
 }
@@ -97,6 +102,26 @@ std::vector<std::int64_t> shard_shape(const TensorType& type, const Mesh& mesh,
     shape.push_back(length_of(shard_intervals(type, mesh, dimension, coordinate)));
   }
   return shape;
+}
+
+ShardSizes shard_bytes(const TensorType& type, const Mesh& mesh) {
+  ShardSizes bytes{type.item_bytes, type.item_bytes};
+  for (int dimension = 0; std::cmp_less(dimension, type.shape.size()); ++dimension) {
+    // Of the pieces of one cut, the first is the longest and the last the shortest.
+    std::set<std::int64_t> lengths = {type.shape[dimension]};
+    for (std::size_t axis = 0; axis < type.placements.size(); ++axis) {
+      if (!cuts(type.placements[axis], dimension)) continue;
+      for (const std::int64_t length : std::exchange(lengths, {})) {
+        for (const int index : {0, mesh.shape[axis] - 1}) {
+          lengths.insert(
+              length_of(piece_of({{0, length}}, type.placements[axis], mesh.shape[axis], index)));
+        }
+      }
+    }
+    bytes.smallest *= *lengths.begin();
+    bytes.largest *= *lengths.rbegin();
+  }
+  return bytes;
 }
 
 }  // namespace shardlens

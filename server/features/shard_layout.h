@@ -43,4 +43,12 @@ std::vector<Interval> shard_intervals(const TensorType& type, const Mesh& mesh, 
 std::vector<std::int64_t> shard_shape(const TensorType& type, const Mesh& mesh,
                                       std::span<const int> coordinate);
 
+struct ShardSizes {
+  std::int64_t smallest = 0;
+  std::int64_t largest = 0;
+};
+
+/// The bytes of the local tensors of all ranks.
+ShardSizes shard_bytes(const TensorType& type, const Mesh& mesh);
+
 }  // namespace shardlens

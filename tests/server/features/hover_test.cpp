@@ -151,8 +151,9 @@ TEST_CASE("a plain tensor names the DTensor that it came from") {
 
   CHECK(run.hover("shard") == R"(shard: f32[2]
 plain    8 B on rank 0
-local of DTensor(f32[16], S(0)) on tp, from line 1)");
-  CHECK_THAT(run.hover("twice"), Contains("based on DTensor(f32[16], S(0))"));
+origin   the local part of DTensor(f32[16], S(0)) on tp)");
+  CHECK_THAT(run.hover("twice"),
+             Contains("computed from the local part of DTensor(f32[16], S(0)) on tp, line 1"));
   CHECK_THAT(run.hover("summed"), !Contains("DTensor"));
 }
 
@@ -181,8 +182,8 @@ TEST_CASE("hints follow annotations, and leave containers out") {
 
 TEST_CASE("the user's text stays text in Markdown") {
   Script run("x\n");
-  run.module("[a](command:b) <i>", "Block");
   for (int time = 0; time < 2; ++time) {
+    run.module("[a](command:b) <i>", "Block");
     run.seen("x", run.tensor("f32[1]"));
     run.trace.sightings.back().label = "['\n```\n[c](d)']";
   }

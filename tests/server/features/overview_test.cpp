@@ -71,6 +71,14 @@ TEST_CASE("shards are cut as DTensor cuts them") {
         Pieces{{{0, 2}}, {{4, 6}}, {{2, 4}}, {{6, 8}}});
 }
 
+TEST_CASE("the smallest shard need not be the last rank's") {
+  const TensorType type{.item_bytes = 4, .shape = {7}, .placements = {shard(0), shard(0)}};
+  const Mesh mesh{.shape = {2, 3}};
+  CHECK(shard_shape(type, mesh, std::vector{1, 2}) == std::vector<std::int64_t>{1});
+  CHECK(shard_bytes(type, mesh).smallest == 0);
+  CHECK(shard_bytes(type, mesh).largest == 8);
+}
+
 TEST_CASE("each axis cuts its own dimension") {
   const TensorType type{.shape = {6, 4, 3}, .placements = {shard(2), Placement{}, shard(0)}};
   const Mesh mesh{.shape = {2, 5, 3}};

@@ -1,0 +1,250 @@
+-- `:Shardlens`.
+
+local buffers = require("shardlens.buffers")
+local graph = require("shardlens.graph")
+local server = require("shardlens.server")
+local validation = require("shardlens.validation")
+
+local M = {}
+
+-- Each word sets the option that it is listed under.
+local GRAPH_WORDS = {
+  level = { "dtensor", "local" },
+  part = { "joint", "forward", "backward" },
+  pass = { "bucket", "prefetch" },
+  source = { "recorded", "exported", "auto" },
+}
+local VALIDATE_WORDS = { backend = { "lockstep", "gloo", "nccl" }, device = { "cpu", "cuda" } }
+
+local function all_words(choices)
+  local words = vim.iter(vim.tbl_values(choices)):flatten():totable()
+  table.sort(words)
+  return words
+end
+
+local function options_of(words, choices)
+  local options = {}
+  for _, word in ipairs(words) do
+    local key = vim.iter(choices):find(function(_, values)
+      return vim.list_contains(values, word)
+    end)
+    if not key then
+      error(("'%s' is none of: %s"):format(word, table.concat(all_words(choices), ", ")), 0)
+    end
+    options[key] = word
+  end
+  return options
+end
+
+local function number_of(word, meaning)
+  if not word:match("^%d+$") then
+    error(("the %s must be a number, not '%s'"):format(meaning, word), 0)
+  end
+  return tonumber(word)
+end
+
+local function status_of(client)
+  return server.statuses[client.id] or { targets = {}, ranks = {}, message = "starting" }
+end
+
+local function target_names(client)
+  return vim.tbl_map(function(target)
+    return target.name
+  end, status_of(client).targets)
+end
+
+---@class shardlens.Command
+---@field run fun(client: vim.lsp.Client, words: string[], modifiers: table)
+---@field complete? fun(client: vim.lsp.Client): string[]
+
+---@type table<string, shardlens.Command>
+local commands = {}
+
+--- Runs a command, and shows the mistake in its words if there is one.
+local function attempt(name, client, words, modifiers)
+  local ok, problem = pcall(commands[name].run, client, words, modifiers)
+  if not ok then
+    server.notify(problem, vim.log.levels.ERROR)
+  end
+end
+
+--- Asks for the words that a command was not given, and runs it again.
+local function ask(name, client, prompt, default)
+  vim.ui.input({ prompt = prompt, default = default }, function(answer)
+    local words = vim.split(answer or "", "%s+", { trimempty = true })
+    if #words > 0 then
+      attempt(name, client, words, {})
+    end
+  end)
+end
+
+commands.add = {
+  run = function(client, words)
+    if vim.bo.filetype ~= "python" then
+      error("open the script that you start with torchrun, and try again", 0)
+    elseif #words == 0 then
+      return ask("add", client, "World size, then any arguments for the script: ", "8")
+    end
+    server.execute(client, "addTarget", {
+      uri = vim.uri_from_bufnr(0),
+      worldSize = number_of(words[1], "world size"),
+      args = vim.list_slice(words, 2),
+    })
+  end,
+}
+
+commands.capture = {
+  run = function(client)
+    server.execute(client, "capture")
+  end,
+}
+
+commands.target = {
+  complete = target_names,
+  run = function(client, words)
+    local function select(name)
+      return name and server.execute(client, "selectTarget", { target = name })
+    end
+    if #words > 0 then
+      select(table.concat(words, " "))
+    elseif #target_names(client) == 0 then
+      error("there is no target yet; make one with :Shardlens add", 0)
+    else
+      vim.ui.select(target_names(client), { prompt = "Target to show" }, select)
+    end
+  end,
+}
+
+commands.rank = {
+  complete = function(client)
+    return vim.tbl_map(tostring, status_of(client).ranks)
+  end,
+  run = function(client, words)
+    if #words == 0 then
+      return ask("rank", client, "Rank to show: ")
+    end
+    server.execute(client, "selectRank", { rank = number_of(words[1], "rank") })
+  end,
+}
+
+commands.graph = {
+  complete = function()
+    return all_words(GRAPH_WORDS)
+  end,
+  run = function(client, words, modifiers)
+    graph.choose(client, options_of(words, GRAPH_WORDS), modifiers)
+  end,
+}
+
+commands.jump = {
+  run = function(client, _, modifiers)
+    graph.jump(client, modifiers)
+  end,
+}
+
+commands.collectives = { run = require("shardlens.collectives").list }
+
+commands.validate = {
+  complete = function()
+    return all_words(VALIDATE_WORDS)
+  end,
+  run = function(client, words)
+    validation.start(client, options_of(words, VALIDATE_WORDS))
+  end,
+}
+
+commands.cancel = { run = validation.cancel }
+
+commands.output = {
+  run = function(client)
+    server.execute(client, "openOutput")
+  end,
+}
+
+commands.hints = {
+  complete = function()
+    return { "off", "on" }
+  end,
+  run = function(client, words)
+    local state = options_of(words, { state = { "on", "off" } }).state
+    buffers.set_hints(client, state == "on" or not (state or buffers.wants_hints(client)))
+  end,
+}
+
+commands.status = {
+  run = function(client)
+    local status = status_of(client)
+    local subject = status.target and ("%s, rank %d: "):format(status.target, status.rank)
+    server.notify((subject or "") .. status.message)
+  end,
+}
+
+--- Also starts a server that has died, so it needs no client.
+local function restart()
+  for _, client in ipairs(vim.lsp.get_clients({ name = "shardlens" })) do
+    client:stop()
+    if
+      not vim.wait(2000, function()
+        return not vim.lsp.get_client_by_id(client.id)
+      end)
+    then
+      client:stop(true)
+    end
+  end
+  local config = vim.lsp.config.shardlens
+  for _, bufnr in ipairs(vim.api.nvim_list_bufs()) do
+    if vim.api.nvim_buf_is_loaded(bufnr) and vim.bo[bufnr].filetype == "python" then
+      local function start(root)
+        vim.lsp.start(vim.tbl_extend("force", config, { root_dir = root }), { bufnr = bufnr })
+      end
+      if type(config.root_dir) == "function" then
+        config.root_dir(bufnr, start)
+      else
+        start(config.root_dir)
+      end
+    end
+  end
+end
+
+local function command_names()
+  local names = vim.list_extend(vim.tbl_keys(commands), { "restart" })
+  table.sort(names)
+  return names
+end
+
+---@param words string[]
+---@param modifiers table
+function M.run(words, modifiers)
+  local name = table.remove(words, 1) or "status"
+  local client = server.current()
+  if name == "restart" then
+    restart()
+  elseif not commands[name] then
+    local known = table.concat(command_names(), ", ")
+    server.notify(("'%s' is none of: %s"):format(name, known), vim.log.levels.ERROR)
+  elseif not client then
+    server.notify(
+      "no server runs for this buffer; see :checkhealth shardlens",
+      vim.log.levels.ERROR
+    )
+  else
+    attempt(name, client, words, modifiers)
+  end
+end
+
+---@param lead string The word being typed.
+---@param line string The command line up to the cursor.
+---@return string[]
+function M.complete(lead, line)
+  local name = line:match("Sh%a*%s+(%S+)%s")
+  local command, client = commands[name], server.current()
+  local words = name and {} or command_names()
+  if command and command.complete and client then
+    words = command.complete(client)
+  end
+  return vim.tbl_filter(function(word)
+    return vim.startswith(word, lead)
+  end, words)
+end
+
+return M
