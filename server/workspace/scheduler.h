@@ -12,6 +12,7 @@
 
 namespace shardlens {
 
+class EventLoop;
 class Launcher;
 
 /// A capture as far as it has come. Later updates of one generation hold all that earlier ones did.
@@ -22,6 +23,9 @@ struct CaptureUpdate {
   std::uint64_t generation = 0;
   /// The version of each open buffer when the capture started. The text that ran is in the traces.
   std::map<std::string, std::int64_t> versions;
+  /// The data files and folders that the ended runs read outside of installed packages, or looked
+  /// for in vain. Report their changes with `file_changed`.
+  std::vector<std::string> files;
 };
 
 /// Keeps the captures of an editor's targets up to date, on a thread of its own.
@@ -43,13 +47,16 @@ class Scheduler {
     std::function<void(CaptureUpdate)> on_update;
     std::function<void(const std::string& key, const Progress&)> on_progress;
     /// True when a target's results have become outdated or it is first given; false when nothing
-    /// runs or waits for it any more, after its last update. The two alternate.
+    /// runs or waits for it any more, after its last update. The two alternate, and each
+    /// `recapture` and `request_` call lies between such a pair.
     std::function<void(const std::string& key, bool busy)> on_busy;
   };
 
-  /// `launcher` replaces the Python workers in tests.
-  explicit Scheduler(Callbacks callbacks, RunOptions options = {},
-                     std::shared_ptr<Launcher> launcher = nullptr);
+  using LauncherFactory = std::function<std::unique_ptr<Launcher>(EventLoop&)>;
+
+  /// `make_launcher` replaces the Python workers in tests.
+  explicit Scheduler(Callbacks callbacks, const RunOptions& options = {},
+                     const LauncherFactory& make_launcher = nullptr);
   /// Ends every run and worker.
   ~Scheduler();
   Scheduler(const Scheduler&) = delete;
@@ -69,6 +76,7 @@ class Scheduler {
   void recapture(std::string key);
   /// Adds a stage to the target's current capture, or to the one that waits, and keeps the rest.
   /// The result comes as an update; the next edit drops the stage again.
+  void request_rank(std::string key, int rank);
   void request_export(std::string key, ExportStage stage);
   void request_validation(std::string key, ValidateStage stage);
   /// Stops what runs or waits for the target, until the next edit.

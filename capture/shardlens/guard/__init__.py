@@ -1,0 +1,84 @@
+"""Keeps a run from changing the user's files or using the network (docs/safety.md).
+
+Python's own calls are redirected to an overlay, so that scripts keep working. Landlock refuses
+what is left: native code and subprocesses.
+"""
+
+from __future__ import annotations
+
+import os
+import tempfile
+
+from shardlens.guard import files, hooks, imports, landlock, libraries, network, subprocesses
+from shardlens.guard.first_rank import FirstRank
+from shardlens.guard.imports import library_files
+from shardlens.guard.journal import Notes
+from shardlens.guard.landlock import landlock_version
+from shardlens.guard.libraries import save_as_holes
+from shardlens.guard.overlay import Overlay
+from shardlens.guard.report import Report
+from shardlens.request import Request
+
+__all__ = [
+    "Report",
+    "begin_run",
+    "install",
+    "landlock_version",
+    "library_files",
+    "prepare",
+    "save_as_holes",
+]
+
+# Libraries that would retry for minutes, or raise, when they find no network.
+_OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "WANDB_MODE": "disabled"}
+_COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENSIONS_DIR")
+_DEVICES = ("null", "zero", "full", "tty", "ptmx", "pts", "shm")
+_GPU_DEVICES = ("nvidia", "infiniband", "gdrdrv", "dri", "dxg", "kfd")
+
+_run_folders: tuple[str, str | None] | None = None
+
+
+def prepare() -> None:
+    """Call before importing libraries, which keep references to what the guard must replace."""
+    hooks.plant()
+
+
+def begin_run(request: Request, scratch: str, earlier: str | None = None) -> Report:
+    """Names the empty folder that this process and its forks share, and that of rank 0's run."""
+    global _run_folders
+    _run_folders = scratch, earlier
+    temporary = os.path.join(scratch, "tmp")
+    os.mkdir(temporary)
+    os.environ["TMPDIR"] = tempfile.tempdir = temporary
+    for name in _COMPILER_CACHES:
+        os.environ[name] = os.path.join(temporary, name.lower())
+    return Report(request, scratch, earlier)
+
+
+def install(request: Request) -> None:
+    """Guards this process and all that it starts, for good. Call it once, before any thread."""
+    if _run_folders is None:
+        raise RuntimeError("guard.begin_run has not been called")
+    scratch, earlier = _run_folders
+    hooks.plant()
+    validating = request.job == "validate"
+    own_folders = [scratch]
+    if validating and "cache" in request.options:
+        own_folders.append(os.path.realpath(request.options["cache"]))
+    writable = own_folders + [f"/dev/{name}" for name in _DEVICES]
+    if validating and request.options.get("device") == "cuda":
+        writable += [f"/dev/{name}" for name in os.listdir("/dev") if name.startswith(_GPU_DEVICES)]
+        writable.append("/proc/self")
+    real_ranks = validating and request.options.get("backend") in ("gloo", "nccl")
+    confined = landlock.confine(writable, allow_network=request.allow_network or real_ranks)
+
+    notes = Notes(scratch)
+    overlay = Overlay(scratch, own_folders)
+    first_rank = FirstRank(overlay, earlier)
+    redirected = files.Files(overlay, notes, first_rank)
+    redirected.install()
+    imports.install(overlay, notes, libraries.install(redirected, first_rank))
+    subprocesses.install(redirected, notes, confined)
+    network.install(notes, scratch, request.allow_network)
+    if not request.allow_network:
+        os.environ.update(_OFFLINE)

@@ -1,0 +1,238 @@
+"""Sends `open` and the functions of `os` to the overlay.
+
+shutil, pathlib, tempfile, glob and the rest are built on these, and need nothing of their own.
+"""
+
+from __future__ import annotations
+
+import builtins
+import errno
+import functools
+import os
+import posix
+import stat
+from typing import Any
+
+from shardlens.guard.first_rank import FirstRank
+from shardlens.guard.hooks import Function, calling_package, redirect
+from shardlens.guard.journal import Notes
+from shardlens.guard.listing import Entry, Listing
+from shardlens.guard.overlay import Overlay, copy_file, error, mode_of
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_NAMELESS = getattr(os, "O_TMPFILE", -1)
+
+
+class Files:
+    def __init__(self, overlay: Overlay, notes: Notes, first_rank: FirstRank) -> None:
+        self.overlay = overlay
+        self._notes = notes
+        self._first_rank = first_rank
+        self._opened: dict[int, str] = {}  # By descriptor, for calls that are relative to one.
+
+    def install(self) -> None:
+        redirect(builtins, "open", self._open_file)
+        redirect(os, "getcwd", lambda original: self.overlay.view_of(original()))
+        replacements: dict[Function, tuple[str, ...]] = {
+            self._open: ("open",),
+            self._inspect: ("stat", "access", "statvfs", "listxattr", "getxattr", "chdir"),
+            self._inspect_link: ("lstat", "readlink"),
+            self._listdir: ("listdir",),
+            self._scandir: ("scandir",),
+            self._create: ("mkdir", "mkfifo", "mknod"),
+            self._remove: ("remove", "unlink", "rmdir"),
+            self._rename: ("rename", "replace"),
+            self._link: ("link",),
+            self._symlink: ("symlink",),
+            self._truncate: ("truncate",),
+            self._set_attribute: ("chmod", "chown", "utime", "setxattr", "removexattr"),
+            self._set_link_attribute: ("lchmod", "lchown"),
+        }
+        for replacement, names in replacements.items():
+            for name in names:
+                redirect(os, name, functools.partial(_as_the_script_named_it, replacement))
+
+    def for_reading(
+        self, path: Any, kind: str = "read", dir_fd: int | None = None, follow: bool = True
+    ) -> str:
+        """The real path to read, which does not exist if the script's would not."""
+        absolute = self._absolute(path, dir_fd)
+        real: str | None = absolute
+        if self.overlay.refresh():
+            view = self.overlay.resolve(absolute, follow)
+            real = self.overlay.locate(view)
+            if real != view and (real or self.overlay.lower(view) != view):
+                self._note_moved(kind, real)
+                return real or self.overlay.upper(view)
+        exists = real is not None and posix.access(real, os.F_OK)
+        self._notes.add_input(kind if exists else "missing", absolute)
+        if not exists:
+            if self._first_rank.provide(absolute, opening=kind != "found"):
+                return self.for_reading(absolute, kind, follow=follow)
+            if kind == "read":
+                self._notes.add_input("unopened", absolute)
+        return real or absolute
+
+    def for_writing(self, path: Any, keep: bool = False, dir_fd: int | None = None) -> str:
+        """The real path to write. With `keep` it holds what the script's file held."""
+        view = self._view(path, dir_fd, follow=True)
+        self._note_guarded("write", view)
+        return self.overlay.make_writable(view, keep)
+
+    def _open_file(self, original: Function, /, file: Any, *args: Any, **kwargs: Any) -> Any:
+        # Through an opener, the file object keeps the name that the script gave it.
+        if len(args) < 7 and kwargs.get("opener") is None:
+            kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
+        return original(file, *args, **kwargs)
+
+    def _open(
+        self, original: Function, /, path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
+    ) -> int:
+        if flags & _NAMELESS == _NAMELESS:
+            real = f"{self.overlay.scratch}/tmp"
+        elif flags & os.O_CREAT and flags & os.O_EXCL:
+            real = self._make_room(path, dir_fd)
+        elif flags & _WRITING:
+            if flags & os.O_RDWR and not flags & os.O_TRUNC:
+                self.for_reading(path, "found" if flags & os.O_CREAT else "read", dir_fd)
+            if not flags & os.O_CREAT and not self.overlay.locate(self._view(path, dir_fd, True)):
+                raise error(errno.ENOENT)
+            real = self.for_writing(path, not flags & os.O_TRUNC, dir_fd)
+        else:
+            real = self.for_reading(path, "read", dir_fd, follow=not flags & os.O_NOFOLLOW)
+        descriptor: int = original(real, flags, mode)
+        self._opened[descriptor] = self._absolute(path, dir_fd)
+        return descriptor
+
+    def _inspect(self, original: Function, /, path: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(path, int) and os.fspath(path):
+            follow = kwargs.get("follow_symlinks", True)
+            path = self.for_reading(path, "found", kwargs.pop("dir_fd", None), follow)
+        return original(path, *args, **kwargs)
+
+    def _inspect_link(self, original: Function, /, path: Any, *, dir_fd: Any = None) -> Any:
+        real = self.for_reading(path, "found", dir_fd, follow=False)
+        return original(os.fsencode(real) if isinstance(path, bytes) else real)
+
+    def _listdir(self, original: Function, /, path: Any = None) -> list[Any]:
+        view = self._changed_folder(path)
+        if view is None:
+            return original(path)
+        names = self.overlay.names(view)
+        return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
+
+    def _scandir(self, original: Function, /, path: Any = None) -> Any:
+        view = self._changed_folder(path)
+        if view is None:
+            return original(path)
+        prefix = "" if isinstance(path, int) else os.fspath("." if path is None else path)
+        spell = os.fsencode if isinstance(prefix, bytes) else str
+        return Listing(
+            Entry(spell(name), os.path.join(prefix, spell(name)), os.path.join(view, name))
+            for name in self.overlay.names(view)
+        )
+
+    def _create(self, original: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        original(self._make_room(path, kwargs.pop("dir_fd", None)), *args, **kwargs)
+
+    def _remove(self, original: Function, /, path: Any, *, dir_fd: Any = None) -> None:
+        self.for_reading(path, "found", dir_fd, follow=False)
+        view = self._view(path, dir_fd, follow=False)
+        self.overlay.remove(view, folder=original is posix.rmdir)
+        self._note_guarded("remove", view)
+
+    def _rename(self, _: Function, /, src: Any, dst: Any, **folders: Any) -> None:
+        self.for_reading(src, "read", folders.get("src_dir_fd"), follow=False)
+        source = self._view(src, folders.get("src_dir_fd"), follow=False)
+        target = self._view(dst, folders.get("dst_dir_fd"), follow=False)
+        self.overlay.move(source, target)
+        self._note_guarded("remove", source)
+        self._note_guarded("write", target)
+
+    def _link(self, original: Function, /, src: Any, dst: Any, **options: Any) -> None:
+        source = self.for_reading(src, "read", options.get("src_dir_fd"))
+        posix.stat(source)
+        target = self._make_room(dst, options.get("dst_dir_fd"))
+        # A write through a real link would reach the user's file.
+        (original if source.startswith(f"{self.overlay.scratch}/") else copy_file)(source, target)
+
+    def _symlink(self, original: Function, /, src: Any, dst: Any, *_: Any, **options: Any) -> None:
+        original(src, self._make_room(dst, options.get("dir_fd")))
+
+    def _truncate(self, original: Function, /, path: Any, length: int) -> None:
+        if not isinstance(path, int):
+            posix.stat(self.for_reading(path))
+            path = self.for_writing(path, keep=length > 0)
+        original(path, length)
+
+    def _set_attribute(self, original: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Changes the mode, owner or times of the script's own files, and ignores the rest."""
+        if isinstance(path, int):
+            if path not in self._opened:
+                return
+            path = self._opened[path]
+        follow = kwargs.pop("follow_symlinks", True)
+        real = self.overlay.locate(self._view(path, kwargs.pop("dir_fd", None), follow))
+        if real is None:
+            raise error(errno.ENOENT)
+        if real.startswith(f"{self.overlay.scratch}/") and not stat.S_ISLNK(mode_of(real)):
+            original(real, *args, **kwargs)
+
+    def _set_link_attribute(self, _: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
+        os.lstat(path)
+
+    def _changed_folder(self, path: Any) -> str | None:
+        """The view path of a folder to list; None while the real one is all there is to it."""
+        path = self._absolute(".", path) if isinstance(path, int) else path
+        path = "." if path is None else path
+        # The search for installed packages lists the script's folder, which most edits change.
+        searching = calling_package() in ("importlib", "importlib_metadata", "pkgutil")
+        self.for_reading(path, "found" if searching else "listed")
+        return self._view(path, None, follow=True) if self.overlay.refresh() else None
+
+    def _make_room(self, path: Any, dir_fd: int | None) -> str:
+        view = self._view(path, dir_fd, follow=False)
+        if self.overlay.locate(view) == view:
+            self.for_reading(view, "found", follow=False)
+        real = self.overlay.make_room(view)
+        self._note_guarded("write", view)
+        return real
+
+    def _view(self, path: Any, dir_fd: int | None, follow: bool) -> str:
+        self.overlay.refresh()
+        return self.overlay.resolve(self._absolute(path, dir_fd), follow)
+
+    def _absolute(self, path: Any, dir_fd: int | None) -> str:
+        name = os.fsdecode(path)
+        if not name:
+            raise error(errno.ENOENT)
+        if name.startswith("/"):
+            return name
+        if dir_fd is None:
+            base = os.getcwd()
+        else:
+            base = self._opened.get(dir_fd) or posix.readlink(f"/proc/self/fd/{dir_fd}")
+        return base if name == "." else os.path.join(base, name.removeprefix("./"))
+
+    def _note_moved(self, kind: str, real: str | None) -> None:
+        # Rank 0's scratch folder lies beside this run's.
+        if real and not real.startswith(os.path.dirname(self.overlay.scratch) + "/"):
+            self._notes.add_input(kind, real)
+
+    def _note_guarded(self, action: str, view: str) -> None:
+        if not self.overlay.is_own(view):
+            self._notes.add(action, view)
+
+
+def _as_the_script_named_it(
+    replacement: Function, original: Function, /, *args: Any, **kwargs: Any
+) -> Any:
+    """An error names the script's path, not the overlay's."""
+    try:
+        return replacement(original, *args, **kwargs)
+    except OSError as failure:
+        if original is posix.access:
+            return False
+        path = args[0] if args else kwargs.get("path", kwargs.get("src"))
+        failure.filename = os.fspath(path) if isinstance(path, os.PathLike) else path
+        raise

@@ -1,0 +1,97 @@
+"""Watches imports, which bypass `os`: for what they depend on, and for modules in the overlay."""
+
+from __future__ import annotations
+
+import os
+import posix
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from shardlens.guard.journal import Notes
+from shardlens.guard.overlay import Overlay
+
+Adapters = Mapping[str, Callable[[ModuleType], None]]
+"""By module name, what to change in a module once it has been imported."""
+
+_INSTALLED = ("/site-packages", "/dist-packages")
+_WORKER = os.path.dirname(os.path.dirname(__file__))
+
+
+def install(overlay: Overlay, notes: Notes, adapters: Adapters) -> None:
+    for name, adapt in adapters.items():
+        if name in sys.modules:
+            adapt(sys.modules[name])
+    sys.meta_path.insert(0, _Watcher(notes, adapters))
+    sys.meta_path.append(_OverlayFinder(overlay))
+
+
+def library_files() -> list[str]:
+    """The files of the loaded modules, and the folders that change when a package is installed."""
+    standard = os.path.dirname(os.__file__) + "/"
+    files = [
+        path
+        for path in module_files(list(sys.modules.values()))
+        if not path.startswith((standard, _WORKER)) or "/site-packages/" in path
+    ]
+    return [sys.executable, *(folder for folder in sys.path if folder.endswith(_INSTALLED)), *files]
+
+
+def module_files(modules: Sequence[object]) -> list[str]:
+    # Some modules answer any attribute, and import more when they are asked.
+    spaces = (object.__getattribute__(m, "__dict__") for m in modules if isinstance(m, ModuleType))
+    paths = (space.get("__file__") for space in spaces)
+    return [path for path in paths if isinstance(path, str) and path.startswith("/")]
+
+
+class _Watcher:
+    """Notes where a new file would change what an import finds, and adapts some libraries."""
+
+    def __init__(self, notes: Notes, adapters: Adapters) -> None:
+        self._notes = notes
+        self._adapters = adapters
+        standard = os.path.dirname(os.__file__)
+        self._fixed = (standard, standard.replace("python3.", "python3"), _WORKER)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        stem = name.rpartition(".")[2]
+        for folder in map(os.path.abspath, sys.path if path is None else path):
+            installed = any(part in folder for part in _INSTALLED)
+            if not installed and not folder.startswith(self._fixed):
+                for ending in ("", ".py"):
+                    candidate = f"{folder}/{stem}{ending}"
+                    exists = posix.access(candidate, os.F_OK)
+                    self._notes.add_input("found" if exists else "missing", candidate)
+        return self._adapting(name, path, target) if name in self._adapters else None
+
+    def _adapting(self, name: str, path: Any, target: Any) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path, target)
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: ModuleType) -> None:
+                execute(module)
+                self._adapters[name](module)
+
+            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
+        return spec
+
+
+class _OverlayFinder:
+    """The last resort: a module that the script has just written."""
+
+    def __init__(self, overlay: Overlay) -> None:
+        self._overlay = overlay
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if not self._overlay.refresh():
+            return None
+        folders = [
+            self._overlay.upper(self._overlay.resolve(os.path.abspath(folder)))
+            for folder in (sys.path if path is None else path)
+        ]
+        for folder in folders:
+            sys.path_importer_cache.pop(folder, None)
+        return PathFinder.find_spec(name, folders, target)

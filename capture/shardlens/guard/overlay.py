@@ -1,0 +1,224 @@
+"""A copy-on-write view of the file system.
+
+A *view path* is absolute and free of symbolic links, as the script would see it. What the script
+writes lies at the same path under the upper folder. The user's own files are the lower layer; a
+removal hides a lower path and a rename links to it, so neither copies anything.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import posix
+import stat
+import threading
+from collections.abc import Sequence
+
+from shardlens.guard.journal import Journal
+
+# Of a larger file that is opened for update, only the start is copied, and the rest reads as zeros.
+COPY_LIMIT = 256 << 20
+_MAX_LINKS = 40
+
+
+class Overlay:
+    def __init__(self, scratch: str, own_folders: Sequence[str]) -> None:
+        """`own_folders`, of which `scratch` is one, are written directly."""
+        self.scratch = scratch
+        self.upper_root = f"{scratch}/files"
+        self.journal = Journal(f"{scratch}/changes")
+        self._own = tuple(f"{folder}/" for folder in own_folders)
+        self._links: dict[str, str | None] = {}  # View path to lower path; None hides it.
+        self._changed = False
+        self._reset_lock()
+        os.register_at_fork(after_in_child=self._reset_lock)
+
+    def refresh(self) -> bool:
+        """Takes in what all processes have changed. Returns whether anything ever has."""
+        with self._lock:
+            for action, *paths in self.journal.read_new():
+                self._changed |= action != "barrier"
+                if action == "remove":
+                    self._links[paths[0]] = None
+                elif action == "link":
+                    self._links[paths[0]] = paths[1]
+                elif action == "move":
+                    self._move_links(*paths)
+        return self._changed
+
+    def resolve(self, path: str, follow: bool = True) -> str:
+        """The view path of an absolute path. `follow` is about its last part."""
+        resolved, parts, links = "", path.split("/")[::-1], 0
+        while parts:
+            part = parts.pop()
+            if part == "..":
+                resolved = resolved.rpartition("/")[0]
+            elif part not in ("", "."):
+                resolved = f"{resolved}/{part}"
+                if is_special(resolved) or not (follow or parts):
+                    continue
+                real = self.locate(resolved)
+                if real and stat.S_ISLNK(mode_of(real)):
+                    if (links := links + 1) > _MAX_LINKS:
+                        raise error(errno.ELOOP)
+                    target = posix.readlink(real)
+                    resolved = "" if target.startswith("/") else resolved.rpartition("/")[0]
+                    parts += target.split("/")[::-1]
+        return resolved or "/"
+
+    def locate(self, view: str) -> str | None:
+        """Where the file or folder really is; None if the script would not find it."""
+        upper, lower = self.upper(view), self.lower(view)
+        upper_mode = mode_of(upper)
+        if upper_mode and not stat.S_ISDIR(upper_mode):
+            return upper
+        lower_mode = mode_of(lower) if lower else 0
+        if lower_mode and (not upper_mode or stat.S_ISDIR(lower_mode)):
+            return lower
+        return upper if upper_mode else None
+
+    def upper(self, view: str) -> str:
+        return view if self.is_own(view) else self.upper_root + view
+
+    def lower(self, view: str) -> str | None:
+        above = view if self._links else ""
+        while above:
+            if above in self._links:
+                target = self._links[above]
+                return target and target + view[len(above) :]
+            above = above.rpartition("/")[0]
+        return None if self.is_own(view) else view
+
+    def view_of(self, real: str) -> str:
+        return real.removeprefix(self.upper_root) or "/"
+
+    def is_own(self, view: str) -> bool:
+        return f"{view}/".startswith(self._own) or is_special(view)
+
+    def is_folder(self, view: str) -> bool:
+        real = self.locate(view)
+        return real is not None and stat.S_ISDIR(mode_of(real))
+
+    def names(self, view: str) -> list[str]:
+        self._require(view)
+        if not self.is_folder(view):
+            raise error(errno.ENOTDIR)
+        prefix = view.rstrip("/") + "/"
+        found = dict.fromkeys(_names_in(self.lower(view)) + _names_in(self.upper(view)))
+        for path in [path for path in list(self._links) if path.startswith(prefix)]:
+            if "/" not in (name := path[len(prefix) :]):
+                found[name] = None
+                if not self.locate(path):
+                    del found[name]
+        return list(found)
+
+    def make_writable(self, view: str, keep: bool) -> str:
+        """Returns the real path to write. With `keep` it holds what the file held."""
+        real, upper = self.locate(view), self.upper(view)
+        if real == upper:
+            return upper
+        if real and stat.S_ISDIR(mode_of(real)):
+            raise error(errno.EISDIR)
+        self._make_parents(view)
+        if real:
+            copy_file(real if keep and stat.S_ISREG(mode_of(real)) else None, upper)
+        self.journal.append("write", view)
+        return upper
+
+    def make_room(self, view: str) -> str:
+        """Returns the real path at which to create something new."""
+        if self.locate(view):
+            raise error(errno.EEXIST)
+        return self.make_writable(view, keep=False)
+
+    def remove(self, view: str, folder: bool) -> None:
+        self._require(view)
+        if folder and self.names(view):
+            raise error(errno.ENOTEMPTY)
+        if not folder and self.is_folder(view):
+            raise error(errno.EISDIR)
+        if mode_of(upper := self.upper(view)):
+            (posix.rmdir if folder else posix.unlink)(upper)
+        if self.lower(view):
+            self.journal.append("remove", view)
+
+    def move(self, source: str, target: str) -> None:
+        self._require(source)
+        if source == target:
+            return
+        if target.startswith(f"{source}/"):
+            raise error(errno.EINVAL)
+        if self.locate(target):
+            self.remove(target, folder=self.is_folder(source))
+        self._make_parents(target)
+        if mode_of(self.upper(source)):
+            posix.rename(self.upper(source), self.upper(target))
+        self.journal.append("move", source, target)
+
+    def _require(self, view: str) -> None:
+        if not self.locate(view):
+            raise error(errno.ENOENT)
+
+    def _make_parents(self, view: str) -> None:
+        """Also those that do not exist: another rank, or the cluster, would have had them."""
+        parent = view.rpartition("/")[0]
+        upper = self.upper(parent)
+        if stat.S_ISDIR(mode_of(upper)):
+            return
+        if parent:
+            if self.locate(parent) and not self.is_folder(parent):
+                raise error(errno.ENOTDIR)
+            self._make_parents(parent)
+        try:
+            posix.mkdir(upper)
+        except FileExistsError:
+            return
+
+    def _move_links(self, source: str, target: str) -> None:
+        links = {
+            target + path[len(source) :] if path.startswith(f"{source}/") else path: lower
+            for path, lower in self._links.items()
+            if not path.startswith(f"{target}/")
+        }
+        self._links = links | {target: self.lower(source), source: None}
+
+    def _reset_lock(self) -> None:
+        self._lock = threading.RLock()
+
+
+def is_special(path: str) -> bool:
+    """Devices and the kernel's files, which no copy can stand for."""
+    return path.startswith(("/proc/", "/sys/", "/dev/")) and not f"{path}/".startswith("/dev/shm/")
+
+
+def mode_of(real: str) -> int:
+    """0 for what does not exist."""
+    try:
+        return posix.lstat(real).st_mode
+    except OSError:
+        return 0
+
+
+def error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def copy_file(source: str | None, target: str) -> None:
+    """Without a source, creates an empty file."""
+    writing = posix.open(target, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        if source:
+            reading = posix.open(source, os.O_RDONLY)
+            try:
+                copied = 0
+                while copied < COPY_LIMIT and (data := posix.read(reading, 1 << 20)):
+                    copied += posix.write(writing, data)
+                posix.ftruncate(writing, posix.fstat(reading).st_size)
+            finally:
+                posix.close(reading)
+    finally:
+        posix.close(writing)
+
+
+def _names_in(real: str | None) -> list[str]:
+    return posix.listdir(real) if real and stat.S_ISDIR(mode_of(real)) else []

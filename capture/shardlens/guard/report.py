@@ -1,0 +1,119 @@
+"""Tells the server what the guard did, and what the run depended on."""
+
+from __future__ import annotations
+
+import os
+import posix
+import re
+import sys
+from typing import Any
+
+from shardlens.guard.imports import module_files
+from shardlens.guard.journal import Journal, Notes
+from shardlens.guard.landlock import landlock_version
+from shardlens.guard.network import REFUSAL
+from shardlens.guard.subprocesses import EXEC_REFUSAL
+from shardlens.request import Record, Request
+
+MAX_FACTS = 100  # Of each kind.
+_ACTIONS = ("write", "remove", "subprocess", "network")
+_OFFLINE = re.compile(
+    rf"{REFUSAL}|OfflineModeIsEnabled|LocalEntryNotFoundError|couldn't connect to 'https"
+)
+_REFUSED = re.compile(r"permission denied|operation not permitted", re.IGNORECASE)
+_MISSING = re.compile(r"FileNotFoundError|no such file|not exist", re.IGNORECASE)
+_INSTALLED = re.compile(r"/lib/python3|/site-packages|/dist-packages")
+_ALLOW_NETWORK = "set `allow-network = true` for this target, or give it arguments that need none"
+_SKIP_IT = "give the target `args` or `env` with which the script leaves this out"
+
+
+class Report:
+    def __init__(self, request: Request, scratch: str, earlier: str | None) -> None:
+        self._request = request
+        self._scratch = scratch
+        self._earlier = earlier
+        self._notes = Notes(scratch)
+        self._modules_before = set(sys.modules)
+        self._to_blame = False
+
+    def amend(self, records: list[Record]) -> list[Record]:
+        """Adds the guard's facts before the trace's end, and takes the blame that is its own."""
+        if not any(record[0] in ("fact", "end") for record in records):
+            return records
+        amended: list[Record] = []
+        for record in records:
+            if record[0] == "fact" and record[1].get("kind") == "exception":
+                record = ["fact", self._reconsider(record[1])]
+            elif record[0] == "end":
+                amended += [["fact", fact] for fact in self._facts()]
+                record = ["end", "stopped"] if self._to_blame else record
+            amended.append(record)
+        return amended
+
+    def inputs(self) -> dict[str, Any]:
+        """The fields of the `inputs` message."""
+        new = [module for name, module in list(sys.modules.items()) if self._is_new(name)]
+        imported = [path for path in module_files(new) if not path.startswith(self._scratch)]
+        imported = [path for path in imported if posix.access(path, os.F_OK)]
+        return {
+            "found": list(dict.fromkeys(self._notes.subjects("read", "found") + imported)),
+            "listed": self._notes.subjects("listed"),
+            "missing": self._notes.subjects("missing"),
+            "complete": not self._notes.subjects("untracked"),
+        }
+
+    def _is_new(self, name: str) -> bool:
+        return name not in self._modules_before and not name.startswith("shardlens.")
+
+    def _facts(self) -> list[dict[str, Any]]:
+        guarded = [
+            {"kind": "guarded", "action": action, "target": target}
+            for action in _ACTIONS
+            for target in self._notes.subjects(action)[:MAX_FACTS]
+        ]
+        data = [
+            path
+            for path in self._notes.subjects("read", "listed")
+            if not path.endswith(".py") and not _INSTALLED.search(path)
+        ]
+        return guarded + [{"kind": "dependency", "path": path} for path in data[:MAX_FACTS]]
+
+    def _reconsider(self, fact: dict[str, Any]) -> dict[str, Any]:
+        problem = f"{fact.get('type')}: {fact.get('message')}".strip()
+        explanation = self._explain(problem, str(fact.get("traceback")))
+        if not explanation:
+            return fact
+        self._to_blame = True
+        cause, way_out = explanation
+        message = f"{cause} ({problem.splitlines()[0]})"
+        place = {key: fact[key] for key in ("frame",) if key in fact}
+        return {"kind": "limit", "message": message, "help": way_out, **place}
+
+    def _explain(self, problem: str, traceback: str) -> tuple[str, str] | None:
+        if EXEC_REFUSAL in problem:
+            return "the script starts another program", "make that program's script the target"
+        if not self._request.allow_network and _OFFLINE.search(problem + traceback):
+            return "the script needs the network, which is off in a simulated run", _ALLOW_NETWORK
+        if _REFUSED.search(problem) and landlock_version():
+            return "a simulated run may not change anything outside itself", _SKIP_IT
+        commands = self._notes.subjects("subprocess")
+        if commands and (_MISSING.search(problem) or "CalledProcessError" in problem):
+            cause = f"the script needs what `{commands[-1]}` was not allowed to do"
+            return cause, "run that command yourself once, or " + _SKIP_IT
+        if _MISSING.search(problem) or "CalledProcessError" in problem:
+            for scratch in filter(None, (self._scratch, self._earlier)):
+                if any(_mentions(problem, path) for path in _written_in(scratch)):
+                    return "native code and other ranks do not see all that a run writes", _SKIP_IT
+        return None
+
+
+def _written_in(scratch: str) -> list[str]:
+    """What a run wrote and has not removed."""
+    changes = Journal(f"{scratch}/changes").read_new()
+    paths = [change[-1] for change in changes if change[0] in ("write", "move")]
+    return [path for path in paths if posix.access(f"{scratch}/files{path}", os.F_OK)]
+
+
+def _mentions(problem: str, path: str) -> bool:
+    name = re.escape(os.path.basename(path))
+    return bool(re.search(rf"(?<![\w.-]){name}(?![\w./-])", problem))

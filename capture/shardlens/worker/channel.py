@@ -1,0 +1,38 @@
+"""Messages as lines of JSON on a descriptor."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+PROTOCOL = 1
+
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+
+
+def send_message(descriptor: int, kind: str, **fields: Any) -> None:
+    write_all(descriptor, (_encode({"type": kind, **fields}) + "\n").encode(errors="replace"))
+
+
+def write_all(descriptor: int, data: bytes) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[os.write(descriptor, rest) :]
+
+
+class Lines:
+    """Holds bytes back until their line is whole."""
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+
+    def add(self, data: bytes) -> bytes:
+        """Returns the lines that `data` completes, with their line breaks."""
+        last, separator, rest = data.rpartition(b"\n")
+        if not separator:
+            self._pending += data
+            return b""
+        whole = b"".join((self._pending, last, separator))
+        self._pending = bytearray(rest)
+        return whole

@@ -1,0 +1,164 @@
+"""The forked process in which one job runs."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import pkgutil
+import resource
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from shardlens import guard
+from shardlens.request import Record, Request
+from shardlens.worker import processes
+from shardlens.worker.channel import send_message
+
+STACK_FILE = "stack"
+DUMP_STACK = signal.SIGXCPU  # Training scripts have their own uses for SIGUSR1 and SIGUSR2.
+
+_exit = os._exit
+
+
+def main(
+    request: Request, folder: str, earlier: str | None, parent: int, records: int, printed: int
+) -> NoReturn:
+    status = 1
+    try:
+        _leave_supervisor(parent, records, printed)
+        _report_crashes(os.path.join(folder, STACK_FILE))
+        _run(request, folder, earlier, records)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _flush_output()
+        _exit(status)
+
+
+def _run(request: Request, folder: str, earlier: str | None, records: int) -> None:
+    from shardlens import jobs
+
+    os.chdir(request.cwd)
+    _arrange_imports(request)
+    _make_exit_orderly()
+    report = guard.begin_run(request, folder, earlier)
+    # Validation runs the script only in processes of its own, and installs the guard there.
+    if request.job != "validate":
+        guard.install(request)
+    sender = Sender(records, request.id, report)
+    jobs.run(request, sender.send)
+    sender.send_message("inputs", **report.inputs())
+
+
+class Sender:
+    """Sends whole messages, from any thread of this process and from none of its forks."""
+
+    def __init__(self, descriptor: int, run_id: int, report: guard.Report) -> None:
+        self._descriptor = descriptor
+        self._id = run_id
+        self._report = report
+        self._pid = os.getpid()
+        self._lock = threading.RLock()
+
+    def send(self, records: list[Record]) -> None:
+        if os.getpid() == self._pid:
+            with _alarm_deferred():
+                self.send_message("records", records=self._report.amend(records))
+
+    def send_message(self, kind: str, **fields: Any) -> None:
+        if os.getpid() == self._pid:
+            with self._lock:
+                send_message(self._descriptor, kind, id=self._id, **fields)
+
+
+@contextlib.contextmanager
+def _alarm_deferred() -> Iterator[None]:
+    """The time-out's handler raises, which must not happen half-way through a line."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    rung: list[int] = []
+    handler = signal.signal(signal.SIGALRM, lambda number, _: rung.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+        if rung:
+            signal.raise_signal(signal.SIGALRM)
+
+
+def _leave_supervisor(parent: int, records: int, printed: int) -> None:
+    os.setpgid(0, 0)
+    processes.die_with_parent(parent, signal.SIGKILL)
+    processes.adopt_orphans()
+    processes.volunteer_for_oom_kill()
+    signal.set_wakeup_fd(-1)
+    for number in (signal.SIGCHLD, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    os.dup2(printed, 1)
+    os.dup2(printed, 2)
+    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+    # The server's channel and other runs' pipes. Files that libraries hold open stay.
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if descriptor > 2 and descriptor != records and not os.path.isfile(descriptor):
+                os.close(descriptor)
+
+
+def _report_crashes(path: str) -> None:
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
+    faulthandler.enable(descriptor, all_threads=False)
+    faulthandler.register(DUMP_STACK, descriptor, all_threads=True)
+
+
+def _arrange_imports(request: Request) -> None:
+    """Makes imports find what they would find in a new interpreter."""
+    sys.dont_write_bytecode = True
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    entries = request.env.get("PYTHONPATH", "").split(os.pathsep)
+    folders = [os.path.abspath(entry) for entry in entries if entry]
+    sys.path[:0] = folders
+    folders.append(os.path.dirname(request.script) if request.script else request.cwd)
+    # The warm-up imported much that the script may never have, such as `profile` and `trace`.
+    own = {module.name for module in pkgutil.iter_modules(folders)}
+    own -= {"shardlens", "torch", "__main__", *sys.builtin_module_names}
+    shadowed = {
+        name
+        for name in own & sys.modules.keys()
+        if (origin := getattr(sys.modules[name].__spec__, "origin", None)) != "frozen"
+        and not (origin and _lies_in(origin, name, folders))
+    }
+    if shadowed:
+        for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
+            del sys.modules[name]
+
+
+def _lies_in(origin: str, name: str, folders: list[str]) -> bool:
+    return os.path.realpath(origin).startswith(
+        tuple(os.path.join(os.path.realpath(folder), name) for folder in folders)
+    )
+
+
+def _make_exit_orderly() -> None:
+    """Scripts end with `os._exit` to avoid a hang at shutdown. It would lose the last records."""
+    pid, thread = os.getpid(), threading.get_ident()
+
+    def exit_in_order(status: int) -> NoReturn:
+        if (os.getpid(), threading.get_ident()) == (pid, thread):
+            raise SystemExit(status)
+        _exit(status)
+
+    os._exit = exit_in_order
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()

@@ -1,0 +1,100 @@
+"""Finding, measuring and ending the processes below this one. Without /proc it finds none."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Container
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    """Keeps every descendant below this process, also one that makes itself a daemon."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int, by: signal.Signals) -> None:
+    _prctl(_PR_SET_PDEATHSIG, by)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), by)
+
+
+def wake_on(*signals: signal.Signals) -> int:
+    """Returns a descriptor from which the number of each such signal can be read."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    for number in signals:
+        signal.signal(number, lambda *_: None)
+    return reading
+
+
+def children(pid: int) -> list[int]:
+    found: list[int] = []
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            found += map(int, _read(f"/proc/{pid}/task/{thread}/children").split())
+    return found
+
+
+def family(pid: int) -> list[int]:
+    members = [pid]
+    for member in members:
+        members += children(member)
+    return members
+
+
+def kill(pid: int, by: signal.Signals = signal.SIGKILL) -> None:
+    """Signals a process, or with a negative id a group, if it still exists."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, by)
+
+
+def kill_children(spare: Container[int] = ()) -> None:
+    """Ends and reaps all descendants but the spared children and theirs. Needs `adopt_orphans`."""
+    while doomed := [pid for pid in children(os.getpid()) if pid not in spare]:
+        for pid in doomed:
+            for member in family(pid):
+                kill(member)
+        for pid in doomed:
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
+
+
+def exceeds_memory(pid: int, limit: int) -> bool:
+    """Whether a process and its descendants hold more than `limit` bytes that no file backs."""
+    members = family(pid)
+    if sum(_bytes(f"/proc/{m}/status", b"RssAnon:", b"RssShmem:") for m in members) <= limit:
+        return False
+    # Forks share pages, which that sum counts many times. The exact figure is slow to read.
+    shares = (_bytes(f"/proc/{m}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") for m in members)
+    return len(members) == 1 or sum(shares) > limit
+
+
+def volunteer_for_oom_kill() -> None:
+    """When memory runs out, the kernel should pick this process and not the user's editor."""
+    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")
+
+
+def _bytes(path: str, *keys: bytes) -> int:
+    lines = _read(path).splitlines()
+    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(keys))
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

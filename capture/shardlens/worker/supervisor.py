@@ -1,0 +1,109 @@
+"""Takes the server's requests, and forks and watches a child for each."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import selectors
+import signal
+from typing import Any
+
+from shardlens import guard
+from shardlens.request import Request
+from shardlens.worker import processes, scratch
+from shardlens.worker.channel import PROTOCOL, Lines, send_message
+from shardlens.worker.run import Run
+from shardlens.worker.warm_up import Unusable, warm_up
+
+_CHECK_SECONDS = 0.1
+
+
+def serve(requests: int, replies: int, folder: str) -> None:
+    """Returns when the server has gone. The caller ends what still runs and removes `folder`."""
+    try:
+        torch_version = warm_up()
+    except Unusable as error:
+        send_message(replies, "unusable", message=error.message, help=error.help)
+        return
+    send_message(
+        replies,
+        "ready",
+        protocol=PROTOCOL,
+        python=platform.python_version(),
+        torch=torch_version,
+        landlock=guard.landlock_version(),
+        scratch=folder,
+        files=guard.library_files(),
+    )
+    Supervisor(requests, replies, folder).loop()
+
+
+class Supervisor:
+    def __init__(self, requests: int, replies: int, folder: str) -> None:
+        self._requests = requests
+        self._replies = replies
+        self._folder = folder
+        self._lines = Lines()
+        self._runs: dict[int, Run] = {}
+        self._kept: set[int] = set()  # Runs whose folders stay until they are cancelled.
+        processes.adopt_orphans()
+        self._signals = processes.wake_on(signal.SIGCHLD, signal.SIGTERM)
+        self._selector = selectors.PollSelector()
+        self._selector.register(requests, selectors.EVENT_READ)
+        self._selector.register(self._signals, selectors.EVENT_READ)
+
+    def loop(self) -> None:
+        while True:
+            for key, _ in self._selector.select(_CHECK_SECONDS if self._runs else None):
+                if key.fd == self._signals:
+                    if signal.SIGTERM in os.read(self._signals, 256):
+                        return
+                elif key.fd == self._requests:
+                    if not (data := os.read(self._requests, 1 << 20)):
+                        return
+                    for line in self._lines.add(data).splitlines():
+                        self._handle(json.loads(line))
+                elif key.data.read(key.fd) == b"":
+                    self._selector.unregister(key.fd)
+            for run_id, run in list(self._runs.items()):
+                if run.has_ended():
+                    self._finish(run_id)
+                else:
+                    run.enforce_limits()
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        run_id = message["id"]
+        if message.pop("type") == "run":
+            self._start(message)
+        elif run_id in self._runs:
+            self._kept.discard(run_id)
+            self._runs[run_id].cancel()
+        elif run_id in self._kept:
+            self._kept.remove(run_id)
+            scratch.remove(self._folder_of(run_id))
+
+    def _start(self, fields: dict[str, Any]) -> None:
+        keep, follows = fields.pop("keep", False), fields.pop("follows", None)
+        request = Request(**fields)
+        earlier = self._folder_of(follows) if follows in self._kept else None
+        run = Run(request, self._folder_of(request.id), earlier, self._replies)
+        self._runs[request.id] = run
+        if keep:
+            self._kept.add(request.id)
+        for descriptor in run.descriptors:
+            self._selector.register(descriptor, selectors.EVENT_READ, run)
+
+    def _finish(self, run_id: int) -> None:
+        run = self._runs.pop(run_id)
+        processes.kill_children(spare={other.pid for other in self._runs.values()})
+        for descriptor in run.descriptors:
+            if descriptor in self._selector.get_map():
+                self._selector.unregister(descriptor)
+        ending = run.finish()
+        if run_id not in self._kept:
+            scratch.remove(self._folder_of(run_id))
+        send_message(self._replies, "exit", id=run_id, **ending)
+
+    def _folder_of(self, run_id: int) -> str:
+        return os.path.join(self._folder, str(run_id))

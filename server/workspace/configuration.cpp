@@ -1,0 +1,135 @@
+#include "server/workspace/configuration.h"
+
+#include <algorithm>
+#include <system_error>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "server/workspace/files.h"
+#include "server/workspace/suggestion.h"
+
+namespace shardlens {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+bool is_file(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+std::optional<Configuration> configuration_in(const fs::path& folder) {
+  std::error_code ignored;
+  if (const fs::path own = folder / "shardlens.toml";
+      fs::exists(fs::symlink_status(own, ignored))) {
+    return parse_configuration(read_file(own), own);
+  }
+  // What is wrong with a pyproject.toml that has nothing for shardlens is not its business.
+  const fs::path shared = folder / "pyproject.toml";
+  const std::string text = try_read_file(shared).value_or("");
+  if (text.find("shardlens") == std::string::npos) return std::nullopt;
+  Configuration configuration = parse_configuration(text, shared);
+  if (configuration.file.empty()) return std::nullopt;
+  return configuration;
+}
+
+/// A name wins over a file that is spelled the same.
+std::vector<ConfiguredTarget> configured_targets(const Configuration& configuration,
+                                                 const std::string& written, const fs::path& cwd) {
+  std::vector<ConfiguredTarget> found;
+  const fs::path script = resolved(cwd / written);
+  for (const ConfiguredTarget& configured : configuration.targets) {
+    if (configured.target.name == written) return {configured};
+    if (configured.target.script == script) found.push_back(configured);
+  }
+  return found;
+}
+
+[[noreturn]] void refuse_selection(const Configuration& configuration, const std::string& written,
+                                   const fs::path& script) {
+  std::error_code ignored;
+  if (fs::is_directory(script, ignored)) {
+    throw SetupError(fmt::format("`{}` is a folder, not a script or a target", written),
+                     "name the script that you give to torchrun, or nothing for every target");
+  }
+  if (configuration.targets.empty() || written.ends_with(".py") ||
+      written.find('/') != std::string::npos) {
+    throw SetupError(fmt::format("the script {} does not exist", script.string()),
+                     "check the path, or run `shardlens init` to find the project's scripts");
+  }
+  std::vector<std::string> names;
+  for (const ConfiguredTarget& configured : configuration.targets) {
+    names.push_back(configured.target.name);
+  }
+  throw SetupError(fmt::format("there is no target or script called `{}`", written),
+                   suggest(written, names, "targets"));
+}
+
+ConfiguredTarget unconfigured_target(const Configuration& configuration, const std::string& written,
+                                     const fs::path& cwd) {
+  const fs::path script = resolved(cwd / written);
+  if (!is_file(script)) refuse_selection(configuration, written, script);
+  const bool inside = is_within(script, configuration.root);
+  const bool named_by_path = inside && !configuration.file.empty();
+  return {
+      .target = {.name = named_by_path ? script.lexically_relative(configuration.root).string()
+                                       : script.filename().string(),
+                 .script = script,
+                 .world_size = kDefaultWorldSize,
+                 .cwd = resolved(cwd),
+                 .roots = {configuration.root}},
+      .settings = configuration.settings,
+  };
+}
+
+}  // namespace
+
+Configuration load_configuration(const fs::path& folder) {
+  const fs::path start = resolved(folder);
+  for (fs::path place = start;; place = place.parent_path()) {
+    if (auto configuration = configuration_in(place)) return std::move(*configuration);
+    if (place == place.parent_path()) return {.root = start};
+  }
+}
+
+Configuration load_configuration_for(const TargetSelection& selection, const fs::path& cwd) {
+  Configuration here = load_configuration(cwd);
+  const fs::path script = resolved(cwd / selection.target);
+  if (!is_file(script) || !configured_targets(here, selection.target, cwd).empty()) return here;
+  Configuration there = load_configuration(script.parent_path());
+  return there.file.empty() ? here : there;
+}
+
+std::vector<ConfiguredTarget> select_targets(const Configuration& configuration,
+                                             const TargetSelection& selection,
+                                             const fs::path& cwd) {
+  if (selection.world_size &&
+      (*selection.world_size < 1 || *selection.world_size > kMaxWorldSize)) {
+    throw SetupError(fmt::format("the world size must be from 1 to {}", kMaxWorldSize),
+                     "give the number of ranks: nodes times GPUs on each");
+  }
+  std::vector<ConfiguredTarget> targets = configuration.targets;
+  if (!selection.target.empty()) {
+    targets = configured_targets(configuration, selection.target, cwd);
+    if (targets.empty()) targets = {unconfigured_target(configuration, selection.target, cwd)};
+  } else if (targets.empty()) {
+    throw SetupError(
+        configuration.file.empty()
+            ? fmt::format("there is no shardlens.toml in {} or above", configuration.root.string())
+            : fmt::format("{} has no target", configuration.file.string()),
+        "name a script, as in `shardlens check train.py --world-size 8`, or run `shardlens init`");
+  }
+  for (ConfiguredTarget& configured : targets) {
+    Target& target = configured.target;
+    target.world_size = selection.world_size.value_or(target.world_size);
+    if (selection.args) {
+      target.args = *selection.args;
+      target.validate_args.reset();
+    }
+  }
+  return targets;
+}
+
+}  // namespace shardlens

@@ -1,0 +1,82 @@
+#include "server/workspace/inputs.h"
+
+#include <filesystem>
+#include <functional>
+#include <system_error>
+#include <utility>
+
+#include <sys/stat.h>
+
+#include "server/syntax/hash.h"
+#include "server/workspace/files.h"
+
+namespace shardlens {
+
+namespace {
+
+struct Status {
+  bool is_folder = false;
+  std::int64_t size = 0;
+  std::uint64_t inode = 0;
+  std::chrono::nanoseconds changed{};  ///< Unlike the time of modification, no tool can set it.
+};
+
+std::optional<Status> status_of(const std::string& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) != 0) return std::nullopt;
+#ifdef __APPLE__
+  const timespec time = status.st_ctimespec;
+#else
+  const timespec time = status.st_ctim;
+#endif
+  return Status{S_ISDIR(status.st_mode), status.st_size, status.st_ino,
+                std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec)};
+}
+
+std::uint64_t stamp_of_listing(const std::string& folder) {
+  std::error_code error;
+  std::filesystem::directory_iterator entry(folder, error);
+  if (error) return 0;
+  std::uint64_t sum = 1;
+  for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
+    const std::string name = entry->path().filename().string();
+    if (name != "__pycache__") sum += std::hash<std::string>{}(name);
+  }
+  return sum;
+}
+
+std::uint64_t stamp_of(Input::Kind kind, const std::string& path, const Buffers& buffers) {
+  if (kind == Input::Kind::kListing) return stamp_of_listing(path);
+  if (kind == Input::Kind::kSource) {
+    const auto text = source_text(path, buffers);
+    return text ? std::hash<std::string>{}(*text) | 1U : 0;
+  }
+  const auto status = status_of(path);
+  if (!status || status->is_folder) return status ? 1 : 0;
+  return syntax::Hash().add(status->size).add(status->inode).add(status->changed.count()).value();
+}
+
+}  // namespace
+
+std::shared_ptr<const std::string> source_text(const std::string& path, const Buffers& buffers) {
+  if (const auto buffer = buffers.find(path); buffer != buffers.end()) return buffer->second;
+  const auto text = try_read_file(path);
+  return text ? std::make_shared<const std::string>(without_byte_order_mark(*text)) : nullptr;
+}
+
+Input stamp_input(Input::Kind kind, std::string path, const Buffers& buffers) {
+  const std::uint64_t stamp = stamp_of(kind, path, buffers);
+  return {kind, std::move(path), stamp};
+}
+
+bool is_current(const Input& input, const Buffers& buffers) {
+  return stamp_of(input.kind, input.path, buffers) == input.stamp;
+}
+
+bool changed_since(const Input& input, std::chrono::system_clock::time_point time) {
+  const auto status = status_of(input.path);
+  return status && (!status->is_folder || input.kind == Input::Kind::kListing) &&
+         status->changed > time.time_since_epoch();
+}
+
+}  // namespace shardlens

@@ -1,0 +1,43 @@
+#include "server/workspace/rank_choice.h"
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+namespace shardlens {
+
+namespace {
+
+constexpr int kAllRanksUpTo = 8;
+constexpr std::size_t kMaxStages = 64;
+
+bool names_a_pipeline(const std::string& axis) {
+  return axis == "pp" || axis.starts_with("pp_") || axis.starts_with("pipe") || axis == "stage";
+}
+
+}  // namespace
+
+std::set<int> ranks_that_can_differ(const Trace& trace, int world_size) {
+  std::set<int> ranks = {0, world_size - 1};
+  for (int rank = 0; world_size <= kAllRanksUpTo && rank < world_size; ++rank) ranks.insert(rank);
+
+  const auto add_stages = [&](const Group& group) {
+    if (group.ranks.size() <= kMaxStages) ranks.insert(group.ranks.begin(), group.ranks.end());
+  };
+  for (const Group& group : trace.groups) {
+    if (group.ranks.empty()) continue;
+    ranks.insert({group.ranks.front(), group.ranks.back()});
+    if (names_a_pipeline(group.name)) add_stages(group);
+  }
+  for (const Call& call : trace.calls) {
+    if (!call.collective || call.collective->group == kNone) continue;
+    const CollectiveKind kind = call.collective->kind;
+    if (kind != CollectiveKind::kSend && kind != CollectiveKind::kRecv) continue;
+    ranks.insert(call.collective->peer);
+    add_stages(trace.groups[call.collective->group]);
+  }
+  std::erase_if(ranks, [&](int rank) { return rank < 0 || rank >= world_size; });
+  return ranks;
+}
+
+}  // namespace shardlens

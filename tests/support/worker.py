@@ -1,0 +1,125 @@
+"""Speaks the worker protocol with a real worker, as the server does."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jsonschema
+
+from support.program import REPOSITORY
+
+CAPTURE = REPOSITORY / "capture"
+SCHEMA = jsonschema.Draft202012Validator(
+    json.loads((REPOSITORY / "protocol" / "worker.schema.json").read_text())
+)
+
+
+def fake_torch(folder, version="2.14.1"):
+    """Writes a `torch` that has only what the worker checks, and returns its folder."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "torch.py").write_text(
+        "from unittest.mock import MagicMock\n"
+        f"__version__ = {version!r}\n"
+        "_C, distributed, UntypedStorage = MagicMock(), MagicMock(), MagicMock()\n"
+    )
+    return folder
+
+
+def light_worker(folder):
+    """Arguments for a `Worker` with the real supervisor and guard, and jobs that need no torch."""
+    capture = folder / "capture"
+    shutil.copytree(CAPTURE / "shardlens", capture / "shardlens", dirs_exist_ok=True)
+    shutil.copy(Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs.py")
+    return {"capture": capture, "env": {"PYTHONPATH": str(fake_torch(folder / "libraries"))}}
+
+
+@dataclass
+class Outcome:
+    """All the messages of one run."""
+
+    records: list = field(default_factory=list)
+    output: str = ""
+    inputs: dict | None = None
+    exit: dict | None = None
+
+    @property
+    def ending(self):
+        return next((record[1] for record in self.records if record[0] == "end"), None)
+
+    def facts(self, kind):
+        return [r[1] for r in self.records if r[0] == "fact" and r[1]["kind"] == kind]
+
+    def assert_finished(self):
+        assert self.ending == "finished", (self.facts("exception"), self.facts("limit"), self.exit)
+
+
+class Worker:
+    def __init__(self, capture=CAPTURE, env=None, python=sys.executable):
+        self._socket, theirs = socket.socketpair()
+        self._socket.settimeout(600)
+        self.process = subprocess.Popen(
+            [python, capture / "shardlens" / "worker" / "start.py"],
+            stdin=theirs,
+            stdout=theirs,
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {})},
+            start_new_session=True,
+        )
+        theirs.close()
+        self._lines = self._socket.makefile("rb")
+        self._outcomes = {}
+        self.greeting = self._receive()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self._lines.close()
+        self._socket.close()
+        self.process.wait(60)
+
+    def run(self, folder, source, **fields):
+        """Runs `source`, saved as train.py in `folder`, to its end."""
+        return self.wait(self.start(folder, source, **fields))
+
+    def start(self, folder, source, **fields):
+        script = folder / "train.py"
+        script.write_text(textwrap.dedent(source).lstrip("\n"))
+        run = len(self._outcomes) + 1
+        self._outcomes[run] = Outcome()
+        place = {"script": str(script), "cwd": str(folder), "roots": [str(folder)]}
+        self._send({"type": "run", "id": run, "job": "record", **place, **fields})
+        return run
+
+    def cancel(self, run):
+        self._send({"type": "cancel", "id": run})
+
+    def wait(self, run, until=lambda outcome: outcome.exit):
+        while not until(self._outcomes[run]):
+            message = self._receive()
+            outcome = self._outcomes[message["id"]]
+            if message["type"] == "records":
+                outcome.records += message["records"]
+            elif message["type"] == "output":
+                outcome.output += message["text"]
+            else:
+                setattr(outcome, message["type"], message)
+        return self._outcomes[run]
+
+    def _send(self, message):
+        SCHEMA.validate(message)
+        self._socket.sendall(json.dumps(message).encode() + b"\n")
+
+    def _receive(self):
+        line = next(line for line in self._lines if line.startswith(b"{"))
+        message = json.loads(line)
+        SCHEMA.validate(message)
+        return message
