@@ -31,8 +31,8 @@ class Contexts:
     """Outside modules, backward passes and optimizers, the phase is that of the last sign.
 
     A script starts in `setup`. It is in `forward` from its first computation on DTensors or on
-    tensors that need a gradient, and in `optimizer` from the end of a backward pass to the next such
-    computation. What creates, distributes or initialises tensors is `setup` at any time.
+    tensors that need a gradient, and in `optimizer` from the end of a backward pass to the next
+    such one. What creates, distributes or initialises tensors is `setup` at any time.
     """
 
     def __init__(self, writer: Writer, stacks: Stacks, steps: Steps) -> None:

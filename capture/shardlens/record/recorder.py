@@ -171,7 +171,7 @@ class Recorder(TorchDispatchMode):
         outputs: Callable[[Any], list[Value]] | None = None,
         creates: bool = False,
     ) -> Any:
-        """Records a DTensor-level op around `run()`. Its outputs default to the result's tensors."""
+        """Records a DTensor-level op around `run()`. `outputs` picks them from its result."""
         outer = self.enclosing
         self.enclosing = self.locate(creates)
         place = self.contexts.place

@@ -76,7 +76,7 @@ class Session:
         self.instrument(see_values)
 
     def instrument(self, see_values: bool) -> None:
-        """Has the user's code leave its loops in time and, with `see_values`, report its tensors."""
+        """Has the user's code leave loops in time and, with `see_values`, report its tensors."""
         recorder, lasting = self.recorder, self.cluster.patches
         instrumenter = self.cluster.code.rewrite = Instrumenter(see_values)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)

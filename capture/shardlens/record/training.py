@@ -161,7 +161,7 @@ class Training:
 
 
 def watch_gradient(recorder: Recorder, node: Any, output: int, value: int) -> Any:
-    """Records the gradient that reaches an output of an autograd node. Returns the hook's handle."""
+    """Records the gradient that reaches an output of an autograd node. Returns a handle."""
 
     def arrive(gradients: tuple[torch.Tensor | None, ...]) -> None:
         gradient = gradients[output]

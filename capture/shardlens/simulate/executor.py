@@ -9,7 +9,7 @@ import torch
 
 from shardlens.compat.work import completed_work
 from shardlens.simulate import stand_ins
-from shardlens.simulate.hollow import Arena, Layout, is_large
+from shardlens.simulate.hollow import REAL_FLOATS, Arena, Layout, is_large
 from shardlens.simulate.limit import SimulationLimit
 from shardlens.simulate.operators import Operator, map_tensors, tensors_in
 
@@ -115,10 +115,10 @@ class Executor:
     ) -> Any:
         kind = type(plan)
         if kind is Layout:
-            if plan.is_large:
+            # A made-up mask is not worth its memory.
+            if plan.is_large or (plan.dtype == torch.bool and plan.span > REAL_FLOATS):
                 return self.arena.tensor(plan)
-            result = torch.zeros(plan.span, dtype=plan.dtype).as_strided(plan.shape, plan.strides)
-            result = torch.empty(0, dtype=plan.dtype).set_(result)
+            result = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device="cpu")
             stand_ins.fill_result(operator, args, kwargs, result)
             return result
         if kind is _Operand:

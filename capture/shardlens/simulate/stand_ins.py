@@ -11,6 +11,7 @@ from shardlens.simulate.hollow import is_large
 from shardlens.simulate.operators import Operator, map_tensors, tensors_in
 
 _RANKINGS = ("aten.topk.", "aten.sort.")
+_ORDERINGS = ("aten.lt.", "aten.le.", "aten.gt.", "aten.ge.")
 _CHOICES = ("aten.argmax.", "aten.argmin.", "aten.max.dim", "aten.min.dim")
 
 
@@ -22,6 +23,9 @@ def fill_result(
         result.fill_(1)
     elif operator.name.startswith(_RANKINGS + _CHOICES) and result.numel():
         _deal_indices(operator, operator.bind(args, kwargs), result)
+    elif operator.name.startswith(_ORDERINGS):
+        # Nothing is out of bounds, so a loop that redraws or iterates until then comes to an end.
+        result.fill_(False)
     elif operator.is_pointwise and not operator.written:
         ones = map_tensors(lambda tensor: tensor.new_ones(()), args)
         result.fill_(operator.function(*ones, **kwargs))
