@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "server/trace/trace.h"
+
+namespace shardlens {
+
+/// How a validation went, in words. docs/validation.md lists the facts that it is made from.
+struct ValidationSummary {
+  enum class Verdict : std::uint8_t {
+    kPassed,        ///< It was compared with an unsharded model, and no result was left out.
+    kPartial,       ///< All that was compared agrees; `lines` tell what was not.
+    kFailed,        ///< A value diverges; `wrong-result` names it.
+    kNotValidated,  ///< Nothing was compared, or the run was cut short.
+  };
+
+  Verdict verdict = Verdict::kNotValidated;
+  std::string headline;              ///< One line that works alone.
+  std::vector<std::string> lines;    ///< What was compared and the largest errors; what was not.
+  std::vector<std::string> oracles;  ///< Of "replicas", "operations", "unsharded": those that ran.
+  /// The script itself raised or hung. Recording its ranks tells more about that.
+  bool script_failed = false;
+};
+
+ValidationSummary summarize_validation(const Trace& validation);
+
+/// What the `reference` field of a fact stands for: "the unsharded module".
+std::string spell_reference(const Fact& fact);
+
+}  // namespace shardlens
