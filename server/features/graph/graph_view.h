@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -53,7 +54,8 @@ struct GraphView {
   /// What is shown: never `kAuto`, and `kForward` in place of a joint graph with no backward.
   GraphOptions options;
   std::string target;
-  std::string path;  ///< What made the graph: "dynamo", "aot", "strict" or "recorded".
+  std::string path;     ///< What made the graph: "dynamo", "aot", "strict" or "recorded".
+  std::string subject;  ///< The module or function that was exported.
   std::vector<FailedPath> failed_paths;
   std::vector<std::string> notes;  ///< Caveats, such as a missing backward.
   bool complete = true;            ///< False when the run ended before the step did.
@@ -64,8 +66,10 @@ struct GraphView {
 };
 
 /// Throws `GraphUnavailable` when the rank is not captured (yet), or no exported graph exists for
-/// `kExported`. A step without ops gives an empty graph and a note.
-GraphView view_graph(const Capture& capture, const GraphOptions& options);
+/// `kExported`. A step without ops gives an empty graph and a note. A pass is checked against the
+/// other recorded ranks, or for an exported graph against `other_exports`.
+GraphView view_graph(const Capture& capture, const GraphOptions& options,
+                     const std::vector<std::shared_ptr<const Trace>>& other_exports = {});
 
 /// The whole graph, unfolded, as docs/graphs.md describes it.
 std::string render_graph_json(const GraphView& view);

@@ -1,0 +1,176 @@
+#include "server/analysis/graph/outline.h"
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <tuple>
+#include <unordered_map>
+
+#include "server/analysis/graph/layers.h"
+#include "server/analysis/graph/signature.h"
+#include "server/trace/notation.h"
+
+namespace shardlens::graph {
+namespace {
+
+/// Deeper nesting, as by a recursive function that annotates, is listed flat.
+constexpr std::size_t kDeepestNesting = 32;
+
+using Chain = std::vector<Id>;
+
+/// For each entry of a table with parents, itself and its ancestors, the outermost first.
+template <typename Entry, typename Shown>
+std::vector<Chain> chains_of(const std::vector<Entry>& table, const Shown& is_shown) {
+  std::vector<Chain> chains(table.size());
+  for (Id index = 0; index < std::ssize(table); ++index) {
+    for (Id above = index; above != kNone; above = table[above].parent) {
+      if (is_shown(table[above])) {
+        chains[index].push_back(above);
+      }
+    }
+    std::ranges::reverse(chains[index]);
+    chains[index].resize(std::min(chains[index].size(), kDeepestNesting));
+  }
+  return chains;
+}
+
+class Outliner {
+ public:
+  explicit Outliner(const Graph& graph)
+      : graph_(graph),
+        trace_(*graph.trace),
+        signatures_(graph),
+        modules_(chains_of(trace_.modules,
+                           [](const Module& module) {
+                             return module.class_name != "ModuleList" &&
+                                    module.class_name != "ModuleDict";
+                           })),
+        regions_(chains_of(trace_.regions, [](const Region&) { return true; })) {}
+
+  std::vector<Section> run() {
+    std::vector<Section> phases;
+    for (Id index = 0; index < std::ssize(graph_.nodes); ++index) {
+      if (index == 0 ||
+          graph_.phase_of(graph_.nodes[index]) != graph_.phase_of(graph_.nodes[index - 1])) {
+        phases.push_back({.begin = index});
+      }
+      phases.back().end = index + 1;
+    }
+    for (Section& phase : phases) {
+      divide(phase, 0, 0);
+    }
+    return phases;
+  }
+
+ private:
+  [[nodiscard]] Id enclosing(Section::Kind kind, Id node, std::size_t depth) const {
+    const Context& context = trace_.contexts[graph_.nodes[node].place];
+    const bool module = kind == Section::Kind::kModule;
+    const Id innermost = module ? context.module : context.region;
+    if (innermost == kNone) {
+      return kNone;
+    }
+    const Chain& chain = (module ? modules_ : regions_)[innermost];
+    return depth < chain.size() ? chain[depth] : kNone;
+  }
+
+  /// The run of nodes from `begin` on that share their module or region at `depth`; may be empty.
+  [[nodiscard]] Section run_from(Id begin, Id limit, Section::Kind kind, std::size_t depth) const {
+    Section section{
+        .kind = kind, .id = enclosing(kind, begin, depth), .begin = begin, .end = begin};
+    while (section.id != kNone && section.end < limit &&
+           enclosing(kind, section.end, depth) == section.id) {
+      ++section.end;
+    }
+    return section;
+  }
+
+  /// A region can hold modules and a module regions: whichever lasts longer is the outer one.
+  void divide(Section& parent, std::size_t module_depth, std::size_t region_depth) {
+    for (Id index = parent.begin; index < parent.end;) {
+      const Section module = run_from(index, parent.end, Section::Kind::kModule, module_depth);
+      const Section region = run_from(index, parent.end, Section::Kind::kRegion, region_depth);
+      if (module.id == kNone && region.id == kNone) {
+        ++index;
+        continue;
+      }
+      const bool is_module = module.end > region.end;
+      parent.children.push_back(is_module ? module : region);
+      divide(parent.children.back(), module_depth + (is_module ? 1 : 0),
+             region_depth + (is_module ? 0 : 1));
+      index = parent.children.back().end;
+    }
+    mark_repeats(parent.children);
+  }
+
+  [[nodiscard]] bool can_repeat(const Section& section) const {
+    if (section.kind == Section::Kind::kModule) {
+      return is_numbered(trace_.modules[section.id].path) && section.end - section.begin > 1;
+    }
+    return std::ranges::any_of(section.children,
+                               [&](const Section& child) { return can_repeat(child); });
+  }
+
+  void mark_repeats(std::vector<Section>& siblings) {
+    std::unordered_map<std::uint64_t, Id> first_with;
+    for (Id index = 0; siblings.size() > 1 && index < std::ssize(siblings); ++index) {
+      Section& section = siblings[index];
+      if (can_repeat(section)) {
+        const auto [first, is_new] =
+            first_with.try_emplace(signatures_.of(section.begin, section.end), index);
+        section.same_as = is_new ? kNone : first->second;
+      }
+    }
+  }
+
+  const Graph& graph_;
+  const Trace& trace_;
+  Signatures signatures_;
+  std::vector<Chain> modules_;
+  std::vector<Chain> regions_;
+};
+
+int calls_of(const Node& node) {
+  return node.kind == Node::Kind::kBucket ? 1 : static_cast<int>(node.collectives.size());
+}
+
+}  // namespace
+
+std::vector<Section> outline(const Graph& graph) { return Outliner(graph).run(); }
+
+Totals totals_of(const Graph& graph, Id begin, Id end) {
+  Totals totals{.nodes = end - begin};
+  for (Id index = begin; index < end; ++index) {
+    totals.collectives += calls_of(graph.nodes[index]);
+    totals.bytes += graph.bytes_of(graph.nodes[index]);
+  }
+  return totals;
+}
+
+std::vector<CollectiveTotal> total_collectives(const Graph& graph) {
+  std::map<std::tuple<Phase, std::string, CollectiveKind>, CollectiveTotal> totals;
+  for (const Node& node : graph.nodes) {
+    for (const Id op : node.collectives) {
+      const Collective& collective = graph.collective(op);
+      const CollectiveTotal key{graph.phase_of(node),
+                                spell_group(graph.trace->groups[collective.group]),
+                                collective.kind};
+      CollectiveTotal& total =
+          totals.try_emplace({key.phase, key.axis, key.kind}, key).first->second;
+      total.count += node.kind != Node::Kind::kBucket || op == node.collectives.front() ? 1 : 0;
+      total.bytes += collective.bytes;
+    }
+  }
+  std::vector<CollectiveTotal> rows;
+  for (const auto& [key, total] : totals) {
+    rows.push_back(total);
+  }
+  return rows;
+}
+
+bool is_marked_for_inductor(const Region& region) {
+  return region.kind == "annotate" &&
+         region.name.find("compile_with_inductor") != std::string::npos;
+}
+
+}  // namespace shardlens::graph

@@ -1,0 +1,177 @@
+#include "server/features/graph/graph_view.h"
+
+#include <algorithm>
+#include <memory>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "server/analysis/graph/extent.h"
+#include "server/analysis/graph/passes.h"
+
+namespace shardlens {
+namespace {
+
+using TracePointer = std::shared_ptr<const Trace>;
+
+const Fact* find_fact(const Trace& trace, std::string_view kind) {
+  const auto found = std::ranges::find(trace.facts, kind, &Fact::kind);
+  return found == trace.facts.end() ? nullptr : &*found;
+}
+
+std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
+
+/// Why a run did not reach its end; empty if it did.
+std::string reason_for_ending(const Trace& trace) {
+  if (trace.ending == Trace::Ending::kFinished) {
+    return {};
+  }
+  if (const Fact* exception = find_fact(trace, "exception")) {
+    return fmt::format("the script raised {}: {}", exception->text("type"),
+                       first_line(exception->text("message")));
+  }
+  const Fact* limit = find_fact(trace, "limit");
+  return limit == nullptr ? "the run has not ended" : first_line(limit->text("message"));
+}
+
+std::vector<FailedPath> failed_paths(const Trace& exported) {
+  std::vector<FailedPath> paths;
+  for (const Fact& fact : exported.facts) {
+    if (fact.kind == "export_failure") {
+      paths.push_back({fact.text("path"), first_line(fact.text("message")),
+                       exported.location_of_frame(fact.frame)});
+    }
+  }
+  if (find_fact(exported, "exported") == nullptr && exported.ending != Trace::Ending::kFinished) {
+    paths.push_back({.path = "export", .message = reason_for_ending(exported)});
+  }
+  return paths;
+}
+
+/// Chooses the trace, and fills in what the header says of that choice.
+TracePointer choose_trace(const Capture& capture, GraphView& view) {
+  GraphOptions& options = view.options;
+  const auto recorded = capture.ranks.find(options.rank);
+  if (options.source != GraphSource::kRecorded && capture.exported &&
+      capture.exported->rank == options.rank) {
+    view.failed_paths = failed_paths(*capture.exported);
+    const Fact* exported = find_fact(*capture.exported, "exported");
+    if (exported != nullptr && (exported->flag("backward") || recorded == capture.ranks.end() ||
+                                options.source == GraphSource::kExported)) {
+      options.source = GraphSource::kExported;
+      view.path = exported->text("path");
+      view.subject = exported->text("subject");
+      view.notes = exported->list("notes");
+      view.min_cut = !graph::exported_extents(*capture.exported, "partitioned").empty();
+      return capture.exported;
+    }
+  }
+  if (options.source == GraphSource::kExported) {
+    std::string message = fmt::format("there is no exported graph of rank {}", options.rank);
+    for (const FailedPath& failed : view.failed_paths) {
+      message += fmt::format("\n{}: {}", failed.path, failed.message);
+    }
+    throw GraphUnavailable(message);
+  }
+  if (recorded == capture.ranks.end() || !recorded->second) {
+    throw GraphUnavailable(fmt::format("rank {} has not been recorded", options.rank));
+  }
+  options.source = GraphSource::kRecorded;
+  view.path = "recorded";
+  return recorded->second;
+}
+
+void note_gaps(const Trace& trace, GraphView& view) {
+  if (view.options.source == GraphSource::kRecorded && trace.ending != Trace::Ending::kFinished) {
+    // What goes wrong after the backward pass takes nothing from the graph.
+    view.complete =
+        view.graph.has_backward && std::ranges::any_of(trace.contexts, [](const Context& context) {
+          return context.phase == Phase::kOptimizer || context.step > 0;
+        });
+    if (!view.complete) {
+      view.notes.push_back("incomplete: " + reason_for_ending(trace));
+    }
+  }
+  if (!view.graph.has_backward) {
+    const bool empty = view.graph.nodes.empty() && view.options.part != graph::Part::kBackward;
+    view.notes.emplace_back(empty ? "no forward or backward op ran"
+                                  : "there is no backward pass, so this is no joint graph");
+    if (view.options.part == graph::Part::kJoint) {
+      view.options.part = graph::Part::kForward;
+    }
+  }
+}
+
+/// Applies the pass, unless ranks that agree on their collectives would then disagree.
+void apply_pass(const std::vector<TracePointer>& others, GraphView& view) {
+  const GraphOptions& options = view.options;
+  graph::Graph changed = view.graph;
+  graph::apply(options.pass, changed);
+  std::vector<int> compared;
+  for (const TracePointer& trace : others) {
+    graph::Graph other = graph::build_graph(trace, options.level, options.part);
+    if (!graph::same_collective_order(view.graph, other)) {
+      view.notes.push_back(
+          fmt::format("rank {} disagrees on its collectives even before the pass", trace->rank));
+      continue;
+    }
+    graph::apply(options.pass, other);
+    if (!graph::same_collective_order(changed, other)) {
+      view.notes.push_back(fmt::format(
+          "the pass is not applied: rank {} would issue its collectives in another order",
+          trace->rank));
+      changed = view.graph;
+      compared.clear();
+      break;
+    }
+    compared.push_back(trace->rank);
+  }
+  if (!compared.empty()) {
+    view.notes.push_back(fmt::format("after the pass, the order of collectives agrees with {} {}",
+                                     compared.size() == 1 ? "rank" : "ranks",
+                                     fmt::join(compared, ", ")));
+  }
+  const graph::Communication before = graph::measure_communication(view.graph);
+  const graph::Communication after = graph::measure_communication(changed);
+  view.pass_summary = {
+      {"collectives", before.calls, after.calls},
+      {"largest collective", before.largest_call, after.largest_call, /*bytes=*/true},
+      {"all-gathers", before.all_gathers, after.all_gathers},
+      {"all-gathers that overlap computation", before.overlapped, after.overlapped},
+      {"most gathered data in flight", before.peak_in_flight, after.peak_in_flight, true}};
+  view.graph = std::move(changed);
+}
+
+}  // namespace
+
+GraphView view_graph(const Capture& capture, const GraphOptions& options,
+                     const std::vector<TracePointer>& other_exports) {
+  GraphView view{.options = options, .target = capture.target};
+  if (options.pass != graph::Pass::kNone) {
+    view.options.level = graph::Level::kLocal;
+  }
+  const TracePointer trace = choose_trace(capture, view);
+  view.graph = graph::build_graph(trace, view.options.level, options.part);
+  view.subgraphs = graph::build_subgraphs(trace);
+  note_gaps(*trace, view);
+  if (options.pass == graph::Pass::kNone) {
+    return view;
+  }
+  std::vector<TracePointer> others;
+  if (view.options.source == GraphSource::kExported) {
+    others = other_exports;
+    std::erase_if(others, [](const TracePointer& other) {
+      return !other || find_fact(*other, "exported") == nullptr;
+    });
+  } else {
+    for (const auto& [rank, other] : capture.ranks) {
+      if (rank != options.rank && other && other->ending != Trace::Ending::kNotYet) {
+        others.push_back(other);
+      }
+    }
+  }
+  apply_pass(others, view);
+  return view;
+}
+
+}  // namespace shardlens
