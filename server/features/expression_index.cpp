@@ -28,6 +28,16 @@ void remove_repeats(std::vector<Id>& ids) {
   ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
 }
 
+/// A run does not report what every kind of target receives, but it does report the right side.
+void fill_unseen_targets(ExpressionIndex::File& file) {
+  for (const syntax::Binding& binding : file.bindings) {
+    const auto value = file.expressions.find(binding.value);
+    if (value == file.expressions.end()) continue;
+    ExpressionRecord& target = file.expressions[binding.range];
+    if (target.held.empty()) target.held = value->second.held;
+  }
+}
+
 /// Fills the records of a trace's expressions.
 class Summarizer {
  public:
@@ -49,7 +59,7 @@ class Summarizer {
       const ShardSource source =
           is_value ? sources.at(sighting.id, sighting.before) : ShardSource{};
       HeldInstances& held = instances_for(sighting, source, gradient);
-      held.sources_differ |= range_of(source.to_local) != range_of(held.source.to_local);
+      held.sources_differ |= source.range != held.source.range;
       if (held.gradient == kNone) held.gradient = gradient;
       if (sighting.subject == Sighting::Subject::kModule) held.modules.push_back(sighting.id);
       if (trace_.contexts[sighting.context].recompute && held.count > 0) continue;
@@ -88,11 +98,6 @@ class Summarizer {
 
   [[nodiscard]] Id spelling_of(Id value) const { return spelling_[trace_.values[value].type]; }
 
-  [[nodiscard]] Id range_of(Id op) const {
-    const Id frame = op == kNone ? kNone : trace_.contexts[trace_.ops[op].context].frame;
-    return frame == kNone ? kNone : trace_.frames[frame].range;
-  }
-
   [[nodiscard]] bool is_setup(Id op) const {
     return trace_.contexts[trace_.ops[op].context].phase == Phase::kSetup;
   }
@@ -101,9 +106,7 @@ class Summarizer {
     Id kind = sighting.id;
     if (sighting.subject == Sighting::Subject::kValue) kind = spelling_of(sighting.id);
     if (sighting.subject == Sighting::Subject::kModule) kind = modules_[sighting.id].likeness;
-    const Id source_type = source.to_local == kNone
-                               ? kNone
-                               : spelling_of(trace_.inputs(trace_.ops[source.to_local])[0]);
+    const Id source_type = source.dtensor == kNone ? kNone : spelling_of(source.dtensor);
     const SourceRange& where = trace_.ranges[sighting.range];
     std::vector<HeldInstances>& all = files_[where.file]->expressions[where.range].held;
     std::vector<std::size_t>& alike = positions_[{sighting.range, sighting.subject, sighting.label,
@@ -181,6 +184,7 @@ ExpressionIndex::ExpressionIndex(std::shared_ptr<const Trace> trace)
   }
   Summarizer summarizer(*trace_, modules_, std::move(files));
   summarizer.add_sightings();
+  for (auto& [path, file] : files_) fill_unseen_targets(file);
   summarizer.add_ops();
 }
 

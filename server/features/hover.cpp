@@ -60,11 +60,10 @@ TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held) {
     facts.largest_bytes = sizes.largest;
   }
   if (held.gradient != kNone) facts.gradient = trace.type_of(held.gradient);
-  if (held.source.to_local != kNone && !facts.type.is_dtensor()) {
-    const Op& to_local = trace.ops[held.source.to_local];
-    const TensorType& type = trace.type_of(trace.inputs(to_local)[0]);
+  if (held.source.dtensor != kNone && !facts.type.is_dtensor()) {
+    const TensorType& type = trace.type_of(held.source.dtensor);
     facts.source = {type, trace.meshes[type.mesh], held.source.is_shard,
-                    held.sources_differ ? Location{} : trace.location_of(to_local)};
+                    trace.location_of_range(held.sources_differ ? kNone : held.source.range)};
   }
   return facts;
 }

@@ -21,23 +21,32 @@ bool is_same_view(const Value& one, const Value& other) {
 ShardSources::ShardSources(const Trace& trace) : trace_(trace), sources_(trace.values.size()) {}
 
 ShardSource ShardSources::at(Id value, Id before) {
-  while (followed_ < before && std::cmp_less(followed_, trace_.ops.size())) follow(followed_++);
+  while (followed_ < before && std::cmp_less(followed_, trace_.ops.size()))
+    follow(trace_.ops[followed_++]);
   return sources_[value];
 }
 
-void ShardSources::follow(Id id) {
-  const Op& op = trace_.ops[id];
+void ShardSources::follow_dtensor_op(const Op& op) {
+  const auto inputs = trace_.inputs(op);
+  const bool unwraps = trace_.calls[op.call].name == "dtensor.to_local" && !inputs.empty() &&
+                       trace_.type_of(inputs[0]).is_dtensor();
+  const Id frame = trace_.contexts[op.context].frame;
+  for (const Id output : trace_.outputs(op)) {
+    const Id local = trace_.values[output].local;
+    if (unwraps) {
+      sources_[output] = {inputs[0], frame == kNone ? kNone : trace_.frames[frame].range, true};
+    } else if (local != kNone && trace_.values[local].before >= followed_) {
+      // Made inside this op, so that only `_local_tensor` and its like can reach it.
+      sources_[local] = {output, kNone, true};
+    }
+  }
+}
+
+void ShardSources::follow(const Op& op) {
+  if (op.compound) return follow_dtensor_op(op);
+  if (op.parent != kNone) return;
   const Call& call = trace_.calls[op.call];
   const auto inputs = trace_.inputs(op);
-  if (op.compound) {
-    if (call.name == "dtensor.to_local" && !inputs.empty() &&
-        trace_.type_of(inputs[0]).is_dtensor()) {
-      for (const Id output : trace_.outputs(op)) sources_[output] = {id, true};
-    }
-    return;
-  }
-  if (op.parent != kNone) return;
-
   const ShardSource source = inherited(op);
   for (const Id output : trace_.outputs(op)) {
     const bool unchanged = !inputs.empty() && call.writes.empty() &&
@@ -56,10 +65,10 @@ ShardSource ShardSources::inherited(const Op& op) const {
   }
   ShardSource found;
   for (const Id input : trace_.inputs(op)) {
-    const Id to_local = sources_[input].to_local;
-    if (to_local == kNone) continue;
-    if (!is_replicated(trace_.type_of(trace_.inputs(trace_.ops[to_local])[0]))) return {to_local};
-    if (found.to_local == kNone) found.to_local = to_local;
+    const auto& [dtensor, range, is_shard] = sources_[input];
+    if (dtensor == kNone) continue;
+    if (!is_replicated(trace_.type_of(dtensor))) return {dtensor, range};
+    if (found.dtensor == kNone) found = {dtensor, range};
   }
   return found;
 }

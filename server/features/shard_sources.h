@@ -8,11 +8,12 @@ namespace shardlens {
 
 /// The DTensor behind a plain tensor.
 struct ShardSource {
-  Id to_local = kNone;    ///< The op that unwrapped it; kNone when there is no such DTensor.
-  bool is_shard = false;  ///< The tensor is that op's result; else it is computed from it.
+  Id dtensor = kNone;     ///< kNone when there is none.
+  Id range = kNone;       ///< The user's code that called `to_local`, if any did.
+  bool is_shard = false;  ///< The tensor is its local part; else it is computed from that.
 };
 
-/// Follows the results of `to_local` through the ops on plain tensors, in the order of time.
+/// Follows the local parts of DTensors through the ops on plain tensors, in the order of time.
 /// A collective ends the trail, since its result is no longer one rank's part.
 class ShardSources {
  public:
@@ -22,7 +23,8 @@ class ShardSources {
   ShardSource at(Id value, Id before);
 
  private:
-  void follow(Id op);
+  void follow(const Op& op);
+  void follow_dtensor_op(const Op& op);
   [[nodiscard]] ShardSource inherited(const Op& op) const;
 
   const Trace& trace_;

@@ -59,6 +59,15 @@ void add_annotated(const Node& target, const Node& annotation, Binding::Kind kin
   if (annotation && found.size() > before) found.back().annotation_end = annotation.range().end;
 }
 
+void add_assigned(const Node& target, const Node& annotation, Node value,
+                  std::vector<Binding>& found) {
+  add_annotated(target, annotation, Binding::Kind::kAssignment, found);
+  while (value.kind() == "assignment") value = value.field("right");
+  if (!found.empty() && found.back().range == target.range()) {
+    found.back().value = without_parentheses(value).range();
+  }
+}
+
 void add_parameter(const Node& parameter, std::vector<Binding>& found) {
   Node name = parameter.field("name");
   if (!name) name = parameter.kind() == "typed_parameter" ? parameter.children()[0] : parameter;
@@ -102,11 +111,11 @@ std::vector<Binding> bindings(const Document& document) {
   document.root().walk([&](const Node& node, int) {
     const std::string_view kind = node.kind();
     if (kind == "assignment" && node.field("right")) {
-      add_annotated(node.field("left"), node.field("type"), Kind::kAssignment, found);
+      add_assigned(node.field("left"), node.field("type"), node.field("right"), found);
     } else if (kind == "augmented_assignment") {
       add_targets(node.field("left"), Kind::kAugmented, found);
     } else if (kind == "named_expression") {
-      add_targets(node.field("name"), Kind::kAssignment, found);
+      add_assigned(node.field("name"), {}, node.field("value"), found);
     } else if (kind == "as_pattern_target") {
       add_targets(node, Kind::kAssignment, found);
     } else if (kind == "for_statement" || kind == "for_in_clause") {

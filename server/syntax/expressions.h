@@ -29,6 +29,7 @@ struct Binding {
   std::string text;  ///< "x", "self.weight", "cache[0]".
   TextRange range;
   Point annotation_end;  ///< After `x: Tensor`; the end of `range` when there is no annotation.
+  TextRange value;  ///< The right side of `=` or `:=`, if the target takes all of it; else empty.
 };
 
 /// All assignment targets and parameters, in the order of the text. Tuples are taken apart.

@@ -157,6 +157,25 @@ origin   the local part of DTensor(f32[16], S(0)) on tp)");
   CHECK_THAT(run.hover("summed"), !Contains("DTensor"));
 }
 
+TEST_CASE(
+    "a local tensor that is read directly names its DTensor, and one that was wrapped does not") {
+  Script run("wrapped\ninner\n");
+  const Id wrapped = run.op("aten.ones.default", {}, "f32[2]");
+  run.enter("dtensor.from_local", {wrapped});
+  const Id dtensor = run.dtensor("f32[16]", run.tp, "S(0)", wrapped);
+  run.leave({dtensor});
+  run.seen("wrapped", wrapped);
+  run.seen("inner", run.local(run.dtensor_op("aten.neg.default", {dtensor}, "f32[16]", "S(0)")));
+  CHECK_THAT(run.hover("wrapped"), !Contains("DTensor"));
+  CHECK_THAT(run.hover("inner"), Contains("the local part of DTensor(f32[16], S(0))"));
+}
+
+TEST_CASE("a target holds what the right side held") {
+  Script run("cache[0] = kept = (f(x))\nif (n := g(x)): a, b = h(x)\n");
+  for (const char* call : {"f(x)", "g(x)", "h(x)"}) run.seen(call, run.tensor("f32[2]"));
+  CHECK(run.hints() == std::vector<std::string>{"cache[0] f32[2]", "kept f32[2]", "n f32[2]"});
+}
+
 TEST_CASE("a module shows its parameters, and a mesh its axes") {
   Script run("self.up(x)\nmesh\n");
   const Id up = run.module("up", "Linear", run.module("", "Model"));
