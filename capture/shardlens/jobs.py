@@ -25,10 +25,13 @@ _JOBS = {
 
 def prepare() -> None:
     """Does, once and before any fork, the work that every run would repeat."""
-    from shardlens.simulate.warm_up import warm_up
+    from shardlens.warm.decisions import remember_decisions
+    from shardlens.warm.imports import import_ahead
 
-    warm_up()
-    importlib.import_module(_JOBS["record"])
+    import_ahead()
+    for job in ("record", "dynamo"):
+        importlib.import_module(_JOBS[job])
+    remember_decisions()
 
 
 def run(request: Request, send: Send) -> None:

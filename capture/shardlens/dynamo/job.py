@@ -30,9 +30,10 @@ def run(request: Request, send: Send) -> None:
     session.instrument(see_values=False)
     # A failure of Dynamo itself is reported as a skipped frame, and the rest is still found.
     torch._dynamo.config.suppress_errors = True
-    # In a frame that runs eagerly, Dynamo would compile DTensor's hooks one by one. They hold none
-    # of the user's code, and an embedding's mask does not survive being traced halfway.
-    hide_from_dynamo(os.path.dirname(torch.distributed.__file__))
+    # Under a frame that runs eagerly, Dynamo would compile torch's layers and hooks one by one.
+    # They hold none of the user's code, and an embedding's mask does not survive half a trace.
+    for package in (torch.distributed, torch.nn):
+        hide_from_dynamo(os.path.join(os.path.dirname(package.__file__), ""))
     regions = CompiledRegions(session)
     Breaks(session, regions)
     error = session.run_script()

@@ -22,6 +22,7 @@ class Boundaries:
         """The autograd functions are patched, since Dynamo knows the public ones by identity."""
         for owner, method, name, operand in (
             (DTensor, "to_local", "to_local", 0),
+            (_api._ToTorchTensor, "forward", "to_local", 1),
             (_api._ToTorchTensor, "backward", "from_local", 1),
             (_api._FromTorchTensor, "forward", "from_local", 1),
             (_api._FromTorchTensor, "backward", "to_local", 1),

@@ -16,7 +16,7 @@ _MODULES = (
 )
 
 
-def warm_up() -> None:
+def import_ahead() -> None:
     for name in _MODULES:
         importlib.import_module(name)
     import torch
