@@ -1,0 +1,58 @@
+#include "server/lsp/handlers/hover.h"
+
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "protocol/uri.h"
+#include "server/lsp/routes.h"
+
+namespace shardlens::lsp {
+namespace {
+
+HoverLink link_to_graph(const Json& params) {
+  const Json argument = {{"textDocument", {{"uri", params.at("textDocument").at("uri")}}},
+                         {"position", params.at("position").get<Position>()}};
+  return {"open in graph",
+          "command:shardlens.openGraph?" + percent_encoded(Json::array({argument}).dump())};
+}
+
+Json hover(Session& session, const Json& params) {
+  const std::optional<FoundHover> found = find_hover(session, params);
+  if (!found) return nullptr;
+  HoverStyle style{.stale = found->stale};
+  if (session.client.command_links && found->hover.op != kNone) {
+    style.links.push_back(link_to_graph(params));
+  }
+  const bool markdown = session.client.markdown;
+  const auto render = markdown ? render_markdown : render_plain_text;
+  return {{"contents",
+           {{"kind", markdown ? "markdown" : "plaintext"}, {"value", render(found->hover, style)}}},
+          {"range", found->place.range}};
+}
+
+}  // namespace
+
+std::optional<FoundHover> find_hover(const Session& session, const Json& params) {
+  const std::string path = session.path_in(params);
+  const auto position = params.at("position").get<Position>();
+  const ActiveTarget* target = session.targets.running(path);
+  if (target == nullptr) return std::nullopt;
+  const std::shared_ptr<const SourceText> text = session.sources.text(path);
+  const Point point = text->lines().point(position, session.client.encoding);
+
+  for (const auto& view : target->views().newest_first()) {
+    const RanFile* ran = view->provenance.file(path);
+    const std::optional<Point> then = ran != nullptr ? text->trace_back(*ran, point) : std::nullopt;
+    std::optional<Hover> hover = then ? hover_at(view->index, path, *then) : std::nullopt;
+    if (!hover) continue;
+    if (const auto place = session.sources.place(view->provenance, {path, hover->range})) {
+      return FoundHover{std::move(*hover), *place, target->is_outdated(view->provenance)};
+    }
+  }
+  return std::nullopt;
+}
+
+void add_hover(Routes& routes) { routes.requests.emplace("textDocument/hover", hover); }
+
+}  // namespace shardlens::lsp

@@ -1,0 +1,49 @@
+#include "server/lsp/trace_views.h"
+
+#include <utility>
+
+#include "server/syntax/fingerprint.h"
+
+namespace shardlens::lsp {
+
+TraceView::TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation)
+    : trace(std::move(source)),
+      index(trace),
+      provenance{.generation = generation},
+      overview(overview_of(index)) {
+  for (const SourceFile& source_file : trace->files) {
+    const ExpressionIndex::File* file = index.file(source_file.path);
+    if (file == nullptr) continue;
+    provenance.files.emplace(source_file.path,
+                             RanFile{file->document, syntax::fingerprint(file->document)});
+    hints[source_file.path] = inlay_hints(index, source_file.path);
+  }
+}
+
+void TraceViews::accept(std::shared_ptr<const TraceView> view) {
+  if (const TraceView* old = fullest(); old != nullptr && old->trace->rank != view->trace->rank) {
+    *this = {};
+  }
+  if (view->trace->ending == Trace::Ending::kNotYet) {
+    partial_ = std::move(view);
+    return;
+  }
+  partial_.reset();
+  if (view->trace->ending == Trace::Ending::kFinished) finished_ = view;
+  ended_ = std::move(view);
+}
+
+std::vector<std::shared_ptr<const TraceView>> TraceViews::newest_first() const {
+  std::vector<std::shared_ptr<const TraceView>> views;
+  for (const auto& view : {partial_, ended_, finished_}) {
+    if (view && (views.empty() || views.back() != view)) views.push_back(view);
+  }
+  return views;
+}
+
+const TraceView* TraceViews::fullest() const {
+  if (finished_) return finished_.get();
+  return ended_ ? ended_.get() : partial_.get();
+}
+
+}  // namespace shardlens::lsp
