@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import shutil
 import socket
 import subprocess
@@ -31,12 +32,36 @@ def fake_torch(folder, version="2.14.1"):
     return folder
 
 
-def light_worker(folder):
+def light_worker(folder, landlock=True):
     """Arguments for a `Worker` with the real supervisor and guard, and jobs that need no torch."""
     capture = folder / "capture"
     shutil.copytree(CAPTURE / "shardlens", capture / "shardlens", dirs_exist_ok=True)
     shutil.copy(Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs.py")
+    if not landlock:
+        with open(capture / "shardlens" / "guard" / "landlock.py", "a") as module:
+            module.write("\nlandlock_version = lambda: 0\n")
     return {"capture": capture, "env": {"PYTHONPATH": str(fake_torch(folder / "libraries"))}}
+
+
+def snapshot(folder):
+    """All that a run could change about the files under `folder`."""
+    return {
+        path: (status.st_mode, status.st_mtime_ns, path.is_file() and path.read_bytes())
+        for path in folder.rglob("*")
+        if path.name != "train.py" and (status := path.lstat())
+    }
+
+
+def has_ended(pid, patience=30):
+    """Waits for a process that is not a child of this one."""
+    try:
+        handle = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    try:
+        return bool(select.select([handle], [], [], patience)[0])
+    finally:
+        os.close(handle)
 
 
 @dataclass
@@ -54,6 +79,11 @@ class Outcome:
 
     def facts(self, kind):
         return [r[1] for r in self.records if r[0] == "fact" and r[1]["kind"] == kind]
+
+    @property
+    def told(self):
+        """What the script passed to `tell`, which the light worker gives it."""
+        return [fact["value"] for fact in self.facts("told")]
 
     def assert_finished(self):
         assert self.ending == "finished", (self.facts("exception"), self.facts("limit"), self.exit)

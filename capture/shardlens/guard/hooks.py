@@ -46,7 +46,7 @@ real_open = io.open
 
 
 def plant() -> None:
-    """Puts hooks in the place of `open` and of os's functions, in all loaded modules but `posix`."""
+    """Replaces `open` and the functions of `os` in all loaded modules but `posix`."""
     if isinstance(builtins.open, Hook):
         return
     originals = [real_open] + [getattr(os, name) for name in _OS_FUNCTIONS if hasattr(os, name)]

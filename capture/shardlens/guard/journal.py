@@ -66,5 +66,5 @@ class Notes:
 
     def subjects(self, *kinds: str) -> list[str]:
         """What all processes of the run have noted under these kinds, in order."""
-        self._all.update({(kind, subject): None for kind, subject in self._journal.read_new()})
-        return list({subject: None for kind, subject in self._all if kind in kinds})
+        self._all.update(dict.fromkeys(map(tuple, self._journal.read_new())))
+        return list(dict.fromkeys(subject for kind, subject in self._all if kind in kinds))

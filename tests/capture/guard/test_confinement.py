@@ -1,0 +1,115 @@
+"""Subprocesses, native code and the network."""
+
+import select
+import socket
+
+import pytest
+
+WRITING_PROGRAMS = """
+    import os, subprocess, sys
+    python = [sys.executable, "-Sc", "open('a', 'w').write('lost')"]
+    subprocess.run(python, check=True)
+    subprocess.run(python, check=True, capture_output=True, text=True)
+    subprocess.check_call("rm -r b", shell=True, stderr=subprocess.DEVNULL)
+    subprocess.check_output(["touch", "new"], stderr=subprocess.STDOUT)
+    tell(os.system("echo lost >> run.log"))
+    tell(os.spawnlp(os.P_WAIT, "true", "true"))
+"""
+
+
+@pytest.mark.parametrize("kind", ["confined", "unconfined"])
+def test_a_script_outlives_the_programs_that_may_not_write(request, project, kind):
+    outcome = request.getfixturevalue(kind).run(project, WRITING_PROGRAMS)
+    outcome.assert_finished()
+    assert outcome.told == [0, 0]
+    assert "rm -r b" in [fact["target"] for fact in outcome.facts("guarded")]
+    assert not outcome.inputs["complete"]
+
+
+def test_programs_that_only_read_work_and_fail_as_usual(confined, project):
+    source = """
+        import subprocess
+        tell(subprocess.check_output(["cat", "a"], text=True))
+        tell(subprocess.call("echo complaint >&2; exit 3", shell=True))
+        tell(subprocess.call("echo fine > $TMPDIR/file 2> /dev/null", shell=True))
+    """
+    outcome = confined.run(project, source)
+    assert (outcome.told, outcome.output) == (["old a", 3, 0], "complaint\n")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import posix; posix.remove('a')", "may not change anything"),
+        ("import io; io.FileIO('a', 'w')", "may not change anything"),
+        ("import os; os.system('cp a made'); open('made')", "`cp a made` was not allowed"),
+        ("import posix; open('made', 'w'); posix.stat('made')", "native code"),
+        ("import os; os.execvp('touch', ['touch', 'made'])", "starts another program"),
+    ],
+)
+def test_what_the_guard_breaks_is_not_the_scripts_error(confined, project, source, cause):
+    outcome = confined.run(project, source)
+    assert (outcome.ending, outcome.facts("exception")) == ("stopped", [])
+    assert cause in outcome.facts("limit")[0]["message"]
+
+
+@pytest.fixture
+def servers(tmp_path):
+    """A TCP, a UDP and a Unix server on this machine, and the Python that names them."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as tcp,
+        socket.socket(type=socket.SOCK_DGRAM) as udp,
+        socket.socket(socket.AF_UNIX) as unix,
+    ):
+        udp.bind(("127.0.0.1", 0))
+        unix.bind(path := str(tmp_path / "s"))
+        unix.listen()
+        names = f"import socket\ntcp, udp, unix = {tcp.getsockname(), udp.getsockname(), path}\n"
+        yield names, lambda: bool(select.select([tcp, udp, unix], [], [], 0)[0])
+
+
+CLIENTS = [
+    "import urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://%s:%d' % tcp, timeout=1)",
+    "import asyncio; asyncio.run(asyncio.open_connection(*tcp))",
+    "socket.socket(type=socket.SOCK_DGRAM).sendto(b'loss', udp)",
+    "s = socket.socket(type=socket.SOCK_DGRAM); s.connect(udp); s.send(b'loss')",
+    "socket.socket(socket.AF_UNIX).connect(unix)",
+]
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_the_network_is_off(unconfined, project, servers, client):
+    names, was_reached = servers
+    outcome = unconfined.run(project, names + client)
+    assert not was_reached()
+    assert "allow-network = true" in outcome.facts("limit")[0]["help"]
+    assert outcome.facts("guarded")[0]["action"] == "network"
+
+
+def test_native_code_is_kept_off_the_network_too(confined, project, servers):
+    names, was_reached = servers
+    source = names + "import _socket; tell(_socket.socket().connect_ex(tcp))\n"
+    if confined.greeting["landlock"] >= 10:
+        source += "_socket.socket(type=socket.SOCK_DGRAM).sendto(b'loss', udp)"
+    assert confined.run(project, source).told != [0]
+    assert not was_reached()
+
+
+def test_the_network_can_be_allowed(confined, project, servers):
+    names, was_reached = servers
+    outcome = confined.run(project, names + "socket.create_connection(tcp)", allow_network=True)
+    outcome.assert_finished()
+    assert was_reached()
+    assert not outcome.inputs["complete"]
+
+
+def test_processes_of_one_run_can_talk(confined, project):
+    source = """
+        import multiprocessing, socket
+        socket.socket().bind(("127.0.0.1", 0))
+        with multiprocessing.get_context("fork").Manager() as manager:
+            tell(list(manager.list([1, 2])))
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            tell(pool.map(abs, [-3]))
+    """
+    assert confined.run(project, source).told == [[1, 2], [3]]

@@ -1,0 +1,85 @@
+"""The guard around real torch."""
+
+import pytest
+
+from support.worker import Worker
+
+pytestmark = pytest.mark.compat
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker() as running:
+        yield running
+
+
+def test_checkpoints_are_written_to_the_overlay_and_read_back(worker, project):
+    source = """
+        import os, numpy, torch
+        ids = torch.arange(5)
+        torch.save(ids, "a")
+        assert torch.load("a").tolist() == torch.load("a", mmap=True).tolist() == ids.tolist()
+        numpy.savetxt("b/a", [1, 2]), numpy.arange(3).tofile("b/raw"), numpy.save("b/x", [4])
+        assert numpy.loadtxt("b/a").sum() + numpy.load("b/x.npy")[0] == 7
+        assert torch.from_file("b/raw", size=3, dtype=torch.int64).tolist() == [0, 1, 2]
+        loader = torch.utils.data.DataLoader(range(4), batch_size=4, num_workers=1)
+        assert next(iter(loader)).tolist() == [0, 1, 2, 3]
+
+        torch.save(torch.empty(2**15, 2**15), "huge.pt")
+        status = os.stat("huge.pt")
+        assert status.st_size > 2**32 and status.st_blocks < 2**12
+    """
+    worker.run(project, source).assert_finished()
+
+
+def test_safetensors_are_written_to_the_overlay_and_read_back(worker, project):
+    pytest.importorskip("safetensors")
+    source = """
+        import torch
+        from safetensors.torch import load_file, save_file
+        save_file({"ids": torch.arange(3)}, "a")
+        assert load_file("a")["ids"].tolist() == [0, 1, 2]
+    """
+    worker.run(project, source).assert_finished()
+
+
+def test_other_ranks_see_what_rank_0_wrote_when_they_would(worker, project):
+    source = """
+        import os, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        def write(name):
+            if dist.get_rank() == 0:
+                os.makedirs("out", exist_ok=True)
+                print(name, file=open(name + ".part", "w"), end="", flush=True)
+                os.replace(name + ".part", name)
+
+        assert not os.path.exists("out/last")
+        try:
+            raise AssertionError(open("out/last"))
+        except FileNotFoundError:
+            pass
+        write("out/vocabulary"), write("a")
+        dist.barrier()
+        assert os.listdir("out") == ["vocabulary"] and open("a").read() == "a"
+        write("out/config"), write("out/ready")
+        assert open("out/config").read() == "out/config"
+        while not os.path.exists("out/ready"):
+            time.sleep(0.01)
+        write("out/last")
+    """
+    first = worker.start(project, source, world_size=2, keep=True)
+    worker.wait(first).assert_finished()
+    worker.run(project, source, world_size=2, rank=1, follows=first).assert_finished()
+
+
+def test_dynamo_breaks_at_open_as_it_does_without_the_guard(worker, project):
+    source = """
+        import torch
+        @torch.compile
+        def step(x):
+            log = open("run.log", "a")
+            return x + 1
+        step(torch.ones(2))
+    """
+    (graph_break,) = worker.run(project, source, job="dynamo").facts("graph_break")
+    assert "`open`" in graph_break["reason"] and "shardlens" not in str(graph_break)
