@@ -1,10 +1,10 @@
 #pragma once
 
 #include <chrono>
+#include <compare>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,7 +32,7 @@ struct Input {
   std::string path;
   std::uint64_t stamp = 0;  ///< 0 for what does not exist.
 
-  bool operator==(const Input&) const = default;
+  auto operator<=>(const Input&) const = default;
 };
 
 using Inputs = std::vector<Input>;

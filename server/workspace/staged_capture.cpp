@@ -1,6 +1,7 @@
 #include "server/workspace/staged_capture.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <string>
 
@@ -30,12 +31,6 @@ std::string activity(Job job, int rank) {
 bool is_worth_following(const RunResult& leading) {
   return !leading.failure && !leading.timed_out && leading.trace &&
          (leading.trace->ending == Trace::Ending::kFinished || !leading.trace->ops.empty());
-}
-
-bool wrote_files(const Trace& trace) {
-  return std::ranges::any_of(trace.facts, [](const Fact& fact) {
-    return fact.kind == "guarded" && fact.text("action") == "write";
-  });
 }
 
 /// The file that a `module` target ran: the outermost of its last stack. The trace's first file
@@ -111,7 +106,7 @@ Capture StagedCapture::capture() const {
     if (job == Job::kDynamo) capture.dynamo = result.trace;
     if (job == Job::kExport) capture.exported = result.trace;
     if (job == Job::kValidate) capture.validation = result.trace;
-    const bool is_first = key == leading_key() || !leading_key();
+    const bool is_first = key == kLeading || stages().ranks.empty();
     if (is_first) capture.output = result.output;
     if (capture.script.empty() && result.trace) capture.script = entry_file(*result.trace);
     if (!result.failure) continue;
@@ -138,24 +133,23 @@ std::vector<const Input*> StagedCapture::inputs() const {
   return inputs;
 }
 
-std::optional<StagedCapture::Key> StagedCapture::leading_key() const {
-  if (stages().ranks.empty()) return std::nullopt;
-  return Key{Job::kRecord, stages().ranks.front()};
+const StagedCapture::Run* StagedCapture::leading_run() const {
+  const auto found = runs_.find(kLeading);
+  return found == runs_.end() ? nullptr : &found->second;
 }
 
 std::vector<std::pair<StagedCapture::Key, JobOptions>> StagedCapture::wanted() const {
   std::vector<std::pair<Key, JobOptions>> wanted;
   std::set<int> ranks(stages().ranks.begin(), stages().ranks.end());
-  if (const auto key = leading_key()) {
-    wanted.push_back({*key, {}});
-    const auto leading = runs_.find(*key);
-    if (leading == runs_.end() || !leading->second.ended) return wanted;
-    const RunResult& result = leading->second.result;
-    if (!is_worth_following(result)) return wanted;
+  if (!ranks.empty()) {
+    wanted.push_back({kLeading, {}});
+    const Run* leading = leading_run();
+    if (leading == nullptr || !(leading->ended || leading->is_repeat)) return wanted;
+    if (!is_worth_following(leading->result)) return wanted;
     if (stages().other_ranks) {
-      ranks.merge(ranks_that_can_differ(*result.trace, request_.target.world_size));
+      ranks.merge(ranks_that_can_differ(*leading->result.trace, request_.target.world_size));
     }
-    ranks.erase(key->second);
+    ranks.erase(0);
   }
   // What somebody waits for comes first, and then the longest run.
   if (const auto& stage = stages().exported) {
@@ -171,80 +165,88 @@ std::vector<std::pair<StagedCapture::Key, JobOptions>> StagedCapture::wanted() c
 
 RunSpec StagedCapture::spec_of(Key key, const JobOptions& options) const {
   RunSpec spec{request_.python, request_.target, key.first, key.second, options, buffers_};
-  spec.leading = key == leading_key();
-  const auto first_rank = runs_.find({Job::kRecord, 0});
-  if (spec.rank != 0 && first_rank != runs_.end()) spec.follows = first_rank->second.id;
+  spec.leading = key == kLeading;
+  if (spec.rank != 0 && leading_run() != nullptr) spec.follows = leading_run()->id;
   return spec;
 }
 
 void StagedCapture::advance() {
-  // A run that comes from the cache has ended at once, and may make more runs wanted.
-  for (bool again = true; again;) {
-    again = false;
-    for (const auto& [key, options] : wanted()) {
-      if (runs_.contains(key)) continue;
-      again = true;
-      if (!begin(key, options)) break;
-    }
+  const bool had_leading = leading_run() != nullptr;
+  for (const auto& [key, options] : wanted()) {
+    if (!runs_.contains(key)) begin(key, options);
+  }
+  // If it came from the cache it has ended already, and the others are wanted now.
+  if (!had_leading && leading_run() != nullptr) advance();
+}
+
+void StagedCapture::begin(Key key, const JobOptions& options) {
+  const int rank = key.second;
+  const int world_size = request_.target.world_size;
+  if (rank < 0 || rank >= world_size) {
+    runs_[key] = {.options = options, .ended = true};
+    runs_[key].result.failure = {fmt::format("there is no rank {}", rank),
+                                 fmt::format("the ranks are 0 to {}", world_size - 1)};
+    return;
+  }
+  const bool follows = rank != 0 && leading_run() != nullptr;
+  if (follows && !leading_run()->ended) return;
+  auto cached = options_.read_cache ? cache_.find(spec_of(key, options), verdicts_) : std::nullopt;
+  if (cached) {
+    runs_[key] = {.options = options, .ended = true, .result = std::move(*cached)};
+  } else if (follows && leading_run()->id == 0) {
+    // This rank may need what rank 0 wrote or broadcast, which the cache does not keep.
+    runs_.at(kLeading).is_repeat = true;
+    launch(kLeading);
+  } else {
+    runs_[key] = {.options = options};
+    launch(key);
   }
 }
 
-bool StagedCapture::begin(Key key, const JobOptions& options) {
-  RunSpec spec = spec_of(key, options);
-  const int world_size = request_.target.world_size;
-  if (spec.rank < 0 || spec.rank >= world_size) {
-    runs_[key] = {.options = options, .ended = true};
-    runs_[key].result.failure = {fmt::format("there is no rank {}", spec.rank),
-                                 fmt::format("the ranks are 0 to {}", world_size - 1)};
-    return true;
-  }
-  if (auto cached = options_.read_cache ? cache_.find(spec, verdicts_) : std::nullopt) {
-    runs_[key] = {.options = options, .ended = true, .result = std::move(*cached)};
-    return true;
-  }
-  // This rank may read what rank 0 wrote, and the cache keeps no files.
-  const auto first_rank = runs_.find({Job::kRecord, 0});
-  if (spec.rank != 0 && first_rank != runs_.end() && first_rank->first == leading_key() &&
-      first_rank->second.id == 0 && wrote_files(*first_rank->second.result.trace)) {
-    options_.read_cache = false;
-    drop([](Key, const Run&) { return true; });
-    return false;
-  }
-
+void StagedCapture::launch(Key key) {
+  const bool is_first =
+      std::ranges::all_of(runs_, [](const auto& run) { return run.second.id == 0; });
+  Run& run = runs_.at(key);
   RunEvents events;
-  events.on_start = [this, key] {
-    runs_.at(key).started = std::chrono::steady_clock::now();
+  events.on_start = [this, key, &run] {
+    run.started = std::chrono::steady_clock::now();
     report(activity(key.first, key.second));
   };
   events.on_end = [this, key](RunResult result) { end(key, std::move(result)); };
-  if ((spec.leading && options_.publish_marks) || spec.job == Job::kValidate) {
-    events.on_mark = [this, key](std::shared_ptr<const Trace> trace) {
+  if ((key == kLeading && options_.publish_marks && !run.is_repeat) ||
+      key.first == Job::kValidate) {
+    events.on_mark = [this, &run](std::shared_ptr<const Trace> trace) {
       if (const auto message = latest_progress(*trace)) report(*message);
-      runs_.at(key).result.trace = std::move(trace);
+      run.result.trace = std::move(trace);
       if (options_.publish_marks) events_.on_update();
     };
   }
-  const bool is_first = !is_running() && (spec.leading || runs_.empty());
-  runs_[key] = {.id = launcher_.start(std::move(spec), std::move(events)), .options = options};
+  run.ended = false;
+  run.id = launcher_.start(spec_of(key, run.options), std::move(events));
   if (is_first) report("starting Python");
-  return true;
 }
 
 void StagedCapture::end(Key key, RunResult result) {
   Run& run = runs_.at(key);
   run.ended = true;
-  run.result = std::move(result);
-  if (key == leading_key() && !run.result.failure) {
-    cost_ = std::chrono::steady_clock::now() - run.started;
-  }
+  if (key == kLeading && !result.failure) cost_ = std::chrono::steady_clock::now() - run.started;
+  if (!run.is_repeat) run.result = result;
   const RunSpec spec = spec_of(key, run.options);
-  const RunResult kept = run.result;
   advance();
   const auto is_unfinished_peer = [&](const auto& entry) {
     return entry.first.first == key.first && !entry.second.ended;
   };
-  if (key == leading_key() || std::ranges::none_of(runs_, is_unfinished_peer)) events_.on_update();
-  cache_.store(spec, kept);
+  if (key == kLeading || std::ranges::none_of(runs_, is_unfinished_peer)) events_.on_update();
+
+  if (spec.follows != 0) {
+    const RunResult& leading = leading_run()->result;
+    const std::set<Input> own(result.inputs.begin(), result.inputs.end());
+    std::ranges::copy_if(leading.inputs, std::back_inserter(result.inputs),
+                         [&](const Input& input) { return !own.contains(input); });
+    result.repeatable = result.repeatable && leading.repeatable;
+  }
+  // Without rank 0 before it, a rank may run differently.
+  if (spec.rank == 0 || spec.follows != 0) cache_.store(spec, result);
 }
 
 void StagedCapture::drop(const std::function<bool(Key, const Run&)>& is_dropped) {

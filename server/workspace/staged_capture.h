@@ -14,7 +14,7 @@
 
 namespace shardlens {
 
-/// The runs that capture one target for one state of its sources: a leading run, and when that has
+/// The runs that capture one target for one state of its sources: rank 0 leads, and when it has
 /// shown the meshes, all the others. Destroying it cancels them. For the loop's thread only.
 class StagedCapture {
  public:
@@ -57,16 +57,19 @@ class StagedCapture {
     RunId id = 0;  ///< 0 when it came from the cache.
     JobOptions options;
     bool ended = false;
+    bool is_repeat = false;  ///< Its result is from the cache; it runs for the other ranks' sake.
     std::chrono::steady_clock::time_point started;
     RunResult result;
   };
 
-  [[nodiscard]] std::optional<Key> leading_key() const;
+  static constexpr Key kLeading = {Job::kRecord, 0};
+
+  [[nodiscard]] const Run* leading_run() const;
   [[nodiscard]] std::vector<std::pair<Key, JobOptions>> wanted() const;
   [[nodiscard]] RunSpec spec_of(Key key, const JobOptions& options) const;
   void advance();
-  /// Returns false when the leading run has to be made again first.
-  bool begin(Key key, const JobOptions& options);
+  void begin(Key key, const JobOptions& options);
+  void launch(Key key);
   void end(Key key, RunResult result);
   void drop(const std::function<bool(Key, const Run&)>& is_dropped);
   void report(std::string message) const;

@@ -47,7 +47,8 @@ class Mailbox {
   std::deque<T> values_;
 };
 
-/// A worker whose runs go on until the test ends them. Its public methods are for the test's thread.
+/// A worker whose runs go on until the test ends them. Its public methods are for the test's
+/// thread.
 class ScriptedLauncher final : public Launcher {
  public:
   struct Run {

@@ -26,6 +26,7 @@ __all__ = [
     "landlock_version",
     "library_files",
     "prepare",
+    "run_folders",
     "save_as_holes",
 ]
 
@@ -53,6 +54,11 @@ def begin_run(request: Request, scratch: str, earlier: str | None = None) -> Rep
     for name in _COMPILER_CACHES:
         os.environ[name] = os.path.join(temporary, name.lower())
     return Report(request, scratch, earlier)
+
+
+def run_folders() -> tuple[str, str | None] | None:
+    """This run's scratch folder and, for a later rank, that of rank 0; None outside the worker."""
+    return _run_folders
 
 
 def install(request: Request) -> None:

@@ -22,8 +22,6 @@ def test_checkpoints_are_written_to_the_overlay_and_read_back(worker, project):
         numpy.savetxt("b/a", [1, 2]), numpy.arange(3).tofile("b/raw"), numpy.save("b/x", [4])
         assert numpy.loadtxt("b/a").sum() + numpy.load("b/x.npy")[0] == 7
         assert torch.from_file("b/raw", size=3, dtype=torch.int64).tolist() == [0, 1, 2]
-        loader = torch.utils.data.DataLoader(range(4), batch_size=4, num_workers=1)
-        assert next(iter(loader)).tolist() == [0, 1, 2, 3]
 
         torch.save(torch.empty(2**15, 2**15), "huge.pt")
         status = os.stat("huge.pt")

@@ -180,7 +180,8 @@ TEST_CASE("adding a target leaves the rest of the file alone") {
   (void)append_target(load_configuration(folder.path), folder.path / "train.py", 2);
   const Target added =
       append_target(load_configuration(folder.path), script, 4, {"--x"}).targets.at(1).target;
-  CHECK(std::tie(added.script, added.world_size, added.args) == std::tuple(script, 4, Words{"--x"}));
+  CHECK(std::tie(added.script, added.world_size, added.args) ==
+        std::tuple(script, 4, Words{"--x"}));
   CHECK_THAT(read_file(file), Catch::StartsWith(before + "\r\n\r\n[[tool.shardlens.target]]\r\n"));
   CHECK(fs::status(file).permissions() == (fs::perms::owner_read | fs::perms::owner_write));
 
@@ -223,7 +224,8 @@ TEST_CASE("the interpreter is chosen in the documented order") {
   const ScopedVariable conda("CONDA_PREFIX", "");
   const ScopedVariable path("PATH", other.parent_path());
   const auto choose = [&](std::string line, std::string configured, std::string editor) {
-    return find_interpreter({std::move(line), std::move(configured), std::move(editor), folder.path})
+    return find_interpreter(
+               {std::move(line), std::move(configured), std::move(editor), folder.path})
         .path;
   };
   CHECK(choose(other, ".venv", "active") == other);

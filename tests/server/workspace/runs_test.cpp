@@ -95,9 +95,6 @@ TEST_CASE("a crash keeps what was recorded, and points at its line") {
 
 TEST_CASE("what is missing is named without starting Python") {
   Project project("serve");
-  project.request.stages.ranks = {1};
-  CHECK(project.failure() == "there is no rank 1");
-  project.request.stages.ranks = {0};
   project.request.python += "3";
   CHECK_THAT(project.failure(), Contains("cannot start"));
   project.request.target.cwd /= "gone";
@@ -105,6 +102,12 @@ TEST_CASE("what is missing is named without starting Python") {
   fs::remove(project.request.target.script);
   CHECK_THAT(project.failure(), Contains("train.py does not exist"));
   CHECK(project.starts() == 0);
+}
+
+TEST_CASE("a rank outside the world is refused") {
+  Project project("serve");
+  project.request.stages.ranks = {1};
+  CHECK(project.failure() == "there is no rank 1");
 }
 
 TEST_CASE("targets share a worker, and only CUDA validation sees the GPUs") {
@@ -161,7 +164,10 @@ TEST_CASE("a file that changes during its run is not cached") {
 Trace varied_trace() {
   Trace trace{.rank = 3, .torch_version = "2", .files = {{"/a.py", std::string(2000, 'x')}}};
   trace.types = {{"f32", 4, {2, 3}, {3, 1}, {"s0", ""}, 0, {{.dim = 1, .text = "S(1)"}}}};
-  trace.calls = {{"aten.cat", Call::Kind::kCollective, {{.items = {{.text = "inner"}}}}, {0},
+  trace.calls = {{"aten.cat",
+                  Call::Kind::kCollective,
+                  {{.items = {{.text = "inner"}}}},
+                  {0},
                   Collective{.bytes = 9, .sends = {1}}},
                  {}};
   trace.ops = {{.call = 1, .end = 1, .failed = true}};
@@ -193,7 +199,8 @@ TEST_CASE("the cache") {
   constexpr std::uintmax_t kLimit = 30'000;
   RunCache cache(folder.path, kLimit);
   RunCache::Verdicts verdicts;
-  const RunResult result{.trace = std::make_shared<const Trace>(varied_trace()), .repeatable = true};
+  const RunResult result{.trace = std::make_shared<const Trace>(varied_trace()),
+                         .repeatable = true};
   const auto files = [&] {
     std::vector<fs::path> found;
     for (const auto& entry : fs::recursive_directory_iterator(folder.path)) {

@@ -39,8 +39,8 @@ struct Editor {
   }
 
   /// What a worker would give.
-  [[nodiscard]] RunResult result_of(const Run& run, std::vector<Fact> facts = {}) const {
-    Trace trace{.rank = run.spec.rank, .facts = std::move(facts)};
+  [[nodiscard]] RunResult result_of(const Run& run) const {
+    Trace trace{.rank = run.spec.rank};
     trace.ending = Trace::Ending::kFinished;
     RunResult result{.inputs = {stamp_input(Input::Kind::kEntry, data)}, .repeatable = true};
     for (const std::string& path : {script, model}) {
@@ -175,14 +175,21 @@ TEST_CASE("an undo and a reopened project come from the cache") {
   CHECK(editor.worker->started.size() == 0);
 }
 
-TEST_CASE("rank 0 runs again for a rank that may read its files") {
+TEST_CASE("another rank depends on rank 0, and on all that rank 0 read") {
   Editor editor(2);
-  const Run first = editor.worker->started.take();
-  const Fact wrote = {.kind = "guarded", .fields = {{"action", std::string("write")}}};
-  editor.worker->end(first, editor.result_of(first, {wrote}));
+  editor.finish_next();
+  editor.worker->started.take();
   editor.open();
   CHECK(editor.finish_next().spec.rank == 0);
-  CHECK(editor.finish_next().spec.follows != 0);
+  const Run second = editor.worker->started.take();
+  CHECK(second.spec.follows != 0);
+  RunResult without_data = editor.result_of(second);
+  without_data.inputs.erase(without_data.inputs.begin());
+  editor.worker->end(second, without_data);
+
+  editor.scheduler->file_changed(editor.folder.write("data.json", "22"));
+  CHECK(editor.finish_next().spec.rank == 0);
+  CHECK(editor.finish_next().spec.rank == 1);
 }
 
 TEST_CASE("a failure ends the capture, and an edit of any of the project's files retries") {
