@@ -1,0 +1,125 @@
+// The backend's entry points. They are operators, so that no Python header is needed to build them.
+// Each takes one message; `shardlens/execute/native.py` writes those and names the answers' fields.
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <ATen/core/grad_mode.h>
+#include <torch/library.h>
+
+#include "backend/oracles.h"
+#include "backend/schedule.h"
+
+namespace shardlens::backend {
+namespace {
+
+c10::IValue tuple(std::vector<c10::IValue> items) {
+  return c10::ivalue::Tuple::create(std::move(items));
+}
+
+c10::IValue answer(const Comparison& comparison) {
+  return tuple({static_cast<std::int64_t>(comparison.outcome), comparison.error,
+                comparison.tolerance, comparison.index, comparison.found, comparison.expected,
+                comparison.factor});
+}
+
+c10::IValue answer(const std::optional<UnequalReplicas>& unequal) {
+  if (!unequal) return {};
+  return tuple({unequal->axis, unequal->piece, unequal->first, answer(unequal->comparison)});
+}
+
+c10::IValue answer(const std::vector<Verdict>& verdicts) {
+  std::vector<c10::IValue> items;
+  for (const Verdict& verdict : verdicts) {
+    items.push_back(
+        tuple({verdict.replicated_values, verdict.replica_error, answer(verdict.unequal),
+               verdict.result ? answer(*verdict.result) : c10::IValue(), verdict.operand,
+               verdict.obstacle}));
+  }
+  return tuple(std::move(items));
+}
+
+Probe read_probe(Message& message) { return {message.integer(), message.integer()}; }
+Party read_party(Message& message) { return {message.tensors(), message.tensors()}; }
+
+c10::IValue serve_execute(Message& message) {
+  const std::vector<Program> programs = message.list(read_program);
+  std::vector<Check> checks = message.list(read_check);
+  const std::vector<Probe> kept = message.list(read_probe);
+  const Devices devices = read_devices(message);
+  const bool process_groups = message.flag();
+  const bool noisy = message.flag();
+
+  Oracles oracles(std::move(checks), kept, devices);
+  std::vector<Interpreter> ranks;
+  ranks.reserve(programs.size());
+  for (const Program& program : programs) ranks.emplace_back(program, devices, oracles, noisy);
+  if (process_groups) {
+    run_with_process_groups(ranks.at(0));
+  } else {
+    run_in_lockstep(ranks);
+  }
+
+  std::vector<c10::IValue> values;
+  for (const Probe& probe : kept) values.emplace_back(oracles.value(probe));
+  std::vector<std::int64_t> peaks;
+  for (const Interpreter& rank : ranks) peaks.push_back(rank.peak_bytes());
+  return tuple({tuple(std::move(values)), answer(oracles.verdicts()), peaks});
+}
+
+c10::IValue serve_judge(Message& message) {
+  std::vector<Check> checks = message.list(read_check);
+  Oracles oracles(std::move(checks), {}, read_devices(message));
+  for (const Probe& probe : message.list(read_probe)) oracles.post(probe, message.tensor());
+  return answer(oracles.verdicts());
+}
+
+c10::IValue serve_exchange(Message& message) {
+  const Collective collective = read_collective(message);
+  carry_out(collective, message.list(read_party));
+  return {};
+}
+
+c10::IValue serve_assemble(Message& message) {
+  const std::vector<Axis> axes = message.list(read_axis);
+  const Assembled assembled = assemble(axes, message.tensors());
+  return tuple({assembled.value, answer(assembled.unequal)});
+}
+
+c10::IValue serve_compare(Message& message) {
+  const at::Tensor found = message.tensor();
+  const at::Tensor expected = message.tensor();
+  const Precision precision{message.real(), message.integer()};
+  return answer(compare(found, expected, precision, message.tensors()));
+}
+
+template <c10::IValue (*Serve)(Message&)>
+void boxed(const c10::OperatorHandle& /*op*/, std::vector<c10::IValue>* stack) {
+  const c10::AutoGradMode no_gradients(false);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const auto arguments = stack->end() - 3;
+  std::vector<std::string> texts;
+  for (const c10::IValue& text : arguments[1].toListRef()) texts.push_back(text.toStringRef());
+  Message message(arguments[0].toTensor(), std::move(texts), arguments[2].toTensorVector());
+  stack->erase(arguments, stack->end());
+  stack->push_back(Serve(message));
+}
+
+template <c10::IValue (*Serve)(Message&)>
+void define(torch::Library& library, const std::string& name) {
+  library.def((name + "(Tensor words, str[] texts, Tensor[] tensors) -> Any").c_str(),
+              torch::CppFunction::makeFromBoxedFunction<&boxed<Serve>>());
+}
+
+}  // namespace
+
+TORCH_LIBRARY(shardlens, library) {
+  define<serve_execute>(library, "execute");
+  define<serve_judge>(library, "judge");
+  define<serve_exchange>(library, "exchange");
+  define<serve_assemble>(library, "assemble");
+  define<serve_compare>(library, "compare");
+}
+
+}  // namespace shardlens::backend
