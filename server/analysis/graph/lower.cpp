@@ -156,7 +156,7 @@ class Lowering {
     }
     graph_.has_backward |= context.phase == Phase::kBackward;
     current_ = index;
-    if (!local_ && !op.compound && !context.agent.empty()) {
+    if (!local_ && !op.compound && !context.agent.empty() && !draft_.extent.exported) {
       add_machinery(index);
     } else if (!local_) {
       add_op(index, Node::Kind::kOp);

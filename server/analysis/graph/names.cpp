@@ -26,7 +26,7 @@ class Naming {
 
   void run() {
     name_inputs();
-    name_parameters_and_their_gradients();
+    name_parameters_and_outputs();
     for (const Gradient& gradient : trace_.gradients) {
       const Id of = draft_.tensor_of[gradient.value];
       const Id tensor = draft_.tensor_of[gradient.gradient];
@@ -92,11 +92,11 @@ class Naming {
       if (!input.name.empty() && (stem.empty() || !has_better)) {
         stem = input.name;
       }
-      give(input.tensor, stem.empty() ? "input" : stem, kNone);
+      give(input.tensor, !stem.empty() ? stem : input.role ? "input" : "constant", kNone);
     }
   }
 
-  void name_parameters_and_their_gradients() {
+  void name_parameters_and_outputs() {
     for (const Role& role : trace_.roles) {
       const Id tensor = draft_.tensor_of[role.value];
       if (role.kind == Role::Kind::kParameter && tensor != kNone && !role.name.empty() &&
@@ -106,7 +106,8 @@ class Naming {
       }
     }
     for (const Port& output : graph_.outputs) {
-      if (output.role == Role::Kind::kGradient && !output.name.empty()) {
+      if ((output.role == Role::Kind::kGradient || draft_.extent.exported) &&
+          !output.name.empty()) {
         give(output.tensor, output.name, kNone);
       }
     }

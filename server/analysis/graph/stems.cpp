@@ -19,6 +19,10 @@ std::string plain_name(std::string_view target) {
   return std::string(target.substr(target.rfind('.') + 1));
 }
 
+bool is_models_forward(const Context& context) {
+  return context.phase == Phase::kForward && context.agent.empty();
+}
+
 class SourceNames {
  public:
   explicit SourceNames(const Draft& draft)
@@ -96,9 +100,11 @@ class SourceNames {
 
   /// The context of the next node if that is a forward one too; else a blank one.
   [[nodiscard]] Context context_after(Id index) const {
-    const bool continues = index + 1 < std::ssize(graph_.nodes) &&
-                           graph_.phase_of(graph_.nodes[index + 1]) == Phase::kForward;
-    return continues ? trace_.contexts[graph_.nodes[index + 1].context] : Context{};
+    if (index + 1 == std::ssize(graph_.nodes)) {
+      return {};
+    }
+    const Context& next = trace_.contexts[graph_.nodes[index + 1].context];
+    return is_models_forward(next) ? next : Context{};
   }
 
   [[nodiscard]] bool is_on_stack(Id frame, Id stack) const {
@@ -130,7 +136,7 @@ class SourceNames {
     for (Id index = 0; index < std::ssize(graph_.nodes); ++index) {
       const Context& context = trace_.contexts[graph_.nodes[index].context];
       const Id next = context_after(index).frame;
-      for (Id frame = context.phase == Phase::kForward ? context.frame : kNone;
+      for (Id frame = is_models_forward(context) ? context.frame : kNone;
            frame != kNone && !is_on_stack(frame, next); frame = trace_.frames[frame].caller) {
         offer(result_of(graph_.nodes[index]), assigned_name(trace_.frames[frame].range));
       }
@@ -146,8 +152,8 @@ class SourceNames {
     }
     for (Id index = 0; index < std::ssize(graph_.nodes); ++index) {
       const Context& context = trace_.contexts[graph_.nodes[index].context];
-      if (context.phase != Phase::kForward || context.module == kNone || !context.agent.empty() ||
-          has_children[context.module] || context_after(index).module == context.module) {
+      if (!is_models_forward(context) || context.module == kNone || has_children[context.module] ||
+          context_after(index).module == context.module) {
         continue;
       }
       const std::string& path = trace_.modules[context.module].path;

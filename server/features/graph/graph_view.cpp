@@ -56,14 +56,23 @@ TracePointer choose_trace(const Capture& capture, GraphView& view) {
       capture.exported->rank == options.rank) {
     view.failed_paths = failed_paths(*capture.exported);
     const Fact* exported = find_fact(*capture.exported, "exported");
-    if (exported != nullptr && (exported->flag("backward") || recorded == capture.ranks.end() ||
+    const bool is_the_step =
+        exported != nullptr && exported->flag("backward") && exported->flag("whole");
+    if (exported != nullptr && (is_the_step || recorded == capture.ranks.end() ||
                                 options.source == GraphSource::kExported)) {
+      std::erase_if(view.failed_paths, [&](const FailedPath& failed) {
+        return failed.path == exported->text("path");
+      });
       options.source = GraphSource::kExported;
       view.path = exported->text("path");
       view.subject = exported->text("subject");
       view.notes = exported->list("notes");
       view.min_cut = !graph::exported_extents(*capture.exported, "partitioned").empty();
       return capture.exported;
+    }
+    if (exported != nullptr && !exported->flag("whole")) {
+      view.notes.push_back(fmt::format("the exported graph of {} is only a part of this step",
+                                       exported->text("subject")));
     }
   }
   if (options.source == GraphSource::kExported) {

@@ -121,6 +121,9 @@ std::vector<std::string> remarks_on(const Graph& graph, const Node& node) {
   if (node.prefetched) {
     remarks.emplace_back("prefetched");
   }
+  if (trace.contexts[node.context].agent == "partitioner") {
+    remarks.emplace_back("moved from backward");
+  }
   if (trace.contexts[node.context].recompute) {
     remarks.emplace_back("recomputed");
   }

@@ -1,0 +1,16 @@
+"""Where the export paths differ between torch versions."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+
+def keeping_record_functions() -> contextlib.AbstractContextManager[Any]:
+    """Dynamo drops `record_function` blocks unless it is told not to, which 2.10 cannot be."""
+    config = torch._dynamo.config
+    if hasattr(config, "capture_profiler_record_function"):
+        return config.patch(capture_profiler_record_function=True)
+    return contextlib.nullcontext()
