@@ -26,12 +26,14 @@ _JOBS = {
 def prepare() -> None:
     """Does, once and before any fork, the work that every run would repeat."""
     from shardlens.warm.decisions import remember_decisions
+    from shardlens.warm.fsdp_set_up import skip_other_ranks
     from shardlens.warm.imports import import_ahead
 
     import_ahead()
     for job in ("record", "dynamo"):
         importlib.import_module(_JOBS[job])
     remember_decisions()
+    skip_other_ranks()
 
 
 def run(request: Request, send: Send) -> None:

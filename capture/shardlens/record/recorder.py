@@ -34,6 +34,8 @@ _push_mode = torch._C._push_on_torch_dispatch_stack
 _pop_mode = torch._C._pop_torch_dispatch_stack
 _other_modes = torch._C._len_torch_dispatch_stack
 _active_mode = torch._C._get_dispatch_mode
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+_PYTHON = torch._C.DispatchKey.Python
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -144,6 +146,7 @@ class Recorder(TorchDispatchMode):
         return not (
             self.paused
             or (threading.get_ident() != self._thread and self.contexts.backward_frame is None)
+            or _is_excluded(_PYTHON)
             or _active_mode(_FAKE) is not None
             or _active_mode(_PROXY) is not None
         )

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardlens import guard
 from shardlens.compat.work import completed_work
 from shardlens.simulate import stand_ins
 from shardlens.simulate.hollow import REAL_FLOATS, Arena, Layout, is_large
@@ -18,6 +19,10 @@ _META = torch.device("meta")
 _TINY = 512
 # An op without a meta kernel runs on the zeros under hollow tensors, up to this many bytes.
 _REAL_FALLBACK_BYTES = 1 << 28
+# On thousands of ranks every shard is small, but there are thousands of them. Once factories have
+# made this many real bytes, far fewer floats make a tensor hollow.
+_REAL_BUDGET_BYTES = 1 << 25
+_THRIFTY_REAL_FLOATS = 1 << 10
 _SAME_DTYPE = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default")
 
 
@@ -36,7 +41,10 @@ class Executor:
 
     def __init__(self) -> None:
         self.arena = Arena()
+        guard.save_as_holes(self.arena.holds)
         self._plans: dict[Hashable, Any] = {}
+        self._real_floats = REAL_FLOATS
+        self._real_bytes = 0
 
     def run(
         self,
@@ -74,8 +82,25 @@ class Executor:
             # An operator that has a kernel for CUDA alone.
             plan = self._plans[key, hollow] = (_infer(operator, args, kwargs, tensors),)
             return self._build(plan[0], operator, args, kwargs, tensors), True
-        # Uninitialised memory would make one run differ from the next.
-        return result.zero_() if operator.is_empty else result, hollow
+        if kind == "factory" and not operator.written and isinstance(result, torch.Tensor):
+            self._spend(result.numel() * result.element_size())
+            if operator.is_empty:
+                # Uninitialised memory would make one run differ from the next.
+                result.zero_()
+        return result, hollow
+
+    def _spend(self, size: int) -> None:
+        self._real_bytes += size
+        if self._real_bytes > _REAL_BUDGET_BYTES and self._real_floats == REAL_FLOATS:
+            self._real_floats = _THRIFTY_REAL_FLOATS
+            self._plans.clear()
+
+    def _has_large(self, plan: Any, tensors: list[torch.Tensor]) -> bool:
+        if isinstance(plan, Layout):
+            return is_large(plan.dtype, plan.span, self._real_floats)
+        if isinstance(plan, _Operand):
+            return is_large(tensors[plan.position].dtype, tensors[plan.position].numel())
+        return isinstance(plan, list | tuple) and any(self._has_large(p, tensors) for p in plan)
 
     def _plan(
         self,
@@ -103,7 +128,7 @@ class Executor:
                 raise
             # The real kernel words the error as the user knows it.
             return _RUN
-        return (plan,) if hollow or _has_large(plan, tensors) else _RUN
+        return (plan,) if hollow or self._has_large(plan, tensors) else _RUN
 
     def _build(
         self,
@@ -116,7 +141,8 @@ class Executor:
         kind = type(plan)
         if kind is Layout:
             # A made-up mask is not worth its memory.
-            if plan.is_large or (plan.dtype == torch.bool and plan.span > REAL_FLOATS):
+            is_mask = plan.dtype == torch.bool and plan.span > REAL_FLOATS
+            if is_mask or is_large(plan.dtype, plan.span, self._real_floats):
                 return self.arena.tensor(plan)
             result = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device="cpu")
             stand_ins.fill_result(operator, args, kwargs, result)
@@ -209,14 +235,6 @@ def _needs_values(operator: Operator, error: RuntimeError) -> bool:
     text = str(error).lower()
     dynamic = torch.Tag.dynamic_output_shape in operator.function.tags
     return "meta" in text or "fake impl" in text or (dynamic and "index" not in operator.name)
-
-
-def _has_large(plan: Any, tensors: list[torch.Tensor]) -> bool:
-    if isinstance(plan, Layout):
-        return plan.is_large
-    if isinstance(plan, _Operand):
-        return is_large(tensors[plan.position].dtype, tensors[plan.position].numel())
-    return isinstance(plan, list | tuple) and any(_has_large(item, tensors) for item in plan)
 
 
 def _in_place_result(operator: Operator, arguments: dict[str, Any], received: Any) -> Any:

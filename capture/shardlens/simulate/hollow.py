@@ -33,14 +33,10 @@ class Layout(NamedTuple):
         span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
         return Layout(tensor.dtype, shape, strides, span if all(shape) else 0)
 
-    @property
-    def is_large(self) -> bool:
-        return is_large(self.dtype, self.span)
 
-
-def is_large(dtype: torch.dtype, elements: int) -> bool:
+def is_large(dtype: torch.dtype, elements: int, real_floats: int = REAL_FLOATS) -> bool:
     inexact = dtype.is_floating_point or dtype.is_complex
-    return elements > (REAL_FLOATS if inexact else REAL_INTEGERS)
+    return elements > (real_floats if inexact else REAL_INTEGERS)
 
 
 class Arena:

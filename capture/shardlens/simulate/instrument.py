@@ -16,6 +16,8 @@ ENTER_LOOP = "__shardlens_enter_loop__"
 """Builtin `(site)`, before a `while`."""
 GO_ON = "__shardlens_go_on__"
 """Builtin `(site) -> bool`, before the condition of a `while`."""
+REACH = "__shardlens_reach__"
+"""Builtin `(site)`, at the start of each branch of an `if` inside a loop."""
 
 _SEEN = (
     ast.Name,
@@ -27,6 +29,7 @@ _SEEN = (
     ast.Compare,
     ast.IfExp,
 )
+_JUMPS = (ast.Break, ast.Continue, ast.Pass, ast.Raise)
 # Fields that are not evaluated as ordinary expressions, or whose text is kept.
 _UNTOUCHED = {"annotation", "returns", "pattern", "decorator_list", "bases", "type_params"}
 
@@ -47,26 +50,33 @@ class Instrumenter:
 
     def __init__(self, see_values: bool) -> None:
         self.sites: list[Site] = []
-        self._see_values = see_values
+        self.branches: dict[int, list[int]] = {}
+        """For the site of a loop, those of the branches inside it."""
+        self.mark_branches = False
+        self.see_values = see_values
 
     def __call__(self, tree: ast.Module, path: str) -> ast.Module:
-        rewriter = _Rewriter(self.sites, path, _imported_modules(tree), self._see_values)
-        rewriter.visit(tree)
+        _Rewriter(self, path, _imported_modules(tree)).visit(tree)
         return tree
 
 
 class _Rewriter:
-    def __init__(self, sites: list[Site], path: str, modules: set[str], see_values: bool) -> None:
-        self._sites = sites
+    def __init__(self, instrumenter: Instrumenter, path: str, modules: set[str]) -> None:
+        self._sites = instrumenter.sites
+        self._branches = instrumenter.branches
+        self._see_values = instrumenter.see_values
+        self._mark_branches = instrumenter.mark_branches
         self._path = path
         self._modules = modules
-        self._see_values = see_values
+        self._loops: list[list[int]] = []  # The branches found so far in each enclosing loop.
 
     def visit(self, node: Any) -> Any:
         """Returns the node's replacement: for a statement, a list of statements."""
         if type(node).__name__ == "TypeAlias":
             return [node]
         seen = self._see_values and self._may_hold_tensor(node)
+        if isinstance(node, ast.For | ast.While):
+            self._loops.append([])
         for field, child in ast.iter_fields(node):
             if field in _UNTOUCHED:
                 continue
@@ -96,15 +106,37 @@ class _Rewriter:
         return not (isinstance(root, ast.Name) and root.id in self._modules)
 
     def _statement(self, node: ast.stmt) -> list[ast.stmt]:
-        before: list[ast.stmt] = []
-        if isinstance(node, ast.For) and not _yields(node):
-            node.iter = self._call(ITERATE, node.iter, node.iter)
-        elif isinstance(node, ast.While) and not _yields(node):
-            enter = self._call(ENTER_LOOP, node.test)
-            go_on = _at(node.test, ast.Call(_at(node.test, _load(GO_ON)), enter.args, []))
-            node.test = _at(node.test, ast.BoolOp(ast.And(), [go_on, node.test]))
-            before.append(_at(node, ast.Expr(enter)))
+        before = self._control_loop(node) if isinstance(node, ast.For | ast.While) else []
+        if isinstance(node, ast.If) and self._loops and self._mark_branches:
+            self._mark_branch(node.body)
+            self._mark_branch(node.orelse)
         return [*before, node, *(self._see_bindings(node) if self._see_values else [])]
+
+    def _control_loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
+        """Returns what must precede the loop."""
+        branches = self._loops.pop()
+        if _yields(node):
+            return []
+        self._branches[len(self._sites)] = branches
+        if isinstance(node, ast.For):
+            node.iter = self._call(ITERATE, node.iter, node.iter)
+            return []
+        enter = self._call(ENTER_LOOP, node.test)
+        go_on = _at(node.test, ast.Call(_at(node.test, _load(GO_ON)), enter.args, []))
+        node.test = _at(node.test, ast.BoolOp(ast.And(), [go_on, node.test]))
+        return [_at(node, ast.Expr(enter))]
+
+    def _mark_branch(self, block: list[ast.stmt]) -> None:
+        if all(isinstance(statement, _JUMPS) for statement in block):
+            return
+        extent = _at(block[0], ast.Constant(None))
+        extent.end_lineno = max(statement.end_lineno or 0 for statement in block)
+        extent.end_col_offset = max(
+            s.end_col_offset or 0 for s in block if s.end_lineno == extent.end_lineno
+        )
+        for branches in self._loops:
+            branches.append(len(self._sites))
+        block.insert(0, _at(extent, ast.Expr(self._call(REACH, extent))))
 
     def _see_bindings(self, node: ast.stmt) -> list[ast.stmt]:
         """Reports the names that a statement binds; returns what must follow the statement."""

@@ -1,27 +1,28 @@
-"""Imports and initialises, before the worker forks, what every run would otherwise pay for."""
+"""Imports, before the worker forks, what every run would otherwise import for itself."""
 
 from __future__ import annotations
 
-import gc
+import contextlib
 import importlib
 
-_MODULES = (
-    "torch",
-    "torch._dynamo",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor.parallel",
-    "torch.optim",
-    "torch.utils._device",
-    "torch.utils.data",
+import torch
+
+# What torch itself imports only on first use. Not every version has all of them.
+_LAZY_MODULES = (
+    "torch._dynamo.backends.debugging",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._functorch.aot_autograd",
+    "torch._inductor.compiler_bisector",
+    "torch._inductor.codecache",
+    "torch.export._trace",
+    "torch.fx.passes.shape_prop",
+    "torch.nn.attention",
 )
 
 
 def import_ahead() -> None:
-    for name in _MODULES:
-        importlib.import_module(name)
-    import torch
-
     # A thread pool does not survive a fork, and real tensors are too small to gain from one.
     torch.set_num_threads(1)
-    # The collector would touch every object, and so copy every page into every child.
-    gc.freeze()
+    for name in _LAZY_MODULES:
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
