@@ -28,6 +28,9 @@ struct CollectiveSummary {
 /// All collectives of a trace, in the order of their first calls.
 std::vector<CollectiveSummary> summarize_collectives(const Trace& trace);
 
+/// The one call that `op`, a collective, is.
+CollectiveSummary summarize_collective(const Trace& trace, Id op);
+
 /// The innermost op on DTensors that encloses `op`, and so communicates without being asked to;
 /// kNone when there is none, or when only boundaries enclose it.
 Id implicit_cause(const Trace& trace, Id op);

@@ -9,6 +9,8 @@
 namespace shardlens {
 
 class Sources;
+class Suppressions;
+struct Failure;
 struct Memory;
 struct Variance;
 
@@ -27,7 +29,15 @@ class Evidence {
   [[nodiscard]] const std::vector<const Trace*>& ranks() const { return ranks_; }
   /// The user's files as they ran.
   [[nodiscard]] const Sources& sources() const;
+  /// Those that hid a finding of an earlier rule are marked as used.
+  [[nodiscard]] Suppressions& suppressions() const;
   [[nodiscard]] const Variance& variance() const;
+  /// The exceptions that ended ranks, one for all ranks that failed alike.
+  [[nodiscard]] const std::vector<Failure>& failures() const;
+  /// Whether every rank that will be recorded has been.
+  [[nodiscard]] bool all_ranks_ended() const;
+  /// As `Analysis::complete`.
+  [[nodiscard]] bool complete() const;
   /// Of one of `ranks()`.
   [[nodiscard]] const Memory& memory(const Trace& trace) const;
 

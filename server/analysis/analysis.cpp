@@ -1,0 +1,104 @@
+#include "server/analysis/analysis.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <tuple>
+#include <utility>
+
+#include "server/analysis/evidence.h"
+#include "server/analysis/rule.h"
+#include "server/analysis/rules/rules.h"
+#include "server/analysis/suppressions.h"
+
+namespace shardlens {
+namespace {
+
+bool comes_first(const Diagnostic& left, const Diagnostic& right) {
+  return std::tie(left.severity, left.location) < std::tie(right.severity, right.location);
+}
+
+/// False when the rule is off.
+bool apply_severity(Diagnostic& diagnostic, const Settings& settings) {
+  const auto configured = settings.severities.find(diagnostic.rule);
+  if (configured == settings.severities.end()) {
+    return true;
+  }
+  diagnostic.severity = configured->second.value_or(diagnostic.severity);
+  return configured->second.has_value();
+}
+
+Findings merge(Findings findings, const Evidence& evidence) {
+  Findings merged;
+  std::map<std::pair<Location, std::string>, std::size_t> positions;
+  for (Diagnostic& finding : findings) {
+    if (finding.location.file.empty()) {
+      finding.location = {evidence.capture().script, {}};
+    }
+    const auto [entry, fresh] =
+        positions.try_emplace({finding.location, finding.message}, merged.size());
+    if (fresh) {
+      merged.push_back(std::move(finding));
+      continue;
+    }
+    Diagnostic& first = merged[entry->second];
+    first.severity = std::min(first.severity, finding.severity);
+    first.ranks.insert(first.ranks.end(), finding.ranks.begin(), finding.ranks.end());
+  }
+  for (Diagnostic& finding : merged) {
+    std::ranges::sort(finding.ranks);
+    finding.ranks.erase(std::ranges::unique(finding.ranks).begin(), finding.ranks.end());
+  }
+  return merged;
+}
+
+void run_rule(const Rule& rule, const Evidence& evidence, std::vector<Diagnostic>& diagnostics) {
+  if (rule.check == nullptr) {
+    return;
+  }
+  Findings findings;
+  rule.check(evidence, findings);
+  // To hide why a run is incomplete would leave an exit status with no cause.
+  const bool can_hide = &rule != &rules::kSimulationLimit;
+  for (Diagnostic& finding : merge(std::move(findings), evidence)) {
+    finding.rule = rule.name;
+    if (can_hide &&
+        (evidence.suppressions().hide(finding) || !apply_severity(finding, evidence.settings()))) {
+      continue;
+    }
+    if (can_hide && &rule != &rules::kUnusedSuppression) {
+      if (auto fix = evidence.suppressions().fix_for(finding)) {
+        finding.fixes.push_back(std::move(*fix));
+      }
+    }
+    diagnostics.push_back(std::move(finding));
+  }
+}
+
+}  // namespace
+
+Analysis analyze(const Capture& capture, const Settings& settings) {
+  const Evidence evidence(capture, settings);
+  Analysis analysis{.complete = evidence.complete()};
+  for (const Rule* rule : all_rules()) {
+    run_rule(*rule, evidence, analysis.diagnostics);
+  }
+  std::ranges::stable_sort(analysis.diagnostics, comes_first);
+  if (!evidence.ranks().empty() && evidence.ranks().front()->rank == 0) {
+    const Trace& trace = *evidence.ranks().front();
+    analysis.collectives = summarize_collectives(trace);
+    analysis.cost = estimate_cost(analysis.collectives, count_steps(trace), settings);
+    analysis.memory = evidence.memory(trace);
+  }
+  return analysis;
+}
+
+void add_diagnostic(std::vector<Diagnostic>& diagnostics, Diagnostic diagnostic,
+                    const Settings& settings) {
+  if (apply_severity(diagnostic, settings)) {
+    const auto place = std::ranges::upper_bound(diagnostics, diagnostic, comes_first);
+    diagnostics.insert(place, std::move(diagnostic));
+  }
+}
+
+}  // namespace shardlens

@@ -1,0 +1,95 @@
+#include "server/analysis/cost.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <utility>
+
+namespace shardlens {
+namespace {
+
+struct Route {
+  std::int64_t bytes = 0;  ///< Through the busiest link.
+  int hops = 0;
+};
+
+Route route_of(const CollectiveSummary& collective) {
+  const int ranks = collective.group_size;
+  if (ranks <= 1) {
+    return {};
+  }
+  const std::int64_t others = collective.bytes - (collective.bytes / ranks);
+  const auto tree = static_cast<int>(std::bit_width(static_cast<unsigned>(ranks - 1)));
+  switch (collective.kind) {
+    case CollectiveKind::kAllReduce:
+      return {2 * others, 2 * (ranks - 1)};
+    case CollectiveKind::kAllGather:
+    case CollectiveKind::kReduceScatter:
+      return {others, ranks - 1};
+    case CollectiveKind::kAllToAll:
+      return {others / ranks, 1};
+    case CollectiveKind::kScatter:
+    case CollectiveKind::kGather:
+      return {others, 1};
+    case CollectiveKind::kBroadcast:
+    case CollectiveKind::kReduce:
+      return {collective.bytes, tree};
+    case CollectiveKind::kSend:
+    case CollectiveKind::kRecv:
+      return {collective.bytes, 1};
+    case CollectiveKind::kBarrier:
+      return {0, 2 * tree};
+  }
+  return {};
+}
+
+}  // namespace
+
+Traffic& Traffic::operator+=(const Traffic& other) {
+  count += other.count;
+  bytes += other.bytes;
+  moved += other.moved;
+  seconds += other.seconds;
+  return *this;
+}
+
+Traffic traffic_of(const CollectiveSummary& collective, const Settings& settings) {
+  const auto configured = settings.links.find(collective.axis);
+  const Link link = configured == settings.links.end() ? Link{} : configured->second;
+  const Route route = route_of(collective);
+  const double seconds =
+      (route.hops * link.latency) + (static_cast<double>(route.bytes) / link.bandwidth);
+  return {.count = collective.count,
+          .bytes = collective.count * collective.bytes,
+          .moved = collective.count * route.bytes,
+          .seconds = static_cast<double>(collective.count) * seconds};
+}
+
+Cost estimate_cost(std::span<const CollectiveSummary> collectives, int steps,
+                   const Settings& settings) {
+  Cost cost{.steps = steps};
+  std::map<std::pair<std::string, Phase>, Traffic> rows;
+  for (const CollectiveSummary& collective : collectives) {
+    const Traffic traffic = traffic_of(collective, settings);
+    rows[{collective.axis, collective.phase}] += traffic;
+    if (collective.phase != Phase::kSetup) {
+      cost.total += traffic;
+    }
+  }
+  for (const auto& [key, traffic] : rows) {
+    cost.rows.push_back({key.first, key.second, traffic});
+  }
+  return cost;
+}
+
+int count_steps(const Trace& trace) {
+  int steps = 1;
+  for (const Context& context : trace.contexts) {
+    if (context.phase == Phase::kBackward) {
+      steps = std::max(steps, context.step + 1);
+    }
+  }
+  return steps;
+}
+
+}  // namespace shardlens

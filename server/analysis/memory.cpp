@@ -1,0 +1,189 @@
+#include "server/analysis/memory.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <map>
+#include <set>
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+namespace shardlens {
+namespace {
+
+constexpr Id kTimelineSamples = 400;
+
+/// The part of `MemoryUse` that something counts towards; null for what takes no memory.
+using Part = std::int64_t MemoryUse::*;
+
+Part part_of(Role::Kind kind) {
+  switch (kind) {
+    case Role::Kind::kParameter:
+    case Role::Kind::kBuffer:
+      return &MemoryUse::parameters;
+    case Role::Kind::kGradient:
+      return &MemoryUse::gradients;
+    case Role::Kind::kOptimizerState:
+      return &MemoryUse::optimizer;
+    default:
+      return nullptr;
+  }
+}
+
+std::vector<Part> classify_storages(const Trace& trace) {
+  std::vector<Part> parts(trace.storages.size(), &MemoryUse::activations);
+  const auto assign = [&](Id value, Part part) {
+    if (const Id storage = trace.values[value].storage; storage != kNone) {
+      parts[storage] = part;
+    }
+  };
+  std::set<Id> parameters;
+  for (const Role& role : trace.roles) {
+    if (role.kind == Role::Kind::kParameter) {
+      parameters.insert(role.value);
+    }
+  }
+  for (const Gradient& gradient : trace.gradients) {
+    if (parameters.contains(gradient.value)) {
+      assign(gradient.gradient, &MemoryUse::gradients);
+    }
+  }
+  for (const Role& role : trace.roles) {
+    if (const Part part = part_of(role.kind)) {
+      assign(role.value, part);
+    }
+  }
+  for (Id value = 0; value < std::ssize(trace.values); ++value) {
+    if (trace.values[value].meta) {
+      assign(value, nullptr);
+    }
+  }
+  return parts;
+}
+
+/// Replays allocations and frees, op by op.
+class Heap {
+ public:
+  explicit Heap(const Trace& trace)
+      : trace_(trace), parts_(classify_storages(trace)), sizes_(trace.storages.size()) {}
+
+  /// Goes on to the moment when `op` has its results and has freed nothing yet.
+  void advance(Id op) {
+    for (; allocated_ < trace_.storages.size() && trace_.storages[allocated_].before <= op;
+         ++allocated_) {
+      resize(static_cast<Id>(allocated_), trace_.storages[allocated_].bytes);
+    }
+    const auto& changes = trace_.storage_changes;
+    for (; changed_ < changes.size() && changes[changed_].before <= op; ++changed_) {
+      resize(changes[changed_].storage, changes[changed_].bytes);
+    }
+  }
+
+  [[nodiscard]] const MemoryUse& use() const { return use_; }
+  [[nodiscard]] std::int64_t activation_bytes(Id storage) const {
+    return parts_[storage] == &MemoryUse::activations ? sizes_[storage] : 0;
+  }
+
+ private:
+  void resize(Id storage, std::int64_t bytes) {
+    if (parts_[storage] != nullptr) {
+      use_.*parts_[storage] += bytes - std::exchange(sizes_[storage], bytes);
+    }
+  }
+
+  const Trace& trace_;
+  std::vector<Part> parts_;
+  std::vector<std::int64_t> sizes_;
+  MemoryUse use_;
+  std::size_t allocated_ = 0;
+  std::size_t changed_ = 0;
+};
+
+void charge(const Trace& trace, Id module, Part part, std::int64_t bytes, Memory& memory) {
+  for (; module != kNone; module = trace.modules[module].parent) {
+    memory.modules[module].*part += bytes;
+  }
+}
+
+void charge_activations(const Trace& trace, const Heap& heap, Memory& memory) {
+  std::vector<bool> charged(trace.storages.size());
+  for (const Value& value : trace.values) {
+    if (value.storage == kNone || value.producer == kNone || charged[value.storage]) {
+      continue;
+    }
+    charged[value.storage] = true;
+    const Context& context = trace.contexts[trace.ops[value.producer].context];
+    if (context.phase == Phase::kForward && heap.activation_bytes(value.storage) > 0) {
+      charge(trace, context.module, &MemoryUse::activations, heap.activation_bytes(value.storage),
+             memory);
+    }
+  }
+}
+
+/// A parameter may be seen whole, sharded and gathered again, and has a new gradient in each step.
+/// What stays is the smallest of them. An optimizer keeps several tensors under one name.
+void charge_state(const Trace& trace, Memory& memory) {
+  std::map<std::tuple<Id, Role::Kind, std::string_view, Id>, std::int64_t> smallest;
+  for (const Role& role : trace.roles) {
+    const Value& value = trace.values[role.value];
+    if (part_of(role.kind) == nullptr || value.meta) {
+      continue;
+    }
+    const std::int64_t bytes =
+        trace.type_of(value.local == kNone ? role.value : value.local).bytes();
+    const Id tensor = role.kind == Role::Kind::kOptimizerState ? role.value : kNone;
+    std::int64_t& known =
+        smallest.try_emplace({role.module, role.kind, role.name, tensor}, bytes).first->second;
+    known = std::min(known, bytes);
+  }
+  for (const auto& [key, bytes] : smallest) {
+    charge(trace, std::get<0>(key), part_of(std::get<1>(key)), bytes, memory);
+  }
+}
+
+}  // namespace
+
+Memory measure_memory(const Trace& trace) {
+  Memory memory;
+  memory.modules.resize(trace.modules.size());
+  const auto phase_of = [&](Id op) { return trace.contexts[trace.ops[op].context].phase; };
+  const auto count = static_cast<Id>(trace.ops.size());
+  const auto first_in = [&](Phase phase) {
+    Id op = 0;
+    while (op < count && phase_of(op) != phase) {
+      ++op;
+    }
+    return op;
+  };
+  // Set-up often builds the whole model on the host, which says nothing about the device.
+  const Id forward = first_in(Phase::kForward);
+  const Id first = forward == count ? 0 : forward;
+  const Id turn = std::min(first_in(Phase::kBackward), count - 1);
+  const Id stretch = ((count - first) / kTimelineSamples) + 1;
+
+  Heap heap(trace);
+  for (Id op = 0; op < count; ++op) {
+    heap.advance(op);
+    if (op == turn) {
+      charge_activations(trace, heap, memory);
+    }
+    if (op < first) {
+      continue;
+    }
+    const MemorySample sample{op, phase_of(op), heap.use()};
+    if ((op - first) % stretch == 0) {
+      memory.timeline.push_back(sample);
+    } else if (sample.use.total() > memory.timeline.back().use.total()) {
+      memory.timeline.back() = sample;
+    }
+  }
+  if (!memory.timeline.empty()) {
+    memory.peak = *std::ranges::max_element(
+        memory.timeline, {}, [](const MemorySample& sample) { return sample.use.total(); });
+    memory.peak_location = trace.location_of(trace.ops[memory.peak.op]);
+  }
+  charge_state(trace, memory);
+  return memory;
+}
+
+}  // namespace shardlens

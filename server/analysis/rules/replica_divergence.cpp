@@ -1,0 +1,75 @@
+#include <string>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "server/analysis/rules/rules.h"
+#include "server/analysis/variance/explanation.h"
+#include "server/analysis/wording.h"
+
+namespace shardlens::rules {
+namespace {
+
+std::string way_out(const Repeated& repeated) {
+  if (repeated.first().state.source == variance::State::Source::kRandom) {
+    return fmt::format(
+        "seed the ranks of {} alike, for example by their data-parallel rank, or broadcast the "
+        "tensor",
+        repeated.axes());
+  }
+  if (repeated.first().state.source == variance::State::Source::kPlacement) {
+    return "declare it as it lies, with `Shard(dim)` or the style's `input_layouts`";
+  }
+  return fmt::format(
+      "give all ranks of {} the same data, or declare it as it lies, with `Shard(dim)` or the "
+      "style's `input_layouts`",
+      repeated.axes());
+}
+
+void check(const Evidence& evidence, Findings& findings) {
+  const Sources& sources = evidence.sources();
+  for (const Repeated& repeated :
+       contradictions_of(evidence, {Contradiction::Kind::kReplicaDiffers})) {
+    const Contradiction& first = repeated.first();
+    const Trace& trace = *first.trace;
+    Diagnostic diagnostic{
+        .message = fmt::format("{} differs between the ranks of {}, but it is declared replicated",
+                               name_of(trace, sources, first.value, "a tensor"), repeated.axes()),
+        .location = repeated.location,
+        .label = "it comes from " + spell_cause(first, sources),
+        .help = {way_out(repeated)}};
+    const Context& context = trace.contexts[trace.ops[first.op].context];
+    if (context.module != kNone && !trace.modules[context.module].path.empty()) {
+      diagnostic.notes.push_back(
+          fmt::format("this happens in the module `{}`", trace.modules[context.module].path));
+    }
+    relate_cause(diagnostic, first);
+    relate_callers(diagnostic, trace, context.frame);
+    findings.push_back(std::move(diagnostic));
+  }
+}
+
+}  // namespace
+
+const Rule kReplicaDivergence{
+    .name = "replica-divergence",
+    .severity = Severity::kWarning,
+    .summary = "data that differs between ranks is declared replicated",
+    .explanation = R"(`DTensor.from_local(x, mesh, [Replicate()])` checks nothing, and
+`ColwiseParallel` does just that with its input. If the ranks of a tensor-parallel group load
+different batches, or draw different dropout masks, their partial results are summed all the
+same, and the output belongs to no input.)",
+    .bad = R"py(
+layer = parallelize_module(nn.Linear(8, 8), mesh, ColwiseParallel())
+data = torch.randn(2, 4, 8)
+y = layer(data[dist.get_rank()])
+)py",
+    .good = R"py(
+layer = parallelize_module(nn.Linear(8, 8), mesh, ColwiseParallel())
+data = torch.randn(2, 4, 8)
+y = layer(data[0])
+)py",
+    .check = check,
+};
+
+}  // namespace shardlens::rules

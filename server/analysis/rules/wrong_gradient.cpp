@@ -1,0 +1,160 @@
+#include <cstddef>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "server/analysis/fixes.h"
+#include "server/analysis/rules/rules.h"
+#include "server/analysis/variance/explanation.h"
+#include "server/analysis/wording.h"
+
+namespace shardlens::rules {
+namespace {
+
+/// The DTensor that `to_local` or `full_tensor` was called on.
+Id forward_tensor(const Trace& trace, const Op& backward) {
+  if (backward.origin == kNone || trace.ops[backward.origin].input_count == 0) {
+    return kNone;
+  }
+  return trace.inputs(trace.ops[backward.origin])[0];
+}
+
+/// The gradient's placements with `Partial()` on the axes where it differs; none when they are not
+/// the same every time the line runs.
+std::optional<std::vector<Placement>> true_placements(const Repeated& repeated) {
+  std::optional<std::vector<Placement>> agreed;
+  for (const Contradiction* each : repeated.all) {
+    const Trace& trace = *each->trace;
+    const TensorType& type = trace.type_of(trace.outputs(trace.ops[each->op])[0]);
+    std::vector<Placement> placements = type.placements;
+    for (std::size_t axis = 0; axis < placements.size(); ++axis) {
+      if (repeated.axes().find(fmt::format("`{}`", trace.meshes[type.mesh].names[axis])) !=
+          std::string::npos) {
+        placements[axis] = {.kind = Placement::Kind::kPartial, .reduce = "sum"};
+      }
+    }
+    if (placements == type.placements || (agreed && *agreed != placements)) {
+      return std::nullopt;
+    }
+    agreed = placements;
+  }
+  return agreed;
+}
+
+Diagnostic of_boundary(const Repeated& repeated, const Sources& sources) {
+  const Contradiction& first = repeated.first();
+  const Trace& trace = *first.trace;
+  const auto call = sources.call(repeated.location);
+  const bool unwraps =
+      call && call->receiver && (call->name == "to_local" || call->name == "full_tensor");
+  const std::string receiver =
+      unwraps ? sources.excerpt({repeated.location.file, *call->receiver}) : "";
+  const std::string name = receiver.empty()
+                               ? name_of(trace, sources, forward_tensor(trace, trace.ops[first.op]),
+                                         "a replicated tensor")
+                               : fmt::format("`{}`", receiver);
+  Diagnostic diagnostic{
+      .severity = Severity::kError,
+      .message =
+          fmt::format("{} gets a different gradient on each {} rank, but it is taken as replicated",
+                      name, repeated.axes()),
+      .location = repeated.location,
+      .label = "later combined with " + spell_cause(first, sources)};
+  relate_cause(diagnostic, first);
+  Fix fix{.title = "Declare the gradient Partial"};
+  const auto placements = unwraps ? true_placements(repeated) : std::nullopt;
+  const auto list = placements
+                        ? spell_placement_list(sources, repeated.location.file, *placements, fix)
+                        : std::nullopt;
+  if (list) {
+    diagnostic.help = {fmt::format("{}.{}(grad_placements={})", receiver, call->name, *list)};
+    fix.edits.push_back(set_only_argument(repeated.location.file, *call, "grad_placements", *list));
+    diagnostic.fixes.push_back(std::move(fix));
+  } else {
+    diagnostic.help = {fmt::format("declare the gradient `Partial()` on {}: with `grad_placements` "
+                                   "of `to_local`, or `in_grad_placements` of `local_map`",
+                                   repeated.axes()),
+                       "if the ranks were meant to compute the same, give them the same data"};
+  }
+  return diagnostic;
+}
+
+Diagnostic of_parameter(const Repeated& repeated, const Sources& sources) {
+  const Contradiction& first = repeated.first();
+  const Trace& trace = *first.trace;
+  std::set<Id> values;
+  for (const Contradiction* each : repeated.all) {
+    if (each->trace == &trace) {
+      values.insert(each->value);
+    }
+  }
+  std::set<std::pair<Id, std::string_view>> parameters;
+  for (const Role& role : trace.roles) {
+    if (role.kind == Role::Kind::kParameter && values.contains(role.value)) {
+      parameters.emplace(role.module, role.name);
+    }
+  }
+  Diagnostic diagnostic{
+      .severity = Severity::kError,
+      .message = fmt::format("{} gets a different gradient on each {} rank, and nothing sums them",
+                             name_of(trace, sources, first.value, "a parameter"), repeated.axes()),
+      .location = repeated.location,
+      .label = "the gradient here depends on " + spell_cause(first, sources),
+      .notes = {"the parameter starts the same on these ranks, and will drift apart"},
+      .help = {
+          fmt::format("all-reduce the gradient over {}, or let torch do it: `SequenceParallel()` "
+                      "in the plan, a replicated DTensor, `fully_shard` or DDP",
+                      repeated.axes())}};
+  if (parameters.size() > 1) {
+    diagnostic.notes.push_back(fmt::format(
+        "the same holds for {}", count_of(std::ssize(parameters) - 1, "other parameter")));
+  }
+  relate_cause(diagnostic, first);
+  relate_callers(diagnostic, trace, trace.contexts[trace.ops[first.op].context].frame);
+  return diagnostic;
+}
+
+void check(const Evidence& evidence, Findings& findings) {
+  using Kind = Contradiction::Kind;
+  for (const Repeated& repeated : contradictions_of(evidence, {Kind::kGradientDiffers})) {
+    findings.push_back(of_boundary(repeated, evidence.sources()));
+  }
+  for (const Repeated& repeated : contradictions_of(evidence, {Kind::kParameterDiffers})) {
+    findings.push_back(of_parameter(repeated, evidence.sources()));
+  }
+}
+
+}  // namespace
+
+const Rule kWrongGradient{
+    .name = "wrong-gradient",
+    .severity = Severity::kError,
+    .summary = "a gradient that differs between ranks is taken as replicated",
+    .explanation = R"(When every rank applies the same weight to its own shard of the data, each
+computes only a part of the weight's gradient. DTensor knows that and sums the parts, but not
+across `to_local()` or `full_tensor()`, which by default declare the gradient to lie as the
+tensor did, and not for a plain parameter. The loss is right, nothing raises, and the replicas
+drift apart.
+
+Nothing is reported when the gradient is reduced later: by hand, by DDP or by FSDP.)",
+    .bad = R"py(
+gain = nn.Parameter(distribute_tensor(torch.ones(8), mesh, [Replicate()]))
+x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
+y = x.to_local() * gain.to_local()
+DTensor.from_local(y, mesh, [Shard(0)]).sum().backward()
+)py",
+    .good = R"py(
+gain = nn.Parameter(distribute_tensor(torch.ones(8), mesh, [Replicate()]))
+x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
+y = x.to_local() * gain.to_local(grad_placements=[Partial()])
+DTensor.from_local(y, mesh, [Shard(0)]).sum().backward()
+)py",
+    .check = check,
+};
+
+}  // namespace shardlens::rules

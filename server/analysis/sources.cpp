@@ -1,0 +1,157 @@
+#include "server/analysis/sources.h"
+
+#include <cstddef>
+
+#include "server/syntax/expressions.h"
+
+namespace shardlens {
+namespace {
+
+using syntax::Node;
+
+constexpr std::size_t kLongestExcerpt = 48;
+
+bool ends_expression(const Node& node) {
+  return !node || node.kind() == "block" || node.kind() == "module";
+}
+
+/// Whether `test` holds for `node` or for anything around it in its statement.
+template <typename Test>
+bool within(Node node, const Test& test) {
+  for (; !ends_expression(node); node = node.parent()) {
+    if (test(node)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool is_condition(const Node& node) {
+  const Node parent = node.parent();
+  return parent.field("condition") == node || parent.kind() == "if_clause" ||
+         parent.kind() == "assert_statement" || parent.kind() == "conditional_expression" ||
+         (parent.kind() == "for_statement" && parent.field("right") == node);
+}
+
+bool is_scaling(const Node& node) {
+  const std::string_view operation = node.field("operator").text();
+  return operation.starts_with('/') || operation.starts_with('*');
+}
+
+/// Whether some mention of `name` below `scope` passes `test`.
+template <typename Test>
+bool any_mention(const Node& scope, std::string_view name, const Test& test) {
+  bool found = false;
+  scope.walk([&](const Node& node, int /*depth*/) {
+    if ((node.kind() == "identifier" || node.kind() == "attribute") && node.text() == name) {
+      found = found || test(node);
+    }
+    return !found;
+  });
+  return found;
+}
+
+Node scope_of(Node node) {
+  while (node.parent() && node.kind() != "function_definition") {
+    node = node.parent();
+  }
+  return node;
+}
+
+}  // namespace
+
+Sources::Sources(const Capture& capture) {
+  const auto add = [&](const std::shared_ptr<const Trace>& trace) {
+    if (trace) {
+      for (const SourceFile& file : trace->files) {
+        texts_.try_emplace(file.path, &file.text);
+      }
+    }
+  };
+  for (const auto& [rank, trace] : capture.ranks) {
+    add(trace);
+  }
+  add(capture.dynamo);
+  add(capture.exported);
+  add(capture.validation);
+}
+
+std::vector<std::string> Sources::files_with(std::string_view needle) const {
+  std::vector<std::string> paths;
+  for (const auto& [path, text] : texts_) {
+    if (text->find(needle) != std::string::npos) {
+      paths.push_back(path);
+    }
+  }
+  return paths;
+}
+
+const syntax::Document* Sources::document(const std::string& path) const {
+  const auto text = texts_.find(path);
+  return text == texts_.end() ? nullptr
+                              : &documents_.try_emplace(path, *text->second).first->second;
+}
+
+Node Sources::node(const Location& location) const {
+  const syntax::Document* parsed = document(location.file);
+  return parsed == nullptr || location.range.begin.line == 0
+             ? Node()
+             : parsed->root().covering(location.range);
+}
+
+std::optional<syntax::CallSite> Sources::call(const Location& location) const {
+  const syntax::Document* parsed = document(location.file);
+  return parsed == nullptr ? std::nullopt : syntax::call_at(*parsed, location.range);
+}
+
+std::string Sources::excerpt(const Location& location) const {
+  const syntax::Document* parsed = document(location.file);
+  if (parsed == nullptr || location.range.begin.line != location.range.end.line) {
+    return {};
+  }
+  const std::string_view code = parsed->slice(location.range);
+  return code.size() <= kLongestExcerpt ? std::string(code) : std::string();
+}
+
+std::string Sources::assigned_name(const Location& location) const {
+  std::string name;
+  within(node(location), [&](const Node& outer) {
+    if (outer.kind() == "assignment" || outer.kind() == "augmented_assignment") {
+      name = outer.field("left").text();
+    }
+    return !name.empty();
+  });
+  return name;
+}
+
+bool Sources::steers_control(const Location& location) const {
+  const auto decides = [](const Node& node) { return within(node, is_condition); };
+  const Node value = node(location);
+  const std::string name = assigned_name(location);
+  return decides(value) || (!name.empty() && any_mention(scope_of(value), name, decides));
+}
+
+bool Sources::may_be_divided(const Location& location) const {
+  const auto escapes = [](const Node& node) {
+    return within(node, [](const Node& outer) {
+      return is_scaling(outer) || outer.kind() == "return_statement" || outer.kind() == "yield" ||
+             outer.field("function").field("attribute").text() == "append";
+    });
+  };
+  const Node value = node(location);
+  const std::string name = assigned_name(location);
+  return !value || escapes(value) || name.find_first_of(".[") != std::string::npos ||
+         (!name.empty() && any_mention(scope_of(value), name, escapes));
+}
+
+bool Sources::mentioned_after(const Location& location, std::string_view name) const {
+  const syntax::Document* parsed = document(location.file);
+  if (parsed == nullptr) {
+    return true;
+  }
+  const Point end = syntax::statement_at(*parsed, location.range.begin).end;
+  return any_mention(scope_of(node(location)), name,
+                     [&](const Node& mention) { return mention.range().begin >= end; });
+}
+
+}  // namespace shardlens

@@ -1,0 +1,164 @@
+#include "server/analysis/variance/interpreter.h"
+
+#include <algorithm>
+
+namespace shardlens::variance {
+
+Interpreter::Interpreter(const Trace& trace, std::span<const Operator> operators, const Axis& axis,
+                         const Pairing& pairing, const Sources& sources)
+    : trace_(trace),
+      operators_(operators),
+      axis_(axis),
+      pairing_(pairing),
+      sources_(sources),
+      store_(trace, pairing.displaced, doubts_) {
+  for (std::size_t index = 0; index < trace.digests.size(); ++index) {
+    if (const Digest& digest = trace.digests[index]; digest.of_random_state) {
+      draws_[digest.before - 1] = pairing.digests[index];
+    }
+  }
+  for (const Role& role : trace.roles) {
+    if (role.kind == Role::Kind::kParameter) {
+      parameters_.insert(role.value);
+    }
+  }
+}
+
+std::vector<Contradiction> Interpreter::run() {
+  for (Id op = 0; op < std::ssize(trace_.ops); ++op) {
+    catch_up(op);
+    const Call& call = call_of(op);
+    if (trace_.ops[op].compound) {
+      enter(op);
+    } else if (trace_.ops[op].failed) {
+      continue;
+    } else if (call.collective) {
+      communicate(op);
+    } else if (call.kind == Call::Kind::kRead) {
+      check_read(op);
+    } else if (!carry_gathered_parameters(op)) {
+      compute(op);
+    }
+  }
+  catch_up(static_cast<Id>(trace_.ops.size()));
+  return doubts_.remaining(trace_.ending == Trace::Ending::kFinished,
+                           std::ranges::count(trace_.facts, "loop_left", &Fact::kind) == 0);
+}
+
+/// Applies all that was recorded between the previous op and `op`.
+void Interpreter::catch_up(Id op) {
+  for (; !open_.empty() && trace_.ops[open_.back()].end <= op; open_.pop_back()) {
+    leave(open_.back());
+  }
+  const auto& disturbed = pairing_.disturbed;
+  for (; next_disturbance_ < disturbed.size() && disturbed[next_disturbance_].first <= op;
+       ++next_disturbance_) {
+    store_.forget(disturbed[next_disturbance_].second);
+  }
+  for (; next_digest_ < trace_.digests.size() && trace_.digests[next_digest_].before <= op;
+       ++next_digest_) {
+    apply_digest(trace_.digests[next_digest_], pairing_.digests[next_digest_]);
+  }
+  for (; next_gradient_ < trace_.gradients.size() && trace_.gradients[next_gradient_].before <= op;
+       ++next_gradient_) {
+    check_parameter(trace_.gradients[next_gradient_]);
+  }
+}
+
+void Interpreter::apply_digest(const Digest& digest, Pairing::Verdict verdict) {
+  const State known = store_.read(digest.value);
+  if (digest.of_random_state || known.blank) {
+    return;
+  }
+  State state = known;
+  // Shards may hold equal numbers, and so may the terms of a sum.
+  const bool declared = known.pending() || known.source == State::Source::kPlacement;
+  if (verdict == Pairing::Verdict::kEqual && (known.unknown() || (known.differs() && !declared))) {
+    state = same_state();
+  } else if (verdict == Pairing::Verdict::kDifferent && !known.differs()) {
+    const bool scalar = trace_.type_of(digest.value).shape.empty();
+    state = made_up_integers_ || made_up_floats_
+                ? State{}
+                : varying_state(State::Source::kData, scalar ? kNoDim : 0,
+                                trace_.values[digest.value].producer, digest.value);
+  }
+  state.doubt = known.doubt;
+  store_.describe(digest.value, state);
+}
+
+void Interpreter::enter(Id op) {
+  open_.push_back(op);
+  for (const Id input : trace_.inputs(trace_.ops[op])) {
+    adopt_placement(input, op);
+  }
+}
+
+void Interpreter::leave(Id op) {
+  const Op& left = trace_.ops[op];
+  if (left.failed) {
+    return;
+  }
+  const Call& call = call_of(op);
+  const auto inputs = trace_.inputs(left);
+  const auto outputs = trace_.outputs(left);
+  const bool single =
+      call.kind == Call::Kind::kBoundary && inputs.size() == 1 && outputs.size() == 1;
+  const State before = single ? store_.read(outputs[0]) : State{};
+  for (const int position : call.writes) {
+    adopt_placement(inputs[position], op);
+  }
+  for (const Id output : outputs) {
+    adopt_placement(output, op);
+  }
+  if (!single) {
+    return;
+  }
+  if (call.name == "dtensor.from_local" || call.name == "dtensor.distribute") {
+    check_declaration(op, before);
+  } else if (call.name == "dtensor.to_local") {
+    State state = store_.read(inputs[0]);
+    const Placement* placement = axis_.placement(trace_.type_of(inputs[0]));
+    if (placement != nullptr && state.differs()) {
+      state.cause = state.summed_at = op;
+      state.witness = outputs[0];
+      state.from_backward = context_of(op).phase == Phase::kBackward;
+      state.sum = placement->reduce == "sum" ? State::Sum::kDeclared : State::Sum::kReduction;
+    }
+    store_.describe(outputs[0], state);
+  }
+}
+
+/// On its own mesh's axes a DTensor is what its placements say. On others it keeps its history.
+void Interpreter::adopt_placement(Id dtensor, Id op) {
+  const TensorType& type = trace_.type_of(dtensor);
+  auto declared = type.is_dtensor() ? axis_.declared(type) : std::nullopt;
+  if (!declared) {
+    return;
+  }
+  const State known = store_.read(dtensor);
+  if (declared->same() && known.same()) {
+    declared = known;
+  } else if (declared->differs()) {
+    declared->cause = declared->summed_at = op;
+    declared->witness = dtensor;
+    declared->blank = known.blank;
+  }
+  declared->source = State::Source::kPlacement;
+  declared->weighty = true;
+  declared->combined = known.combined;
+  declared->computed = known.computed;
+  declared->doubt = known.doubt;
+  store_.describe(dtensor, *declared);
+}
+
+const Context& Interpreter::context_of(Id op) const {
+  return trace_.contexts[trace_.ops[op].context];
+}
+
+const Call& Interpreter::call_of(Id op) const { return trace_.calls[trace_.ops[op].call]; }
+
+bool Interpreter::hand_written(Id op) const {
+  return trace_.ops[op].parent == kNone && context_of(op).agent.empty();
+}
+
+}  // namespace shardlens::variance
