@@ -3,6 +3,8 @@ project(shardlens VERSION 0.1.0 LANGUAGES C CXX)
 
 option(SHARDLENS_TESTS "Build the C++ tests" OFF)
 option(SHARDLENS_PORTABLE "Make a program that needs no shared library but libc" ON)
+option(SHARDLENS_UNITY "Compile each folder as one file, and precompile the tests' headers" OFF)
+option(SHARDLENS_LIBFUZZER "Link the fuzz targets with libFuzzer, which needs clang" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,21 +12,26 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+include(.cmake/compiler.cmake)
 include(.cmake/dependencies.cmake)
 include(.cmake/layers.cmake)
+if(SHARDLENS_TESTS)
+  include(.cmake/tests.cmake)
+endif()
 
 # A layer may include only the layers that it names; docs/architecture.md gives the reasons.
-shardlens_layer(protocol protocol USES nlohmann_json::nlohmann_json)
+shardlens_layer(protocol protocol)
 shardlens_layer(trace server/trace USES protocol)
 shardlens_layer(syntax server/syntax USES protocol tree_sitter)
 shardlens_layer(analysis server/analysis USES trace syntax)
 shardlens_layer(features server/features USES analysis)
 shardlens_layer(workspace server/workspace USES analysis asio tomlplusplus)
-shardlens_layer(lsp server/lsp USES features workspace)
-shardlens_layer(cli server/cli USES features workspace CLI11::CLI11)
+shardlens_layer(lsp server/lsp COLD USES features workspace)
+shardlens_layer(cli server/cli COLD USES features workspace CLI11::CLI11)
 
 shardlens_embed(workspace worker_files capture "*.py" "*.cpp" "*.h")
 shardlens_embed(cli report_files server/cli/report "*.html" "*.css" "*.js")
+shardlens_embed(cli graph_layout_files ${SHARDLENS_DOWNLOADS}/@dagrejs/dagre/package "*.min.js")
 
 add_executable(shardlens server/main.cpp)
 target_link_libraries(shardlens PRIVATE cli lsp)

@@ -1,0 +1,115 @@
+# shellcheck shell=bash
+# What ./dev installs. Each function returns at once when its work is already done.
+
+OLDEST_TORCH=build/tools/oldest-torch
+EDITORS=build/tools/editors
+
+step() { printf '\n==> %s\n' "$*" >&2; }
+
+fail() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+# install_packages NAME...: Debian's or Ubuntu's. Other systems are told what to provide.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "dev: no apt-get here, so taking it that this system has its own $*" >&2
+    return
+  fi
+  local package missing=() as_root=(env DEBIAN_FRONTEND=noninteractive)
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null || fail "as root, run: apt-get install ${missing[*]}"
+    as_root=(sudo "${as_root[@]}")
+  fi
+  step "Installing ${missing[*]}"
+  # One unreachable source of the machine's own should not stop this.
+  "${as_root[@]}" apt-get update -qq || true
+  "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}"
+}
+
+find_python() {
+  local name
+  for name in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11}; do
+    if "$name" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$name"
+      return
+    fi
+  done
+  fail "Python 3.11 or newer is needed. Install one (Ubuntu 22.04: apt-get install python3.11)," \
+    "or name one: PYTHON=/path/to/python ./dev setup"
+}
+
+install_python_environment() {
+  if ! .venv/bin/python -c 'import pip' 2>/dev/null; then
+    local python
+    command -v python3 >/dev/null || install_packages python3
+    python=$(find_python)
+    if ! "$python" -c 'import ensurepip' 2>/dev/null; then
+      install_packages "$("$python" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')"
+    fi
+    "$python" -m venv .venv
+  fi
+  if ! cmp -s .ci/requirements.txt .venv/requirements.txt; then
+    step "Installing torch and the tools into .venv"
+    .venv/bin/python -m pip install --disable-pip-version-check -r .ci/requirements.txt
+    cp .ci/requirements.txt .venv/requirements.txt
+  fi
+}
+
+install_build_tools() {
+  local packages=(g++ cmake ninja-build ccache git ca-certificates catch2
+    libasio-dev libcli11-dev libfmt-dev libtomlplusplus-dev nlohmann-json3-dev)
+  command -v npm >/dev/null || packages+=(npm)
+  install_packages "${packages[@]}"
+  install_python_environment
+}
+
+install_test_tools() {
+  local packages=(zsh fish)
+  # Ubuntu has Chromium only as a snap. Without it the browser tests are skipped.
+  if ! command -v chromium >/dev/null && grep -qx ID=debian /etc/os-release 2>/dev/null; then
+    packages+=(chromium fonts-dejavu-core)
+  fi
+  install_packages "${packages[@]}"
+}
+
+# conda_environment FOLDER PACKAGE...
+conda_environment() {
+  local folder=$PWD/$1
+  shift
+  [[ $(cat "$folder/packages.txt" 2>/dev/null) != "$*" ]] || return 0
+  command -v micromamba >/dev/null || fail "this suite needs micromamba, to install $*"
+  step "Installing $*"
+  rm -rf "$folder"
+  micromamba create --yes --quiet --prefix "$folder" --override-channels --channel conda-forge "$@"
+  echo "$*" >"$folder/packages.txt"
+}
+
+install_editors() {
+  conda_environment "$EDITORS" nvim=0.12 code-server=4.114 stylua=2.5
+  conda_environment build/tools/oldest-neovim nvim=0.11
+}
+
+install_oldest_torch() {
+  conda_environment "$OLDEST_TORCH" python=3.11 pytorch-cpu=2.10 numpy pip
+  grep -E '^(pytest|jsonschema|markdown-it|playwright)' .ci/requirements.txt |
+    xargs "$OLDEST_TORCH/bin/python" -m pip install --quiet --disable-pip-version-check
+}
+
+# editor_task ARGUMENT...: runs editors/tasks, with the editors' own Node.js where it can be had.
+editor_task() {
+  if command -v micromamba >/dev/null; then install_editors; fi
+  PATH=$PWD/$EDITORS/bin:$PATH editors/tasks "$@"
+}
+
+# configure NAME [CMAKE ARGUMENTS]: prepares build/NAME.
+configure() {
+  cmake -S . -B "build/$1" -G Ninja --log-level=WARNING \
+    -DSHARDLENS_TESTS=ON -DSHARDLENS_UNITY=ON "${@:2}" >/dev/null
+}

@@ -1,0 +1,135 @@
+#include "server/cli/output/summary.h"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include <fmt/format.h>
+
+#include "server/analysis/rule.h"
+#include "server/analysis/wording.h"
+#include "server/trace/notation.h"
+
+namespace shardlens::cli {
+namespace {
+
+constexpr std::size_t kMaxTableRows = 30;
+
+/// The mesh with most axes: the others are mostly its slices.
+const Mesh* main_mesh(const Trace& trace) {
+  const auto found = std::ranges::max_element(trace.meshes, {},
+                                              [](const Mesh& mesh) { return mesh.shape.size(); });
+  return found == trace.meshes.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+std::string spell_ranks(std::span<const int> ranks) {
+  std::vector<std::string> runs;
+  for (std::size_t first = 0; first < ranks.size();) {
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    runs.push_back(first == last ? fmt::to_string(ranks[first])
+                                 : fmt::format("{}-{}", ranks[first], ranks[last]));
+    first = last + 1;
+  }
+  return fmt::format("{}", fmt::join(runs, ", "));
+}
+
+std::vector<int> recorded_ranks(const Capture& capture) {
+  std::vector<int> ranks;
+  for (const auto& [rank, trace] : capture.ranks) ranks.push_back(rank);
+  return ranks;
+}
+
+std::string describe_run(const TargetOutcome& target) {
+  std::string text = count_of(target.configured.target.world_size, "rank");
+  const Trace* trace = target.first_rank();
+  if (!trace) return text + ", not recorded";
+  if (const Mesh* mesh = main_mesh(*trace)) text += " " + spell_mesh(*mesh);
+  const std::vector<int> ranks = recorded_ranks(target.capture);
+  return fmt::format("{}, torch {}, recorded rank{} {}", text, trace->torch_version,
+                     ranks.size() == 1 ? "" : "s", spell_ranks(ranks));
+}
+
+std::string describe_cost(const TargetOutcome& target) {
+  const Cost& cost = target.analysis.cost;
+  const std::string traffic =
+      cost.total.count == 0 ? "no collectives"
+                            : fmt::format("{} of {}", count_of(cost.total.count, "collective"),
+                                          spell_bytes(cost.total.bytes));
+  return fmt::format("{} in {}, peak memory {} on rank 0", traffic, count_of(cost.steps, "step"),
+                     spell_bytes(target.analysis.memory.peak.use.total()));
+}
+
+std::vector<std::string> describe_rest(const TargetOutcome& target) {
+  std::vector<std::string> lines = target.remarks;
+  if (const auto& validation = target.validation; validation && !validation->oracles.empty()) {
+    lines.insert(lines.begin(),
+                 fmt::format("validated with {} on {}; oracles: {}", validation->backend,
+                             validation->device, fmt::join(validation->oracles, ", ")));
+  }
+  return lines;
+}
+
+std::string describe_verdict(const Outcome& outcome) {
+  std::map<Severity, int> counts;
+  for (const Finding& finding : outcome.findings()) ++counts[finding.diagnostic.severity];
+  std::vector<std::string> parts;
+  for (const auto& [severity, count] : counts) parts.push_back(count_of(count, spell(severity)));
+  const std::string found = fmt::format("{}", fmt::join(parts, ", "));
+  if (outcome.complete()) return parts.empty() ? "No findings" : found;
+  const std::string incomplete = "Incomplete: shardlens could not check everything";
+  return parts.empty() ? incomplete : fmt::format("{} ({} so far)", incomplete, found);
+}
+
+std::vector<std::string> describe_details(const Finding& finding, const Outcome& outcome,
+                                          const Places& places) {
+  const Diagnostic& diagnostic = finding.diagnostic;
+  std::vector<std::string> lines;
+  if (!diagnostic.label.empty()) lines.push_back(diagnostic.label);
+  for (const RelatedLocation& related : diagnostic.related) {
+    lines.push_back(fmt::format("{}: {}", places.spell(related.location), related.message));
+  }
+  for (const std::string& note : diagnostic.notes) lines.push_back("note: " + note);
+  for (const std::string& help : diagnostic.help) lines.push_back("help: " + help);
+  if (!diagnostic.url.empty()) lines.push_back("see: " + diagnostic.url);
+  if (!diagnostic.ranks.empty()) lines.push_back("ranks: " + spell_ranks(diagnostic.ranks));
+  if (outcome.targets.size() > 1 && !finding.targets.empty()) {
+    lines.push_back(fmt::format("targets: {}", fmt::join(finding.targets, ", ")));
+  }
+  return lines;
+}
+
+CollectiveTable tabulate_collectives(const TargetOutcome& target, const Places& places) {
+  using Key = std::tuple<Phase, std::string, std::string, int, CollectiveKind, bool>;
+  std::map<Key, Traffic> by_line;
+  for (const CollectiveSummary& each : target.analysis.collectives) {
+    if (each.phase == Phase::kSetup) continue;
+    by_line[{each.phase, each.axis, each.location.file, each.location.range.begin.line, each.kind,
+             each.implicit}] += {.count = each.count, .bytes = each.count * each.bytes};
+  }
+  CollectiveTable table{.alignment = "<<<>><"};
+  if (by_line.empty()) return table;
+
+  std::vector<std::pair<Key, Traffic>> shown(by_line.begin(), by_line.end());
+  if (shown.size() > kMaxTableRows) {
+    std::ranges::stable_sort(shown, std::greater{},
+                             [](const auto& row) { return row.second.bytes; });
+    table.left_out = fmt::format("and {}; `--format json` lists them all",
+                                 count_of(std::ssize(shown) - kMaxTableRows, "smaller row"));
+    shown.resize(kMaxTableRows);
+    std::ranges::sort(shown, {}, [](const auto& row) { return row.first; });
+  }
+  table.rows.push_back({"phase", "axis", "collective", "calls", "total", "caused by"});
+  for (const auto& [key, traffic] : shown) {
+    const auto& [phase, axis, file, line, kind, implicit] = key;
+    table.rows.push_back({std::string(spell(phase)), axis,
+                          fmt::format("{}{}", spell(kind), implicit ? " (implicit)" : ""),
+                          fmt::to_string(traffic.count), spell_bytes(traffic.bytes),
+                          places.spell_line({file, {.begin = {line}}})});
+  }
+  return table;
+}
+
+}  // namespace shardlens::cli

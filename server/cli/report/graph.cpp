@@ -1,0 +1,137 @@
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <nlohmann/json.hpp>
+
+#include "server/analysis/wording.h"
+#include "server/cli/report/diagram.h"
+#include "server/cli/report/sections.h"
+#include "server/features/graph/graph_view.h"
+#include "server/trace/notation.h"
+
+namespace shardlens::cli {
+namespace {
+
+using nlohmann::json;
+
+/// What a browser lays out without a pause.
+constexpr std::size_t kMaxBoxes = 250;
+constexpr std::size_t kMaxColumns = 6;
+constexpr std::size_t kMaxTensors = 12;
+
+class DiagramWriter {
+ public:
+  DiagramWriter(const graph::Graph& graph, const Places& places)
+      : graph_(graph), trace_(*graph.trace), places_(places) {}
+
+  static std::string key_of(Scope scope) {
+    if (scope == kWholeStep) return "step";
+    return fmt::format("{}{}", is_module(scope) ? "module" : "region", scope.second);
+  }
+
+  [[nodiscard]] json diagram(Scope scope, const std::vector<DiagramColumn>& columns) const {
+    json data = {{"title", title_of(scope)}, {"columns", json::array()}, {"hidden", 0}};
+    for (const DiagramColumn& column : columns) {
+      if (data["columns"].size() < kMaxColumns) {
+        data["columns"].push_back(column_data(column));
+      } else {
+        data["hidden"] = columns.size() - kMaxColumns;
+      }
+    }
+    return data;
+  }
+
+ private:
+  static bool is_module(Scope scope) { return scope.first == graph::Section::Kind::kModule; }
+
+  [[nodiscard]] std::string title_of(Scope scope) const {
+    if (scope == kWholeStep) return "step";
+    if (!is_module(scope)) return trace_.regions[scope.second].name;
+    const Module& module = trace_.modules[scope.second];
+    return module.path.empty() ? module.class_name : module.path;
+  }
+
+  [[nodiscard]] json tensors(const std::vector<Id>& ids) const {
+    json list = json::array();
+    for (const Id id : std::span(ids).first(std::min(ids.size(), kMaxTensors))) {
+      list.push_back({{"name", graph_.tensors[id].name},
+                      {"type", spell_type(trace_.types[graph_.tensors[id].type])}});
+    }
+    return list;
+  }
+
+  [[nodiscard]] json node_data(const DiagramBox& box) const {
+    const graph::Node& node = graph_.nodes[box.begin];
+    const Context& context = trace_.contexts[node.context];
+    std::string title = operator_name(graph_.call_of(node));
+    if (node.kind == graph::Node::Kind::kImplicit) title = "implicit redistribute";
+    if (node.kind == graph::Node::Kind::kAlias) title = "view";
+    if (node.kind == graph::Node::Kind::kMachinery) title = context.agent;
+    std::vector<std::string> collectives;
+    for (const Id op : node.collectives) {
+      const Collective& collective = graph_.collective(op);
+      collectives.push_back(fmt::format("{} on {}, {}", spell(collective.kind),
+                                        spell_group(trace_.groups[collective.group]),
+                                        spell_bytes(collective.bytes)));
+    }
+    return {{"title", title},
+            {"implicit", node.kind == graph::Node::Kind::kImplicit},
+            {"traffic", collectives},
+            {"inputs", tensors(node.inputs)},
+            {"outputs", tensors(node.outputs.empty() ? node.writes : node.outputs)},
+            {"outside", tensors(box.outside)},
+            {"place", place_data(trace_.location_of_frame(context.frame), places_)}};
+  }
+
+  [[nodiscard]] json scope_data(const DiagramBox& box) const {
+    const auto [first, last] = std::ranges::minmax(box.scopes);
+    const graph::Totals totals = graph::totals_of(graph_, box.begin, box.end);
+    json traffic = json::array();
+    if (totals.collectives > 0) {
+      traffic.push_back(fmt::format("{}, {}", count_of(totals.collectives, "collective"),
+                                    spell_bytes(totals.bytes)));
+    }
+    return {{"title", first == last ? title_of(first)
+                                    : fmt::format("{} to {}", title_of(first), title_of(last))},
+            {"detail",
+             fmt::format("{}, {}",
+                         is_module(first) ? trace_.modules[first.second].class_name : "region",
+                         count_of(totals.nodes, "op"))},
+            {"traffic", traffic},
+            {"repeats", box.scopes.size()},
+            {"opens", key_of(box.opens)}};
+  }
+
+  [[nodiscard]] json column_data(const DiagramColumn& column) const {
+    const std::size_t shown = std::min(column.boxes.size(), kMaxBoxes);
+    json boxes = json::array();
+    for (const DiagramBox& box : std::span(column.boxes).first(shown)) {
+      boxes.push_back(box.scopes.empty() ? node_data(box) : scope_data(box));
+      boxes.back()["sources"] = box.sources;
+    }
+    return {
+        {"phase", spell(column.phase)}, {"boxes", boxes}, {"hidden", column.boxes.size() - shown}};
+  }
+
+  const graph::Graph& graph_;
+  const Trace& trace_;
+  const Places& places_;
+};
+
+}  // namespace
+
+json graph_data(const TargetOutcome& target, const Places& places) {
+  try {
+    const GraphView view = view_graph(target.capture, {.source = GraphSource::kRecorded});
+    const DiagramWriter writer(view.graph, places);
+    json diagrams = json::object();
+    for (const auto& [scope, columns] : build_diagrams(view.graph)) {
+      diagrams[DiagramWriter::key_of(scope)] = writer.diagram(scope, columns);
+    }
+    return {{"notes", view.notes}, {"diagrams", diagrams}};
+  } catch (const GraphUnavailable& error) {
+    return {{"notes", {error.what()}}, {"diagrams", json::object()}};
+  }
+}
+
+}  // namespace shardlens::cli

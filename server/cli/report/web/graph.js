@@ -1,0 +1,120 @@
+// The joint graph, one module at a time: its forward and backward side by side.
+
+const BOX = { character: 7.3, line: 16, padding: 9, longest: 48 };
+
+function drawGraph({ graph }, parameters) {
+  const exists = (key) => Object.hasOwn(graph.diagrams, key);
+  const path = ["step", ...(parameters.get("path") ?? "").split("/").filter(exists)];
+  const diagram = graph.diagrams[path.at(-1)];
+  const notes = graph.notes.map((note) => el("p.banner", prose(note)));
+  if (!diagram?.columns.length) return [notes, el("p.empty", "There is no graph to show.")];
+
+  const addressOf = (keys) => address("graph", { path: keys.slice(1).join("/") });
+  const details = el("aside.card", el("p.muted",
+    "Click a module to open it, or an op to see its tensors and its line. Dashed boxes come from outside the column."));
+  const context = { details, open: (key) => addressOf([...path, key]) };
+  const columns = el("div.columns", diagram.columns.map((column) =>
+    el("section", el("h2", column.phase), drawColumn(column, context),
+      column.hidden > 0 && el("p.muted", prose(`and ${column.hidden} more; \`shardlens graph\` prints them all`)))));
+  const zoom = el("input", { type: "range", min: 30, max: 130, value: 100, "aria-label": "Zoom",
+    oninput: () => columns.style.setProperty("--zoom", zoom.value / 100) });
+  return [
+    notes,
+    el("div.toolbar",
+      el("div.crumbs", path.map((key, index) => el("a", { href: addressOf(path.slice(0, index + 1)) }, graph.diagrams[key].title))),
+      diagram.hidden > 0 && el("span.muted", `${countOf(diagram.hidden, "further run")} not shown`),
+      el("label.muted", "zoom ", zoom)),
+    el("div.stage", el("div.card.scroll", columns), details),
+  ];
+}
+
+/** The lines of text in a box, each with its class. */
+function boxLines(box) {
+  const outputs = box.outputs ?? [];
+  const title = box.repeats > 1 ? `${box.title}  ×${box.repeats}`
+    : outputs.length === 1 ? `${outputs[0].name} = ${box.title}` : box.title;
+  const detail = box.detail ?? (outputs.length > 1 ? `${outputs.length} tensors` : outputs[0]?.type);
+  const shorten = (text) => (text.length > BOX.longest ? `${text.slice(0, BOX.longest - 1)}…` : text);
+  return [["name", title], ["detail", detail], ...(box.traffic ?? []).slice(0, 3).map((text) => ["moves", `⇄ ${text}`])]
+    .filter(([, text]) => text)
+    .map(([kind, text]) => [kind, shorten(text)]);
+}
+
+function layOut(column) {
+  const layout = new dagre.graphlib.Graph().setGraph({ nodesep: 16, ranksep: 26, edgesep: 10, marginx: 8, marginy: 8 });
+  layout.setDefaultEdgeLabel(() => ({}));
+  function add(key, box) {
+    const lines = boxLines(box);
+    const width = Math.max(...lines.map(([, text]) => text.length), 4) * BOX.character + 2 * BOX.padding;
+    layout.setNode(key, { box, lines, width, height: lines.length * BOX.line + BOX.padding + 2 });
+  }
+  column.boxes.forEach((box, index) => {
+    add(`box ${index}`, box);
+    for (const source of box.sources) layout.setEdge(`box ${source}`, `box ${index}`);
+    // The operands of a foreach op or of FSDP would bury the diagram; the side panel lists them.
+    for (const { name, type } of box.outside?.length <= 4 ? box.outside : []) {
+      add(`outside ${name} ${type}`, { title: name, detail: type, foreign: true });
+      layout.setEdge(`outside ${name} ${type}`, `box ${index}`);
+    }
+    // What only communicates has no edges, and still belongs where it ran.
+    const previous = `box ${index - 1}`;
+    if (index > 0 && box.sources.length === 0 && (box.opens || box.traffic.length > 0)) {
+      layout.setEdge(previous, `box ${index}`, { unseen: true });
+    }
+  });
+  dagre.layout(layout);
+  return layout;
+}
+
+/** A smooth line through the neighbourhood of the points. */
+function curveThrough(points) {
+  const steps = points.slice(1, -1).map((point, index) => {
+    const next = points[index + 2];
+    return `Q${point.x},${point.y} ${(point.x + next.x) / 2},${(point.y + next.y) / 2}`;
+  });
+  return `M${points[0].x},${points[0].y}${steps.join("")}L${points.at(-1).x},${points.at(-1).y}`;
+}
+
+function drawColumn(column, context) {
+  column.layout ??= layOut(column);
+  const { layout } = column;
+  const edges = layout.edges().filter((edge) => !layout.edge(edge).unseen).map((edge) => ({
+    ends: [edge.v, edge.w],
+    path: svg("path.edge", { d: curveThrough(layout.edge(edge).points), "marker-end": "url(#arrow)" }),
+  }));
+  const light = (key) => edges.forEach(({ ends, path }) => path.classList.toggle("lit", ends.includes(key)));
+  const boxes = layout.nodes().map((key) =>
+    drawBox(layout.node(key), context, { onmouseenter: () => light(key), onmouseleave: () => light(null) }));
+  const { width, height } = layout.graph();
+  return svg("svg.diagram", { viewBox: `0 0 ${width} ${height}`, style: `width: calc(${width}px * var(--zoom, 1))` },
+    svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" },
+      svg("path", { d: "M0,0L8,4L0,8Z" })),
+    edges.map(({ path }) => path), boxes);
+}
+
+function drawBox({ box, lines, x, y, width, height }, { details, open }, handlers) {
+  const frame = { width, height, rx: 6 };
+  const content = [
+    { transform: `translate(${x - width / 2} ${y - height / 2})`, ...handlers },
+    box.repeats > 1 && [6, 3].map((shift) => svg("rect", frame, { x: shift, y: shift })),
+    svg("rect", frame),
+    lines.map(([kind, text], index) => svg(`text.${kind}`, { x: BOX.padding, y: (index + 1) * BOX.line + 1 }, text)),
+  ];
+  if (box.foreign) return svg("g.box.foreign", content);
+  if (box.opens) return svg("a.box.module", { href: open(box.opens) }, content);
+  function select(event) {
+    document.querySelector(".box.chosen")?.classList.remove("chosen");
+    event.currentTarget.classList.add("chosen");
+    details.replaceChildren(opDetails(box));
+  }
+  const kind = box.implicit ? "implicit" : box.traffic.length > 0 ? "collective" : "local";
+  return svg(`g.box.op.${kind}`, { tabindex: 0, onclick: select, onfocus: select }, content);
+}
+
+function opDetails(box) {
+  const list = (title, tensors) => tensors.length > 0 &&
+    [el("h2", title), tensors.map(({ name, type }) => el("p", el("code", name), el("br"), el("code.muted", type)))];
+  return el("div", el("h3", box.title), el("p", placeLink(box.place)),
+    box.traffic.map((text) => el("p", el("span.traffic", `⇄ ${text}`))),
+    list("reads", box.inputs), list("gives", box.outputs));
+}

@@ -1,0 +1,109 @@
+#include "server/cli/target_options.h"
+
+#include <algorithm>
+#include <filesystem>
+
+#include <fmt/format.h>
+
+#include "server/cli/terminal.h"
+#include "server/workspace/capture_targets.h"
+#include "server/workspace/interpreter.h"
+
+namespace shardlens::cli {
+namespace {
+
+/// Gives each target a name that no other has.
+void tell_apart(std::vector<TargetOutcome>& targets, bool several_world_sizes) {
+  for (TargetOutcome& outcome : targets) {
+    const Target& target = outcome.configured.target;
+    const bool shared = std::ranges::any_of(targets, [&](const TargetOutcome& other) {
+      return other.configured.target.name == target.name &&
+             other.configured.target.script != target.script;
+    });
+    outcome.name = shared ? std::filesystem::proximate(target.script).string() : target.name;
+    if (several_world_sizes) outcome.name += fmt::format("@{}", target.world_size);
+  }
+}
+
+}  // namespace
+
+void TargetOptions::add_to(Syntax& syntax) {
+  syntax.options.insert(syntax.options.begin(),
+                        {.name = "TARGET",
+                         .help = "A configured name or a script; none means every configured one",
+                         .value = &names_});
+  syntax.options.push_back({.name = "--world-size",
+                            .help = "The number of ranks",
+                            .value = &world_sizes_,
+                            .value_name = "N"});
+  syntax.options.push_back({.name = "--python",
+                            .help = "The interpreter, or environment, that has your torch",
+                            .value = &python_,
+                            .value_name = "PATH"});
+  syntax.options.push_back(
+      {.name = "--no-cache", .help = "Neither read nor write the cache", .value = &no_cache_});
+  syntax.script_arguments = &script_arguments_;
+}
+
+std::vector<TargetOutcome> TargetOptions::select() const {
+  const std::filesystem::path cwd = std::filesystem::current_path();
+  std::vector<std::optional<int>> world_sizes(world_sizes_.begin(), world_sizes_.end());
+  if (world_sizes.empty()) world_sizes.emplace_back();
+
+  std::vector<TargetOutcome> targets;
+  for (const std::string& name : names_.empty() ? std::vector<std::string>{""} : names_) {
+    const Configuration configuration = load_configuration_for({.target = name}, cwd);
+    for (const std::optional<int>& world_size : world_sizes) {
+      const auto selected =
+          select_targets(configuration, {name, world_size, script_arguments_}, cwd);
+      const Interpreter interpreter = find_interpreter({.command_line = python_,
+                                                        .configured = configuration.python,
+                                                        .root = configuration.root});
+      for (const ConfiguredTarget& configured : selected) {
+        const bool repeated = std::ranges::any_of(targets, [&](const TargetOutcome& other) {
+          return other.configured.target == configured.target;
+        });
+        if (repeated) continue;
+        targets.push_back(
+            {.configured = configured, .root = configuration.root, .python = interpreter.path});
+      }
+    }
+  }
+  tell_apart(targets, world_sizes.size() > 1);
+  return targets;
+}
+
+TargetOutcome TargetOptions::select_one() const {
+  std::vector<TargetOutcome> targets = select();
+  if (targets.size() > 1) {
+    std::vector<std::string> names;
+    for (const TargetOutcome& target : targets) names.push_back(target.name);
+    throw SetupError(fmt::format("this command shows one target, and {} are meant", names.size()),
+                     fmt::format("name one of {}", fmt::join(names, ", ")));
+  }
+  return std::move(targets.front());
+}
+
+void TargetOptions::capture(std::vector<TargetOutcome>& targets, const Stages& stages) const {
+  std::vector<CaptureRequest> requests;
+  for (const TargetOutcome& target : targets) {
+    requests.push_back({target.configured.target, target.python, stages});
+    requests.back().target.name = target.name;
+  }
+  ProgressLine line;
+  std::vector<Capture> captures = capture_targets(
+      requests, {.use_cache = !no_cache_}, [&](const Progress& progress) { line.show(progress); });
+  for (std::size_t index = 0; index < targets.size(); ++index) {
+    targets[index].capture = std::move(captures[index]);
+  }
+}
+
+void TargetOptions::capture_and_analyze(std::vector<TargetOutcome>& targets,
+                                        const Stages& stages) const {
+  capture(targets, stages);
+  for (TargetOutcome& target : targets) {
+    target.analysis = analyze(target.capture, target.configured.settings);
+  }
+}
+
+}  // namespace shardlens::cli

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/cli/command.h"
+#include "server/cli/outcome.h"
+#include "server/workspace/capture_request.h"
+
+namespace shardlens::cli {
+
+/// TARGET and the options that go with it, for every command that runs a script.
+class TargetOptions {
+ public:
+  /// Adds them to `syntax`: TARGET first, the rest after the command's own options.
+  void add_to(Syntax& syntax);
+
+  /// The targets meant, once for each world size, not yet captured. Throws SetupError.
+  [[nodiscard]] std::vector<TargetOutcome> select() const;
+  /// For a command that shows one target. Throws SetupError when several are meant.
+  [[nodiscard]] TargetOutcome select_one() const;
+
+  /// Fills in the captures of what `select` returned, with progress on stderr.
+  void capture(std::vector<TargetOutcome>& targets, const Stages& stages) const;
+  /// `capture`, and the analysis of each.
+  void capture_and_analyze(std::vector<TargetOutcome>& targets, const Stages& stages) const;
+
+ private:
+  std::vector<std::string> names_;
+  std::vector<int> world_sizes_;
+  std::string python_;
+  bool no_cache_ = false;
+  std::optional<std::vector<std::string>> script_arguments_;
+};
+
+}  // namespace shardlens::cli
