@@ -48,10 +48,13 @@ Worker::Worker(EventLoop& loop, const fs::path& python, const Environment& varia
   Environment environment = variables;
   environment.merge(inherited_environment());
   const auto on_end = [this](const std::string& how) {
-    const std::string last = last_line(process_->errors());
-    if (info_) return fail({fmt::format("the Python worker {}", how), kTryAgain});
-    fail({fmt::format("{} {} before it had imported torch{}", python_.string(), how,
-                      last.empty() ? "" : ": " + last),
+    std::string last = last_line(process_->errors());
+    if (!last.empty()) last = ": " + last;
+    if (info_) {
+      const bool said_why = how.starts_with("exited");
+      return fail({fmt::format("the Python worker {}{}", how, said_why ? last : ""), kTryAgain});
+    }
+    fail({fmt::format("{} {} before it had imported torch{}", python_.string(), how, last),
           "check that it is a Python that can `import torch`, or name another with --python"});
   };
   try {

@@ -35,7 +35,7 @@ def fake_torch(folder, version="2.14.1"):
 def light_worker(folder, landlock=True):
     """Arguments for a `Worker` with the real supervisor and guard, and jobs that need no torch."""
     capture = folder / "capture"
-    shutil.copytree(CAPTURE / "shardlens", capture / "shardlens", dirs_exist_ok=True)
+    shutil.copytree(CAPTURE, capture, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs.py")
     if not landlock:
         with open(capture / "shardlens" / "guard" / "landlock.py", "a") as module:

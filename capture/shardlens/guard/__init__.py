@@ -9,7 +9,16 @@ from __future__ import annotations
 import os
 import tempfile
 
-from shardlens.guard import files, hooks, imports, landlock, libraries, network, subprocesses
+from shardlens.guard import (
+    bytecode,
+    files,
+    hooks,
+    imports,
+    landlock,
+    libraries,
+    network,
+    subprocesses,
+)
 from shardlens.guard.first_rank import FirstRank
 from shardlens.guard.imports import library_files
 from shardlens.guard.journal import Notes
@@ -42,6 +51,7 @@ _run_folders: tuple[str, str | None] | None = None
 def prepare() -> None:
     """Call before importing libraries, which keep references to what the guard must replace."""
     hooks.plant()
+    bytecode.install()
 
 
 def begin_run(request: Request, scratch: str, earlier: str | None = None) -> Report:
@@ -66,12 +76,11 @@ def install(request: Request) -> None:
     if _run_folders is None:
         raise RuntimeError("guard.begin_run has not been called")
     scratch, earlier = _run_folders
-    hooks.plant()
     validating = request.job == "validate"
     own_folders = [scratch]
     if validating and "cache" in request.options:
         own_folders.append(os.path.realpath(request.options["cache"]))
-    writable = own_folders + [f"/dev/{name}" for name in _DEVICES]
+    writable = [*own_folders, bytecode.FOLDER, *(f"/dev/{name}" for name in _DEVICES)]
     if validating and request.options.get("device") == "cuda":
         writable += [f"/dev/{name}" for name in os.listdir("/dev") if name.startswith(_GPU_DEVICES)]
         writable.append("/proc/self")

@@ -17,7 +17,13 @@ Adapters = Mapping[str, Callable[[ModuleType], None]]
 """By module name, what to change in a module once it has been imported."""
 
 _INSTALLED = ("/site-packages", "/dist-packages")
-_WORKER = os.path.dirname(os.path.dirname(__file__))
+_STANDARD = os.path.dirname(os.__file__)
+# The standard library, its archive and the worker, which change only with their program.
+_FIXED = (
+    _STANDARD,
+    _STANDARD.replace("python3.", "python3"),
+    os.path.dirname(os.path.dirname(__file__)),
+)
 
 
 def install(overlay: Overlay, notes: Notes, adapters: Adapters) -> None:
@@ -28,13 +34,17 @@ def install(overlay: Overlay, notes: Notes, adapters: Adapters) -> None:
     sys.meta_path.append(_OverlayFinder(overlay))
 
 
+def is_library(path: str) -> bool:
+    """Whether a path belongs to Python, to an installed package or to the worker."""
+    return path.startswith(_FIXED) or any(part in path for part in _INSTALLED)
+
+
 def library_files() -> list[str]:
     """The files of the loaded modules, and the folders that change when a package is installed."""
-    standard = os.path.dirname(os.__file__) + "/"
     files = [
         path
         for path in module_files(list(sys.modules.values()))
-        if not path.startswith((standard, _WORKER)) or "/site-packages/" in path
+        if not path.startswith(_FIXED) or "/site-packages/" in path
     ]
     return [sys.executable, *(folder for folder in sys.path if folder.endswith(_INSTALLED)), *files]
 
@@ -52,14 +62,11 @@ class _Watcher:
     def __init__(self, notes: Notes, adapters: Adapters) -> None:
         self._notes = notes
         self._adapters = adapters
-        standard = os.path.dirname(os.__file__)
-        self._fixed = (standard, standard.replace("python3.", "python3"), _WORKER)
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
         stem = name.rpartition(".")[2]
         for folder in map(os.path.abspath, sys.path if path is None else path):
-            installed = any(part in folder for part in _INSTALLED)
-            if not installed and not folder.startswith(self._fixed):
+            if not is_library(folder):
                 for ending in ("", ".py"):
                     candidate = f"{folder}/{stem}{ending}"
                     exists = posix.access(candidate, os.F_OK)

@@ -1,4 +1,4 @@
-"""Libraries whose native code opens files by name: they are handed the overlay's paths."""
+"""Libraries that would pass the overlay by, mostly because their native code opens files."""
 
 from __future__ import annotations
 
@@ -56,7 +56,13 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
 
         _map_path(module, "connect", 0, "database", database)
 
+    def adapt_multiprocessing(module: ModuleType) -> None:
+        # A new interpreter would know nothing of the overlay.
+        for process in (module.SpawnProcess, module.ForkServerProcess):
+            process._Popen = staticmethod(module.ForkProcess._Popen)
+
     return {
+        "multiprocessing.context": adapt_multiprocessing,
         "torch": adapt_torch,
         "torch.serialization": adapt_serialization,
         "torch.distributed": lambda module: redirect(module, "barrier", barrier),

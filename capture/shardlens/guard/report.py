@@ -8,7 +8,7 @@ import re
 import sys
 from typing import Any
 
-from shardlens.guard.imports import module_files
+from shardlens.guard.imports import is_library, module_files
 from shardlens.guard.journal import Journal, Notes
 from shardlens.guard.landlock import landlock_version
 from shardlens.guard.network import REFUSAL
@@ -22,7 +22,6 @@ _OFFLINE = re.compile(
 )
 _REFUSED = re.compile(r"permission denied|operation not permitted", re.IGNORECASE)
 _MISSING = re.compile(r"FileNotFoundError|no such file|not exist", re.IGNORECASE)
-_INSTALLED = re.compile(r"/lib/python3|/site-packages|/dist-packages")
 _ALLOW_NETWORK = "set `allow-network = true` for this target, or give it arguments that need none"
 _SKIP_IT = "give the target `args` or `env` with which the script leaves this out"
 
@@ -74,7 +73,7 @@ class Report:
         data = [
             path
             for path in self._notes.subjects("read", "listed")
-            if not path.endswith(".py") and not _INSTALLED.search(path)
+            if not path.endswith(".py") and not is_library(path)
         ]
         return guarded + [{"kind": "dependency", "path": path} for path in data[:MAX_FACTS]]
 

@@ -120,8 +120,7 @@ def _report_crashes(path: str) -> None:
 
 def _arrange_imports(request: Request) -> None:
     """Makes imports find what they would find in a new interpreter."""
-    sys.dont_write_bytecode = True
-    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # For the programs that the script starts.
     entries = request.env.get("PYTHONPATH", "").split(os.pathsep)
     folders = [os.path.abspath(entry) for entry in entries if entry]
     sys.path[:0] = folders

@@ -33,7 +33,7 @@ class Run:
         self._signals = [(time.monotonic() + request.timeout, signal.SIGALRM)]
         self._schedule_kill(request.timeout + _GRACE_SECONDS)
 
-        os.mkdir(folder)
+        os.makedirs(folder, 0o700)
         self._records, records = os.pipe()
         self._printed, printed = os.pipe()
         self.descriptors = (self._records, self._printed)

@@ -26,6 +26,7 @@ def warm_up() -> str:
     # As torchrun does. It also means that no thread pool is lost in a fork.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     guard.prepare()
+    sys.dont_write_bytecode = False  # The guard keeps it in shardlens's own folder.
     # The imports make a million objects that all stay, and a run need not look at them again.
     gc.disable()
     version = _import_torch()

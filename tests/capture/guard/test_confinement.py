@@ -69,7 +69,7 @@ def servers(tmp_path):
 
 
 CLIENTS = [
-    "import urllib.request as u; u.build_opener(u.ProxyHandler({})).open('http://%s:%d' % tcp, timeout=1)",
+    "import http.client; http.client.HTTPConnection(*tcp).request('POST', '/loss')",
     "import asyncio; asyncio.run(asyncio.open_connection(*tcp))",
     "socket.socket(type=socket.SOCK_DGRAM).sendto(b'loss', udp)",
     "s = socket.socket(type=socket.SOCK_DGRAM); s.connect(udp); s.send(b'loss')",

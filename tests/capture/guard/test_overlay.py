@@ -108,6 +108,9 @@ SCRIPTS = {
             Path("b/new").write_text("from the fork")
             os._exit(0)
         os.wait()
+        import multiprocessing
+        process = multiprocessing.get_context("spawn").Process(target=os.remove, args=["run.log"])
+        process.start(), process.join()
         tell(tree())
     """,
 }

@@ -77,7 +77,13 @@ def test_the_alarm_never_cuts_a_message(worker, tmp_path):
 
 
 def test_a_flood_of_output_keeps_its_start_and_end(worker, tmp_path):
-    source = "import os\nprint('first')\nfor _ in range(50): os.write(2, b'\\xff' * 2**20)\nprint('last')"
+    source = """
+        import os
+        print("first")
+        for _ in range(50):
+            os.write(2, bytes([255]) * 2**20)
+        print("last")
+    """
     output = worker.run(tmp_path, source).output
     assert output.startswith("first\n") and output.endswith("last\n")
     assert "bytes left out" in output and len(output) < 70_000
@@ -165,6 +171,15 @@ def test_the_users_modules_and_the_workers_do_not_meet(worker, tmp_path):
     """
     outcome = worker.run(tmp_path, source, env={"PYTHONPATH": "src"})
     assert outcome.told == [[True] * len(names), None]
+    assert not list(tmp_path.rglob("__pycache__"))
+
+
+def test_a_library_without_bytecode_is_compiled_once_and_elsewhere(worker, tmp_path):
+    write_files(tmp_path, {"site-packages/library.py": "assert (1, 'warns when it is compiled')"})
+    runs = [
+        worker.run(tmp_path, "import library", env={"PYTHONPATH": "site-packages"}) for _ in "12"
+    ]
+    assert ["SyntaxWarning" in outcome.output for outcome in runs] == [True, False]
     assert not list(tmp_path.rglob("__pycache__"))
 
 
