@@ -1,10 +1,12 @@
+import { execFile } from "node:child_process";
+import { promisify } from "node:util";
 import * as vscode from "vscode";
 import { State } from "vscode-languageclient/node";
 
 import { Client } from "./client";
 import { interpreter, serverProgram } from "./environment";
 import type { Status } from "./protocol";
-import { messageOf } from "./text";
+import { inert, messageOf } from "./text";
 
 /** The server's process, and its status, which is also known while it does not run. */
 export class Server {
@@ -86,13 +88,16 @@ export class Server {
     }
     const program = serverProgram(this.context);
     try {
+      // The language client answers a program that cannot run with a pile of notifications.
+      this.log.append((await promisify(execFile)(program, ["--version"])).stdout);
       const client = new Client(program, { ...(await settings()), trusted: true }, this.log);
       this.listenTo(client);
       await client.start();
       this.client = client;
       this.setStatus(await client.sendRequest<Status>("shardlens/status"));
     } catch (error) {
-      const message = `cannot start ${program} (${messageOf(error)}). Check the setting shardlens.path.`;
+      const message = `cannot run the server (${messageOf(error).trim()}). Name one in the setting shardlens.path.`;
+      void vscode.window.showErrorMessage(`shardlens: ${inert(message)}`);
       this.setStatus(statusWithoutServer("failed", message));
     }
   }
