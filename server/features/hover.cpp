@@ -38,7 +38,8 @@ std::string shorten(const syntax::Node& expression) {
   if (const syntax::Node callee = expression.field("function")) {
     text = on_one_line(callee.text()) + "(...)";
     const syntax::Node method = callee.field("attribute");
-    if (text.size() > kLongestExpression && method) text = fmt::format("(...).{}(...)", method.text());
+    if (text.size() > kLongestExpression && method)
+      text = fmt::format("(...).{}(...)", method.text());
   }
   const std::size_t cut = text.find_last_of(" .([", kLongestExpression);
   if (text.size() <= kLongestExpression || cut == std::string::npos || text.ends_with("(...)")) {

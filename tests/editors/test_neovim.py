@@ -1,0 +1,189 @@
+"""The plugin in the newest and the oldest Neovim, against the real server and torch."""
+
+import os
+import sys
+import tomllib
+
+import pytest
+
+from editors.neovim import Neovim
+from editors.tools import SCRIPT, eventually, new_project, place_of, showing, tool
+from support.program import PROGRAM
+
+
+@pytest.fixture(scope="module", params=["editors", "oldest-neovim"])
+def session(request, tmp_path_factory):
+    """Starts as a new user does: one line of configuration, and a script with none."""
+    project = new_project(tmp_path_factory.mktemp("neovim") / "my project")
+    commands = tmp_path_factory.mktemp("bin")
+    (commands / "shardlens").symlink_to(PROGRAM)
+    variables = {"PATH": f"{commands}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
+    editor = Neovim(tool("nvim", request.param), project, variables)
+    try:
+        editor.run("edit train.py")
+        showing(editor.notices, ":Shardlens add")
+        editor.api.exec_lua("_G.typed = '2 --note'")
+        editor.run("Shardlens add")
+        yield editor
+    finally:
+        editor.close()
+
+
+@pytest.fixture
+def nvim(session):
+    session.reset()
+    yield session
+    assert session.lua("vim.v.errmsg") == ""
+    assert (session.project / "train.py").read_text() == SCRIPT.read_text()
+
+
+def test_the_script_is_saved_as_a_target(nvim):
+    [target] = tomllib.loads((nvim.project / "shardlens.toml").read_text())["target"]
+    assert (target["script"], target["world-size"], target["args"]) == ("train.py", 2, ["--note"])
+    assert "[train, rank 0: up to date]" in nvim.screen()
+
+
+def test_hover(nvim):
+    hover = nvim.hover("hidden =")
+    assert "hidden: DTensor(f32[4, 32], S(1))" in hover
+    assert "local f32[4, 16]" in hover
+    assert "all_reduce on tp" in nvim.hover("down(hidden)")
+
+
+def test_hints_can_be_switched_off(nvim):
+    showing(nvim.screen, "hidden f32[4, 32] S(1) = F.gelu")
+    nvim.run("Shardlens hints off")
+    showing(nvim.screen, "hidden = F.gelu")
+    nvim.run("Shardlens hints")
+    showing(nvim.screen, "hidden f32[4, 32] S(1) = F.gelu")
+
+
+def test_an_unsaved_edit_changes_the_hover(nvim):
+    nvim.run("%s/HIDDEN = 32/HIDDEN = 48/")
+    showing(nvim.screen, "hidden f32[4, 48] S(1)")
+    assert "local f32[4, 24]" in nvim.hover("hidden =")
+
+
+def test_half_typed_code_is_stale(nvim):
+    nvim.run("$put ='x = f('")
+    showing(nvim.status, "stale")
+    assert "S(1)" in nvim.hover("hidden =")
+
+
+def test_a_graph_break_and_its_quick_fix(nvim):
+    def graph_breaks():
+        found = nvim.lua("vim.diagnostic.get(0, { severity = 'WARN' })")
+        return [one["lnum"] + 1 for one in found if one["code"] == "graph-break"]
+
+    assert eventually(graph_breaks) == [place_of("print")[0]]
+    nvim.go_to("print")
+    nvim.api.exec_lua("_G.wanted = 'Suppress graph-break'")
+    nvim.keys("gra")
+    showing(nvim.line, "# shardlens: ignore[graph-break]")
+    eventually(graph_breaks, lambda lines: not lines)
+
+
+def test_jumps_between_source_and_graph(nvim):
+    def jump_from_source():
+        nvim.go_to("gelu")
+        nvim.run("Shardlens jump")
+        showing(nvim.filetype, "shardlens")
+        return nvim.line()
+
+    assert "aten.gelu" in jump_from_source()
+    assert len(nvim.api.windows) == 2
+    nvim.keys("<CR>")
+    showing(nvim.filetype, "python")
+    assert nvim.api.current.window.cursor[0] == place_of("gelu")[0]
+    assert "gelu_backward" in jump_from_source()
+    assert len(nvim.api.windows) == 2
+
+
+def test_the_graph_is_highlighted_folds_and_follows_edits(nvim):
+    nvim.run("Shardlens graph local forward")
+    showing(nvim.filetype, "shardlens")
+    text = "\n".join(nvim.api.current.buffer)
+    assert "all_reduce" in text
+    assert "gelu_backward" not in text
+    nvim.api.call("search", "aten.gelu")
+    eventually(lambda: nvim.lua("vim.lsp.semantic_tokens.get_at_pos()"))
+    eventually(lambda: nvim.lua("vim.fn.foldlevel('.')"))
+
+    graph = nvim.api.current.buffer
+    nvim.run("wincmd p | %s/HIDDEN = 32/HIDDEN = 48/")
+    showing(lambda: "\n".join(graph), "f32[4, 24]")
+
+
+def test_a_code_lens_opens_the_graph(nvim):
+    showing(nvim.screen, "Open joint graph")
+    nvim.go_to("def forward")
+    nvim.api.exec_lua("_G.wanted = 'Open joint graph'; vim.lsp.codelens.run()")
+    showing(nvim.filetype, "shardlens")
+
+
+def test_collectives_fill_the_quickfix_list(nvim):
+    nvim.run("Shardlens collectives")
+    showing(nvim.filetype, "qf")
+    assert "256 B all_reduce on tp" in nvim.line()
+    nvim.keys("<CR>")
+    assert "self." in nvim.line()
+
+
+def test_another_rank(nvim):
+    nvim.run("Shardlens rank 1")
+    showing(nvim.status, "rank 1: up to date")
+    showing(lambda: nvim.hover("table"), "local f32[2, 4], 32 B on rank 1")
+    nvim.run("Shardlens rank 0")
+    showing(nvim.status, "rank 0")
+
+
+def test_the_output(nvim):
+    nvim.run("Shardlens output")
+    showing(nvim.line, "half way")
+
+
+def test_validation_can_be_cancelled(nvim):
+    nvim.run("Shardlens validate")
+    nvim.run("Shardlens cancel")
+    showing(nvim.notices, "cancelled")
+    nvim.run("Shardlens cancel")
+    showing(nvim.notices, "no validation is running")
+
+
+def test_completion_help_and_mistakes(nvim):
+    def complete(line):
+        return nvim.api.call("getcompletion", line, "cmdline")
+
+    assert complete("Shardlens r") == ["rank", "restart"]
+    assert complete("Shardlens target ") == ["train"]
+    assert complete("vertical Shardlens graph local b") == ["backward", "bucket"]
+    for command, answer in [
+        ("graph sideways", "'sideways' is none of: auto"),
+        ("rank x", "must be a number"),
+        ("rank 7", "rank"),
+        ("fly", "'fly' is none of: add"),
+    ]:
+        nvim.api.exec_lua("_G.notices = {}")
+        nvim.run(f"Shardlens {command}")
+        showing(nvim.notices, answer)
+    nvim.run("help shardlens")
+    help_text = "\n".join(nvim.api.current.buffer)
+    assert [name for name in complete("Shardlens ") if name not in help_text] == []
+
+
+def test_python_features_are_left_to_other_servers(nvim):
+    for method in ("definition", "documentSymbol", "formatting", "completion"):
+        filters = f"{{ bufnr = 0, method = 'textDocument/{method}' }}"
+        assert nvim.lua(f"#vim.lsp.get_clients({filters})") == 0
+
+
+def test_restart_and_health(nvim):
+    client = "(vim.lsp.get_clients({ bufnr = 0 })[1] or {}).id"
+    before = nvim.lua(client)
+    nvim.run("Shardlens restart")
+    eventually(lambda: nvim.lua(client), lambda now: now and now != before)
+    showing(nvim.status, "up to date")
+    assert "S(1)" in nvim.hover("hidden =")
+    nvim.run("checkhealth shardlens")
+    report = showing(lambda: "\n".join(nvim.api.current.buffer), "up to date")
+    assert "ERROR" not in report
