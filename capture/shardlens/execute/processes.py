@@ -123,9 +123,9 @@ def _run_child(main: Callable[[Channel], None], channel: Channel, quiet: bool) -
     try:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
-        faulthandler.enable(sys.__stderr__ or 2)
-        if quiet:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        faulthandler.enable(os.dup(2))
+        for descriptor in (1, 2) if quiet else ():
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         main(channel)
     except (EOFError, ConnectionError):
         pass  # The coordinator has gone.

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 from shardlens.execute.observer import Observer
 from shardlens.execute.outline import Held, Root, RootCall
 from shardlens.execute.spreads import holds_numbers
-from shardlens.execute.unsharding import Journal, slots_of
+from shardlens.execute.unsharding import Journal, slots_of, unwrapped
 from shardlens.record.recorder import Recorder
 from shardlens.simulate.operators import tensors_in
 from shardlens.simulate.patches import Function, Patches
@@ -121,7 +121,7 @@ class Roots:
     def _begin(self, module: nn.Module) -> Followed:
         averaged = {s.name: self._journal.averaging(module, s) for s in slots_of(module)}
         ids = {self._recorder.modules.id(member) for member in module.modules()}
-        name = type(module).__name__.removeprefix("FSDP")
+        name = type(unwrapped(module)).__name__.removeprefix("FSDP")
         return Followed(module, Root(name, ids, {k: v for k, v in averaged.items() if v}))
 
     def _members(self, followed: Followed) -> Iterator[tuple[str, torch.Tensor]]:

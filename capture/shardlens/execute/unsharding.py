@@ -49,6 +49,13 @@ def slots_of(module: nn.Module, prefix: str = "") -> Iterator[Slot]:
             yield from slots_of(child, prefix if wraps or name in _WRAPPED else f"{prefix}{name}.")
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return unwrapped(module.module)
+    inner = [child for name, child in module._modules.items() if name in _WRAPPED]
+    return unwrapped(inner[0]) if inner else module
+
+
 class Journal:
     def __init__(self) -> None:
         self.parallelized: set[nn.Module] = set()
