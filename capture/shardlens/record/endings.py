@@ -12,13 +12,18 @@ import torch
 from shardlens.record.recorder import FAILED_OP, ON_STAND_IN, Recorder
 from shardlens.record.stacks import NONE
 from shardlens.simulate.limit import SimulationLimit
-from shardlens.simulate.patches import WORKER_FOLDER
+from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER
+from shardlens.simulate.peers import Peers
 
 _NEEDS_GPU = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|active drivers|CUDA driver|libcuda"
     r"|not linked with support for cuda|'CUDA' backend|must be (a |on )?CUDA|CUDA error"
     r"|Cannot access accelerator device|cannot be accessed from Triton|ATen_cuda",
     re.IGNORECASE,
+)
+_GPU_PACKAGES = re.compile(
+    r"(triton|flash_attn\w*|apex|transformer_engine|xformers|deep_ep|deep_gemm|cupy|pynvml"
+    r"|bitsandbytes|liger_kernel|cutlass)\b"
 )
 # No number that a tensor holds can cause these.
 _CERTAIN = (NameError, ImportError, SyntaxError)
@@ -28,11 +33,12 @@ _LONGEST_TEXT = 8000
 
 
 class Endings:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, peers: Peers) -> None:
         self._recorder = recorder
         self.after_shortcut = False
-        self.made_up_objects = False
-        """The script got Python objects or integers that a real run would have got otherwise."""
+        self._peers = peers
+        self._read_integers = self._made_up_sizes = False
+        self._integers: set[str] = set()
         self._reads: set[tuple[str, int]] = set()
         recorder.on_read = self._note_read
 
@@ -44,6 +50,7 @@ class Endings:
             return "finished"
         frame = self._frame_of(error)
         limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
+        limit = limit or self._for_want_of_objects(error)
         if limit:
             fields = {"message": limit.message, "help": limit.help, "traceback": _format(error)}
             self._recorder.writer.fact("limit", frame=frame, **fields)
@@ -71,29 +78,46 @@ class Endings:
         return limit.with_traceback(exit.__traceback__)
 
     def _note_read(self, tensor: torch.Tensor) -> None:
-        # Integers become sizes and indices, whose effects show anywhere.
-        self.made_up_objects |= not tensor.is_floating_point() and tensor.dtype != torch.bool
+        recorder = self._recorder
+        if not tensor.is_floating_point() and tensor.dtype != torch.bool:
+            self._read_integers = True
+            # In a model, or several at once, they are a router's counts or a message's sizes.
+            self._made_up_sizes |= tensor.numel() > 1 or recorder.contexts.module != NONE
+            if tensor.numel() == 1:
+                with torch._C._DisableTorchDispatch():
+                    self._integers.add(str(int(tensor)))
         for frame, line in traceback.walk_stack(sys._getframe()):
             self._reads.add((frame.f_code.co_filename, line))
-            if self._recorder.cluster.code.path_of(frame.f_code.co_filename):
+            if recorder.cluster.code.path_of(frame.f_code.co_filename):
                 break
 
     def _follows_stand_in(self, error: BaseException) -> bool:
-        if isinstance(error, _CERTAIN):
+        """Whether a made-up value can have caused the error."""
+        peers = self._peers
+        if isinstance(error, (*_CERTAIN, AttributeError, TypeError)):
             return False
-        if self.made_up_objects:
+        if self._made_up_sizes or peers.guessed_sizes:
+            return True
+        if not self._integers.isdisjoint(re.findall(r"-?\b\d+\b", str(error))):
             return True
         if _failed_op(error) != NONE:
             return getattr(error, ON_STAND_IN, False)
-        if isinstance(error, AttributeError | TypeError):
-            return False
-        places = [
-            (frame.f_code.co_filename, line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if self._recorder.cluster.code.path_of(frame.f_code.co_filename)
-        ]
-        lines = [(file, line - up) for file, line in places[-1:] for up in range(_NEARBY_LINES)]
+        places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+        by_torch = places[-1][0].startswith(TORCH_FOLDER)
+        if (self._read_integers or peers.guessed_values) and not by_torch:
+            return True
+        own = [place for place in places if self._recorder.cluster.code.path_of(place[0])]
+        lines = [(file, line - up) for file, line in own[-1:] for up in range(_NEARBY_LINES)]
         return not self._reads.isdisjoint(lines)
+
+    def _for_want_of_objects(self, error: BaseException) -> SimulationLimit | None:
+        if not self._peers.missed or isinstance(error, _CERTAIN):
+            return None
+        return SimulationLimit(
+            f"the script needs what `{self._peers.missed}` brings from a rank other than 0, which "
+            f"a simulated rank does not get ({_headline(error)})",
+            "give the target `args` with which the script leaves this out",
+        )
 
     def _frame_of(self, error: BaseException) -> int:
         stacks, code = self._recorder.stacks, self._recorder.cluster.code
@@ -136,8 +160,17 @@ def _format(error: BaseException) -> str:
     return "".join(described.format())[-_LONGEST_TEXT:]
 
 
+def _headline(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+
+
 def _as_limit(error: BaseException) -> SimulationLimit | None:
-    text = f"{type(error).__name__}: {error}".strip().partition("\n")[0]
+    text = _headline(error)
+    if isinstance(error, ImportError) and _GPU_PACKAGES.match(error.name or ""):
+        return SimulationLimit(
+            f"the script imports a package for GPUs that cannot be imported here ({text})",
+            "install it, or select another code path with the target's `args`",
+        )
     if isinstance(error, MemoryError) or "can't allocate memory" in text:
         return SimulationLimit(
             f"the simulation ran out of memory ({text})", "give the target smaller data"

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed import device_mesh, fsdp, tensor
-from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.tensor import parallel
 from torch.fx import traceback
 
@@ -36,9 +36,15 @@ def follow_set_up(patches: Patches, recorder: Recorder) -> None:
     for name, function in list(vars(nn.init).items()):
         if name.endswith("_") and not name.startswith("_") and callable(function):
             patches.enclose(nn.init, name, setup)
-    patches.enclose(FSDPParamGroup, "__init__", setup)
     patches.enclose(nn.parallel.DistributedDataParallel, "__init__", setup)
     patches.enclose(fsdp.FullyShardedDataParallel, "__init__", setup)
+
+    def adapt_pipelining(package: ModuleType) -> None:
+        """Stages run once to learn their shapes."""
+        patches.enclose(package.schedules.PipelineScheduleSingle, "_initialize_stage", setup)
+        patches.enclose(package.schedules.PipelineScheduleMulti, "_initialize_stages", setup)
+
+    recorder.cluster.imports.after("torch.distributed.pipelining", adapt_pipelining)
 
 
 def follow_meshes(patches: Patches, recorder: Recorder) -> None:
@@ -72,6 +78,8 @@ def follow_meshes(patches: Patches, recorder: Recorder) -> None:
 
 def follow_fsdp(patches: Patches, recorder: Recorder) -> None:
     """Puts a parameter group's backward work, prefetched or not, on the call of its module."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
     contexts, modules = recorder.contexts, recorder.modules
     calls: dict[int, Place] = {}
 
@@ -90,6 +98,7 @@ def follow_fsdp(patches: Patches, recorder: Recorder) -> None:
             modules.note_members(group.modules[0], owner)
         return result
 
+    patches.enclose(FSDPParamGroup, "__init__", lambda: contexts.phase("setup"))
     for name in _FSDP_METHODS.split():
         patches.wrap(FSDPParamGroup, name, work)
 

@@ -8,22 +8,30 @@ from types import FrameType
 
 import torch
 
+from shardlens import guard
 from shardlens.compat.frames import hide_from_dynamo, never_compile
 from shardlens.record import escapes, libraries, set_up_facts
 from shardlens.record.boundaries import Boundaries
+from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
+from shardlens.record.opaque import Opaque
 from shardlens.record.probes import Probes
 from shardlens.record.recorder import Observer, Recorder
 from shardlens.record.training import Training
 from shardlens.record.writer import Writer
 from shardlens.request import Request, Send
+from shardlens.simulate.checkpoints import Checkpoints
 from shardlens.simulate.cluster import Cluster
 from shardlens.simulate.compiler import redirect_compile, stay_eager
 from shardlens.simulate.instrument import Instrumenter
 from shardlens.simulate.limit import SimulationLimit
+from shardlens.simulate.messages import Messages
 from shardlens.simulate.patches import WORKER_FOLDER, Patches
+from shardlens.simulate.peers import Peers
+from shardlens.simulate.pipelines import install_pipelines
 from shardlens.simulate.script import run_script
 from shardlens.simulate.steps import control_loops
+from shardlens.simulate.triton_kernels import skip_triton_kernels
 
 
 def run(
@@ -51,7 +59,8 @@ class Session:
         self.cluster = Cluster(request, device)
         self.recorder = Recorder(self.cluster, self.writer, observer)
         self.training = Training(self.recorder)
-        self.endings = Endings(self.recorder)
+        self._peers = Peers(request.rank, guard.run_folders())
+        self.endings = Endings(self.recorder, self._peers)
         self.details = Patches()
         """What `record_everything` patched; undo it before tracing the script's model."""
         self._pytree: set_up_facts.PytreeRegistrations | None = None
@@ -60,6 +69,7 @@ class Session:
         never_compile(Recorder.__torch_dispatch__.__code__)
         self.training.follow_steps(self.cluster.patches)
         escapes.follow_storages(self.cluster.patches, self.recorder)
+        self._simulate_the_rest(has_peers=observer is not None)
 
     def record_everything(self, see_values: bool = True) -> None:
         recorder, details = self.recorder, self.details
@@ -68,10 +78,15 @@ class Session:
         Boundaries(recorder).install(details)
         libraries.follow_set_up(details, recorder)
         libraries.follow_meshes(details, recorder)
-        libraries.follow_fsdp(details, recorder)
-        libraries.follow_regions(details, recorder)
         escapes.follow_reads(details, recorder)
-        set_up_facts.follow_plans(details, recorder)
+        for feature, follow in (
+            ("attribution of FSDP's collectives", libraries.follow_fsdp),
+            ("attribution of DDP's collectives", follow_ddp),
+            ("named regions", libraries.follow_regions),
+            ("the check of parallel plans", set_up_facts.follow_plans),
+        ):
+            with details.feature(feature):
+                follow(details, recorder)
         self._pytree = set_up_facts.PytreeRegistrations(details, recorder)
         self.instrument(see_values)
 
@@ -107,9 +122,25 @@ class Session:
         self.recorder.modules.name_the_rest()
         if self._pytree and error is None:
             self._pytree.report()
+        for feature, cause in (self.cluster.patches.unavailable | self.details.unavailable).items():
+            message = f"shardlens does not support {feature} on torch {torch.__version__} ({cause})"
+            self.writer.fact("degraded", feature=feature, message=message)
         self.writer.write("end", self.endings.describe(error))
         self.writer.flush()
         sys.stdout.flush()
+
+    def _simulate_the_rest(self, has_peers: bool) -> None:
+        """What needs both the cluster and the recorder. An observer brings real peers."""
+        cluster, opaque = self.cluster, Opaque(self.recorder)
+        patches, imports = cluster.patches, cluster.imports
+        self.recorder.run_higher_order = opaque.run_higher_order
+        skip_triton_kernels(patches, imports, opaque.launch)
+        install_pipelines(patches, imports, cluster.devices, cluster.steps, has_peers)
+        if not has_peers:
+            guard.save_as_holes(self.recorder.executor.arena.holds)
+            self._peers.on_exchange = opaque.exchange
+            Messages(self._peers).install(patches)
+            Checkpoints(self._peers, opaque.make_up).install(patches, imports)
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:
         raise SimulationLimit(

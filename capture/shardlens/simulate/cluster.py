@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 import torch
-from torch.utils.data import dataloader
 
 from shardlens.request import Request
+from shardlens.simulate.autocast import install_autocast
 from shardlens.simulate.cuda_api import install_cuda_api
 from shardlens.simulate.cuda_kernels import behave_like_cuda
+from shardlens.simulate.data_loading import install_data_loading
 from shardlens.simulate.devices import CPU, Devices
+from shardlens.simulate.imports import Imports
+from shardlens.simulate.launchers import install_launchers
 from shardlens.simulate.patches import Patches
 from shardlens.simulate.process_groups import install_process_groups
 from shardlens.simulate.script import local_world_size
@@ -25,6 +28,7 @@ class Cluster:
         """`device` takes the place of the script's GPUs."""
         self.request = request
         self.patches = Patches()
+        self.imports = Imports()
         self.code = UserCode(request)
         self.steps = Steps(request.steps)
         gpus = local_world_size(request)
@@ -33,16 +37,18 @@ class Cluster:
         self.devices.install(self.patches, self.code)
         if self._emulates_cuda:
             install_cuda_api(self.patches, self.devices, gpus)
+            with self.patches.feature("CUDA's autocast"):
+                install_autocast(self.patches, self.devices)
+            self.imports.after("torch.nn.attention.flex_attention", self._allow_flex_backward)
         install_process_groups(self.patches, request, self.devices)
-        self.patches.set(dataloader.DataLoader, "_get_iterator", _load_in_this_process)
+        install_launchers(self.patches, request, self.code)
+        with self.patches.feature("data loading without workers"):
+            install_data_loading(self.patches, self.imports)
 
     def _on_cuda(self) -> None:
         if self._emulates_cuda:
             behave_like_cuda(self.patches)
 
-
-def _load_in_this_process(loader: Any) -> Any:
-    """Workers would take longer to start than the few batches of a run take to load."""
-    loader.num_workers, loader.timeout, loader.pin_memory = 0, 0, False
-    loader.persistent_workers = False
-    return dataloader._SingleProcessDataLoaderIter(loader)
+    def _allow_flex_backward(self, module: ModuleType) -> None:
+        with self.patches.feature("FlexAttention"):
+            self.patches.set(module, "_validate_device", lambda *_: None)

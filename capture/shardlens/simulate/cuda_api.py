@@ -20,6 +20,12 @@ _PROPERTIES = SimpleNamespace(
     total_memory=_MEMORY,
     multi_processor_count=132,
     warp_size=32,
+    max_threads_per_multi_processor=2048,
+    regs_per_multiprocessor=65536,
+    shared_memory_per_block=49152,
+    shared_memory_per_multiprocessor=233472,
+    L2_cache_size=50 << 20,
+    uuid="00000000-0000-0000-0000-000000000000",
 )
 
 
@@ -65,6 +71,18 @@ class Stream(contextlib.nullcontext[None]):
 
     def query(self) -> bool:
         return True
+
+
+class Graph:
+    """The work ran while it was captured, and a replay would show nothing new."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def replay(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    capture_begin = capture_end = reset = pool = instantiate = register_generator_state = replay
 
 
 def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
@@ -113,6 +131,14 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     answer(torch.cuda, "get_rng_state_all", lambda: [torch.get_rng_state()] * gpus)
     answer(torch.cuda, "set_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
     answer(torch.cuda, "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
+    answer(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
+    answer(torch.cuda, "graph_pool_handle", (0, 0))
+    answer(torch.cuda, "make_graphed_callables", lambda callables, *_, **__: callables)
+    answer(torch.cuda, "utilization memory_usage", 0)
+    answer(torch.cuda, "seed seed_all set_sync_debug_mode", None)
+    answer(torch.cuda.profiler, "start stop", None)
+    answer(torch.cuda.nccl, "version", (2, 27, 5))
+    answer(torch.cuda.memory, "_snapshot", lambda *_, **__: {"segments": [], "device_traces": []})
     answer(torch.cuda.memory, "_record_memory_history _dump_snapshot", None)
     answer(torch.distributed, "is_nccl_available", True)
     for name in ("range_push", "range_pop", "mark"):
@@ -121,4 +147,24 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     patches.set(torch.cuda.device, "__exit__", lambda *_: False)
     patches.set(torch.cuda, "Stream", Stream)
     patches.set(torch.cuda, "Event", Event)
+    patches.set(torch.cuda, "CUDAGraph", Graph)
+    patches.set(torch.cuda, "default_generators", (torch.default_generator,) * gpus)
+    for name, stand_in in (("Stream", Stream), ("Event", Event)):
+        patches.set(torch, name, _for_users(getattr(torch, name), stand_in))
     patches.set(torch.Tensor, "record_stream", lambda *_: None)
+
+
+def _for_users(real: type, stand_in: type) -> type:
+    """A class that is the real one to torch, and to subclasses."""
+
+    class Either(type(real)):  # type: ignore[misc]
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return type.__instancecheck__(real if cls is either else cls, instance)
+
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            if cls is not either:
+                return super().__call__(*args, **kwargs)
+            return (real if called_by_torch() else stand_in)(*args, **kwargs)
+
+    either = Either(real.__name__, (real,), {"__module__": "torch"})
+    return either

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.distributed.tensor import _collective_utils
 from torch.utils import _foreach_utils
 
 from shardlens.simulate import attention
+from shardlens.simulate.batch_norm import install_batch_norm
 from shardlens.simulate.patches import Function, Patches
 
 _libraries: list[torch.library.Library] = []
@@ -21,19 +23,25 @@ def behave_like_cuda(patches: Patches) -> None:
     _libraries.append(library)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        attention.register(library)
+        with patches.feature("CUDA's attention kernels"):
+            attention.register(library)
         # Decomposed, the norm makes three times the collectives on a sharded sequence.
         library.impl("_fused_rms_norm", _rms_norm, "CPU")
         library.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
     # On a CPU mesh, DTensor would gather and then slice.
-    patches.wrap(_collective_utils, "shard_dim_alltoall", _all_to_all, everywhere=True)
+    with patches.feature("all-to-all between shards"):
+        patches.wrap(_collective_utils, "shard_dim_alltoall", _all_to_all, everywhere=True)
     # A foreach optimizer refuses a mix of DTensors and plain tensors that the loop accepts.
-    patches.wrap(
-        _foreach_utils,
-        "_get_foreach_kernels_supported_devices",
-        lambda original: [*original(), "cpu"],
-        everywhere=True,
-    )
+    with patches.feature("foreach optimizers"):
+        patches.wrap(
+            _foreach_utils, "_get_foreach_kernels_supported_devices", _with_cpu, everywhere=True
+        )
+    patches.wrap(sys.modules["torch.optim.optimizer"], "_get_capturable_supported_devices", _with_cpu, everywhere=True)
+    install_batch_norm(patches)
+
+
+def _with_cpu(devices: Function, /, *args: Any, **kwargs: Any) -> list[str]:
+    return [*devices(*args, **kwargs), "cpu"]
 
 
 def _all_to_all(

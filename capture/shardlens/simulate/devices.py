@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
 from shardlens.simulate.patches import Function, Patches, calling_file
 from shardlens.simulate.user_code import UserCode
@@ -67,8 +70,10 @@ class Devices:
             return
         patches.set(torch.cuda, "_lazy_init", lambda: None)
         patches.set(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
-        patches.wrap(torch.autocast, "__init__", self._call_with_device_type)
-        patches.wrap(DeviceMesh, "__init__", self._call_with_device_type)
+        patches.wrap(DeviceMesh, "__init__", self._create_mesh)
+        patches.wrap(DistributedDataParallel, "__init__", self._create_ddp)
+        patches.wrap(FullyShardedDataParallel, "__init__", self._create_fsdp)
+        patches.wrap(torch.serialization, "default_restore_location", self._restore)
         patches.wrap(FakeTensorMode, "dispatch", self._dispatch_fake)
         patches.set(torch, "Generator", self._generator_class())
         self._pretend_to_user(patches, code)
@@ -88,14 +93,26 @@ class Devices:
     def _call_mapped(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*map(self.map, args), **{k: self.map(v) for k, v in kwargs.items()})
 
-    def _call_with_device_type(
-        self, original: Function, owner: Any, /, device_type: str, *args: Any, **kwargs: Any
+    def _restore(self, original: Function, storage: Any, location: str) -> Any:
+        return original(storage, str(self.map(location)))
+
+    def _create_mesh(
+        self, original: Function, mesh: Any, /, device_type: str, *args: Any, **kwargs: Any
     ) -> None:
-        if self.map(device_type) is self._target:
-            device_type = "cpu"
-            if isinstance(owner, torch.autocast) and not args and kwargs.get("dtype") is None:
-                kwargs["dtype"] = torch.float16
-        original(owner, device_type, *args, **kwargs)
+        device_type = "cpu" if self.map(device_type) is self._target else device_type
+        original(mesh, device_type, *args, **kwargs)
+
+    def _create_ddp(self, original: Function, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
+        for device in given.pop("device_ids", None) or ():
+            self._index_as_device(device)
+        given.pop("output_device", None)
+        original(**given)
+
+    def _create_fsdp(self, original: Function, fsdp: Any, /, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(fsdp, *args, **kwargs).arguments
+        self._index_as_device(given.get("device_id"))
+        original(**given | {"device_id": CPU})
 
     def _dispatch_fake(
         self, original: Function, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -125,12 +142,20 @@ class Devices:
         Libraries see the truth, or they would reach for kernels that cannot run here.
         """
         real_device = torch._C.TensorBase.device.__get__
+        # These refuse anything else, and their CUDA code is simulated.
+        insisting = {torch.nn.modules.batchnorm.__file__}
 
         def device(tensor: torch.Tensor) -> torch.device:
             found = real_device(tensor)
-            if self.wants_cuda and found == CPU and code.path_of(calling_file()):
-                return torch.device("cuda", self.current)
+            if self.wants_cuda and found == CPU:
+                caller = calling_file()
+                if caller in insisting or code.path_of(caller):
+                    return torch.device("cuda", self.current)
             return found
 
+        def index(original: Function, tensor: torch.Tensor) -> int:
+            return self.current if device(tensor).type == "cuda" else original(tensor)
+
+        patches.wrap(torch.Tensor, "get_device", index)
         patches.set(torch.Tensor, "device", property(device))
         patches.set(torch.Tensor, "is_cuda", property(lambda tensor: device(tensor).type == "cuda"))

@@ -8,3 +8,10 @@ class SimulationLimit(BaseException):
         super().__init__(message)
         self.message = message
         self.help = help
+
+
+def wrong_world_size(asked: int, simulated: int) -> SimulationLimit:
+    return SimulationLimit(
+        f"the script asks for {asked} ranks, but the target has {simulated}",
+        f"pass `--world-size {asked}`, or set `world-size = {asked}`",
+    )

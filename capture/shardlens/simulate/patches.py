@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +26,27 @@ class Patches:
 
     def __init__(self) -> None:
         self._originals: list[tuple[Any, str, Any]] = []
+        self._strict = False
+        self.unavailable: dict[str, str] = {}
+        """The features that could not be patched in, and why."""
+
+    def __enter__(self) -> Patches:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    @contextlib.contextmanager
+    def feature(self, name: str) -> Iterator[None]:
+        """Patches that stand or fall together, on private names that a new torch may lack."""
+        start, outer, self._strict = len(self._originals), self._strict, True
+        try:
+            yield
+        except (AttributeError, ImportError) as error:
+            self.undo(start)
+            self.unavailable[name] = str(error)
+        finally:
+            self._strict = outer
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
@@ -33,9 +55,10 @@ class Patches:
     def wrap(self, owner: Any, name: str, replacement: Function, everywhere: bool = False) -> None:
         """Routes calls to `replacement(original, *args, **kwargs)`, if this torch has the name.
 
+        Within a `feature`, a missing name switches the feature off.
         With `everywhere`, torch's modules that imported the function by name follow too.
         """
-        original = getattr(owner, name, None)
+        original = getattr(owner, name) if self._strict else getattr(owner, name, None)
         if original is None:
             return
 
@@ -65,8 +88,8 @@ class Patches:
 
         self.wrap(owner, name, call, everywhere)
 
-    def undo(self) -> None:
-        while self._originals:
+    def undo(self, keep: int = 0) -> None:
+        while len(self._originals) > keep:
             owner, name, original = self._originals.pop()
             if original is _ABSENT:
                 delattr(owner, name)

@@ -11,7 +11,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from shardlens.request import Request
 from shardlens.simulate.devices import Devices
-from shardlens.simulate.limit import SimulationLimit
+from shardlens.simulate.limit import wrong_world_size
 from shardlens.simulate.patches import Function, Patches, called_by_torch
 
 
@@ -26,10 +26,7 @@ def install_process_groups(patches: Patches, request: Request, devices: Devices)
             devices.ask_for_cuda()
         size = given.get("world_size", -1)
         if size not in (-1, request.world_size):
-            raise SimulationLimit(
-                f"the script asks for {size} ranks, but the target has {request.world_size}",
-                f"pass `--world-size {size}`, or set `world-size = {size}`",
-            )
+            raise wrong_world_size(size, request.world_size)
         original("fake", rank=request.rank, world_size=request.world_size, store=FakeStore())
 
     def new_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -23,11 +24,14 @@ class Steps:
         self.has_optimizer = False
         self.inferences: list[int] = []
         """The root modules that were called without building a graph, in order."""
+        self._grouped = False
         self._open_callers: set[Hashable] = set()
         self._spent_callers: set[Hashable] = set()
 
     def begin_backward(self, caller: Hashable) -> None:
         """Stops a loop that cannot be left, which shows as the same call stack training again."""
+        if self._grouped:
+            return
         if caller in self._spent_callers:
             raise StepsDone(
                 "the training loop is not in the project's code, so the run ended inside it and "
@@ -39,7 +43,18 @@ class Steps:
     def end_backward(self) -> bool:
         """Returns whether a step ended."""
         self.backward_passes += 1
-        return not self.has_optimizer and self.end_step()
+        return not self.has_optimizer and not self._grouped and self.end_step()
+
+    @contextlib.contextmanager
+    def one_backward_pass(self, caller: Hashable) -> Iterator[None]:
+        """The backward passes of the block count as one."""
+        self.begin_backward(caller)
+        outer, self._grouped = self._grouped, True
+        try:
+            yield
+        finally:
+            self._grouped = outer
+        self.end_backward()
 
     def end_step(self) -> bool:
         """Returns False for a second optimizer of the same step."""

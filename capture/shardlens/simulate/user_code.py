@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
 
 from shardlens.request import Request
+from shardlens.simulate.imports import find_behind
 from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER
 
 Rewrite = Callable[[ast.Module, str], ast.Module]
@@ -93,9 +94,7 @@ class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (f.find_spec(name, path, target) for f in finders if hasattr(f, "find_spec"))
-        spec = next(filter(None, found), None)
+        spec = find_behind(self, name, path, target)
         if (
             spec
             and spec.origin

@@ -1,0 +1,56 @@
+"""Tells DDP's work from the model's. Its reducer is native code, known only by when it runs."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+
+from shardlens.record.contexts import Place
+from shardlens.record.recorder import Recorder
+from shardlens.simulate.patches import Function, Patches
+
+
+def follow_ddp(patches: Patches, recorder: Recorder) -> None:
+    """Puts the reduction of gradients on the call of the wrapped model."""
+    contexts = recorder.contexts
+    calls: dict[int, Place] = {}
+    accumulators: list[Any] = []
+
+    def create_reducer(original: Function, ddp: Any, parameters: Any, /, *args: Any) -> None:
+        key = id(ddp)
+
+        def begin() -> None:
+            contexts.agent, contexts.pinned = "ddp", calls.get(key)
+
+        def end() -> None:
+            contexts.agent, contexts.pinned = "", None
+
+        original(ddp, parameters, *args)
+        # The reducer's hooks, and the callback that one of them queues, fall between these.
+        for parameter in parameters:
+            parameter.register_post_accumulate_grad_hook(lambda _: _now_and_at_the_end(begin))
+            with torch._C._DisableTorchDispatch():
+                accumulators.append(get_gradient_edge(parameter).node)
+            accumulators[-1].register_hook(lambda *_: _now_and_at_the_end(end))
+
+    def prepare(original: Function, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not recorder.is_live():
+            return original(ddp, *args, **kwargs)
+        frame = recorder.stacks.current(sys._getframe())
+        calls[id(ddp)] = Place(frame, recorder.modules.id(ddp.module), contexts.region)
+        with contexts.scope(agent="ddp"):
+            return original(ddp, *args, **kwargs)
+
+    wrapper = nn.parallel.DistributedDataParallel
+    patches.wrap(wrapper, "_ddp_init_helper", create_reducer)
+    patches.wrap(wrapper, "_pre_forward", prepare)
+
+
+def _now_and_at_the_end(callback: Callable[[], None]) -> None:
+    callback()
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -1,0 +1,124 @@
+"""Saves and loads checkpoints without moving large tensors, and without other ranks.
+
+A distributed checkpoint is planned and written as if this rank were alone. Its metadata, its
+Python objects and its small tensors are real, so a script can load what it has saved.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+import os
+import sys
+import zipfile
+from collections.abc import Callable
+from concurrent.futures import Future
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardlens.simulate.hollow import is_large
+from shardlens.simulate.imports import Imports
+from shardlens.simulate.patches import Function, Patches
+from shardlens.simulate.peers import Peers
+
+_PACKAGE = "torch.distributed.checkpoint"
+_MAPPED_FROM_BYTES = 1 << 26
+
+
+class Checkpoints:
+    def __init__(self, peers: Peers, make_up: Callable[[torch.Tensor], None]) -> None:
+        """`make_up` overwrites a tensor with numbers that are not known."""
+        self._peers = peers
+        self._make_up = make_up
+
+    def install(self, patches: Patches, imports: Imports) -> None:
+        def adapt(package: ModuleType) -> None:
+            saver = sys.modules[f"{_PACKAGE}.state_dict_saver"]
+            loader = sys.modules[f"{_PACKAGE}.state_dict_loader"]
+            with patches.feature("distributed checkpoints"):
+                patches.wrap(saver, "_save_state_dict", self._save)
+                patches.wrap(loader, "_load_state_dict", self._load, everywhere=True)
+                patches.wrap(saver, "async_save", _save_at_once, everywhere=True)
+                # One rank's shards do not cover the tensors.
+                patches.wrap(package.default_planner, "_validate_global_plan", _accept_plan)
+
+        imports.after(_PACKAGE, adapt)
+        patches.wrap(torch, "load", _load_lazily)
+
+    def _save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        given = self._alone(original, args, kwargs, "save")
+
+        def write(original: Function, plan: Any, planner: Any) -> Any:
+            small = [item for item in plan.items if not _is_large_item(item)]
+            return original(dataclasses.replace(plan, items=small), planner)
+
+        with Patches() as patches:
+            patches.wrap(given["storage_writer"], "write_data", write)
+            if hasattr(given["storage_writer"], "thread_count"):
+                patches.set(given["storage_writer"], "thread_count", 1)
+            return original(**given)
+
+    def _load(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        given = self._alone(original, args, kwargs, "load")
+
+        def read(original: Function, plan: Any, planner: Any) -> Any:
+            """Weights are left unknown: a simulated run may have saved them."""
+            kept = []
+            for item in plan.items:
+                target = planner.resolve_tensor(item) if item.type.name == "TENSOR" else None
+                if target is not None and _is_weights(target):
+                    self._make_up(target)
+                else:
+                    kept.append(item)
+            return original(dataclasses.replace(plan, items=kept), planner)
+
+        with Patches() as patches:
+            patches.wrap(given["storage_reader"], "read_data", read)
+            return original(**given)
+
+    def _alone(self, function: Function, args: Any, kwargs: Any, name: str) -> dict[str, Any]:
+        """Returns the arguments for a lone rank. One collective stands for the ranks' planning."""
+        given = inspect.signature(function).bind(*args, **kwargs).arguments
+        if not given.get("no_dist"):
+            group = given.get("process_group") or dist.group.WORLD
+            self._peers.on_exchange(f"checkpoint.{name}", "all_gather", group, -1)
+        return given | {"no_dist": True}
+
+
+def _accept_plan(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """torch answers with a boolean or, later, with a list of faults."""
+    return inspect.signature(original).return_annotation in (bool, "bool") or []
+
+
+def _is_large_item(item: Any) -> bool:
+    data = item.tensor_data
+    return data is not None and is_large(data.properties.dtype, math.prod(data.chunk.sizes))
+
+
+def _is_weights(tensor: torch.Tensor) -> bool:
+    many = tensor.is_floating_point() and tensor.ndim > 0
+    return many or is_large(tensor.dtype, tensor.numel())
+
+
+def _save_at_once(_: Function, /, state_dict: Any, **options: Any) -> Any:
+    """Staging would copy the weights, and another thread or process would not be simulated."""
+    saver = sys.modules[f"{_PACKAGE}.state_dict_saver"]
+    stager = options.pop("async_stager", None)
+    options.pop("async_checkpointer_type", None)
+    done: Future[Any] = Future()
+    done.set_result(saver.save(state_dict, **options))
+    if getattr(getattr(stager, "_config", None), "use_async_staging", False):
+        return saver.AsyncSaveResponse(staging_completion=done, upload_completion=done)
+    return done
+
+
+def _load_lazily(original: Function, /, f: Any, *args: Any, **kwargs: Any) -> Any:
+    """Maps a large file. Ops on large tensors are not computed, so its pages are never read."""
+    is_path = isinstance(f, str | os.PathLike) and os.path.isfile(f)
+    if is_path and os.path.getsize(f) >= _MAPPED_FROM_BYTES and zipfile.is_zipfile(f):
+        kwargs["mmap"] = True
+    return original(f, *args, **kwargs)

@@ -1,0 +1,61 @@
+"""Adapts a library once the script imports it, so that a run pays only for what it uses."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+Adapter = Callable[[ModuleType], None]
+
+
+class Imports:
+    """A finder that finds nothing itself."""
+
+    def __init__(self) -> None:
+        self._adapters: dict[str, list[Adapter]] = defaultdict(list)
+        sys.meta_path.insert(0, self)
+
+    def after(self, name: str, adapt: Adapter) -> None:
+        """Calls `adapt` when the module has run, before whoever imports it goes on."""
+        if name in sys.modules:
+            adapt(sys.modules[name])
+        else:
+            self._adapters[name].append(adapt)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self._adapters:
+            return None
+        spec = find_behind(self, name, path, target)
+        if spec and spec.loader:
+            spec.loader = _AdaptingLoader(spec.loader, self._adapters[name])  # type: ignore[assignment]
+        return spec
+
+
+def find_behind(
+    finder: Any, name: str, path: Sequence[str] | None, target: ModuleType | None
+) -> importlib.machinery.ModuleSpec | None:
+    """Asks the finders that come after this one."""
+    finders = sys.meta_path[sys.meta_path.index(finder) + 1 :]
+    found = (f.find_spec(name, path, target) for f in finders if hasattr(f, "find_spec"))
+    return next(filter(None, found), None)
+
+
+class _AdaptingLoader:
+    def __init__(self, loader: Any, adapters: list[Adapter]) -> None:
+        self._loader = loader
+        self._adapters = adapters
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for adapt in self._adapters:
+            adapt(module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
