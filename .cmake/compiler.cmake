@@ -10,12 +10,12 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_C_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
-# Replaces the list of SOURCES by a file for each of their folders, which includes them: most of a
+# Replaces the sources in VARIABLE by a file for each of their folders, which includes them: most of a
 # file's time goes to templates that its neighbours need too. Unlike CMake's own unity files, these
 # hold no absolute path, so ccache knows them in any checkout.
-function(join_by_folder sources)
+function(join_by_folder variable)
   set(names "")
-  foreach(source IN LISTS ${sources})
+  foreach(source IN LISTS ${variable})
     file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR} ${source})
     cmake_path(GET path PARENT_PATH folder)
     string(MAKE_C_IDENTIFIER ${folder} name)
@@ -28,5 +28,5 @@ function(join_by_folder sources)
     file(CONFIGURE OUTPUT unity/${name}.cpp CONTENT "${text_${name}}")
     list(APPEND joined ${PROJECT_BINARY_DIR}/unity/${name}.cpp)
   endforeach()
-  set(${sources} ${joined} PARENT_SCOPE)
+  set(${variable} ${joined} PARENT_SCOPE)
 endfunction()

@@ -98,7 +98,7 @@ std::optional<Split> split_of(const Failure& failure) {
   return std::nullopt;
 }
 
-Diagnostic retell(const Failure& failure, const Sources& sources) {
+Diagnostic retell_bad_view(const Failure& failure, const Sources& sources) {
   Diagnostic diagnostic = failure.diagnose("this view does not fit the way the tensor is sharded");
   const auto split = split_of(failure);
   const std::int64_t items = split ? count_items(*split) : 0;
@@ -128,13 +128,13 @@ Diagnostic retell(const Failure& failure, const Sources& sources) {
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_bad_view(const Evidence& evidence, Findings& findings) {
   for (const Failure& failure : evidence.failures()) {
     if (failure.kind != Failure::Kind::kBadView) {
       continue;
     }
     const Trace& trace = *failure.trace;
-    Diagnostic diagnostic = retell(failure, evidence.sources());
+    Diagnostic diagnostic = retell_bad_view(failure, evidence.sources());
     if (const LocalShard* shard = failure.shard) {
       diagnostic.notes.push_back(
           fmt::format("{}, this rank's part of dimension {} on `{}`",
@@ -167,7 +167,7 @@ k = wk(torch.randn(2, 8)).view(2, -1, 4)  # 3 heads
 wk = parallelize_module(nn.Linear(8, 4 * 4), mesh, ColwiseParallel())
 k = wk(torch.randn(2, 8)).view(2, -1, 4)  # 4 heads
 )py",
-    .check = check,
+    .check = find_bad_view,
 };
 
 }  // namespace shardlens::rules

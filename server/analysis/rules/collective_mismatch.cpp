@@ -116,7 +116,7 @@ std::string reservation(const Disagreement& found, const Sources& sources) {
   return {};
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_collective_mismatch(const Evidence& evidence, Findings& findings) {
   std::set<Location> reported;
   for (const Disagreement& found : find_disagreements(evidence.ranks())) {
     const Trace& trace = *found.first.trace;
@@ -175,7 +175,7 @@ if dist.get_rank() == 0:
     print(whole)
 dist.barrier()
 )py",
-    .check = check,
+    .check = find_collective_mismatch,
 };
 
 }  // namespace shardlens::rules

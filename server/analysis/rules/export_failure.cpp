@@ -9,7 +9,7 @@
 namespace shardlens::rules {
 namespace {
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_export_failure(const Evidence& evidence, Findings& findings) {
   if (!evidence.capture().exported) {
     return;
   }
@@ -39,7 +39,7 @@ const Rule kExportFailure{
     .explanation = R"(`shardlens graph --source exported` tries PyTorch's export paths in turn.
 Each one that fails gets a note with its reason: FSDP2 modules and data-dependent branches are
 the usual ones. The recorded graph exists in any case.)",
-    .check = check,
+    .check = find_export_failure,
 };
 
 }  // namespace shardlens::rules

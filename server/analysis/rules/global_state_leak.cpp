@@ -8,7 +8,7 @@
 namespace shardlens::rules {
 namespace {
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_global_state_leak(const Evidence& evidence, Findings& findings) {
   for (const Trace* trace : evidence.ranks()) {
     for (const Fact& fact : trace->facts) {
       // A script that did not reach its end may have been about to undo it.
@@ -53,7 +53,7 @@ try:
 finally:
     _pytree._deregister_pytree_node(DTensorSpec)
 )py",
-    .check = check,
+    .check = find_global_state_leak,
 };
 
 }  // namespace shardlens::rules

@@ -59,7 +59,7 @@ bool also_recorded(const Evidence& evidence, const Trace& dynamo, const Fact& en
   });
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_graph_break(const Evidence& evidence, Findings& findings) {
   if (!evidence.capture().dynamo) {
     return;
   }
@@ -112,7 +112,7 @@ def step(x):
 print("step")
 step(torch.randn(4))
 )py",
-    .check = check,
+    .check = find_graph_break,
 };
 
 }  // namespace shardlens::rules

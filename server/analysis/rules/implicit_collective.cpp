@@ -124,7 +124,7 @@ Diagnostic report(const Trace& trace, const Site& site, const Sources& sources) 
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_implicit_collective(const Evidence& evidence, Findings& findings) {
   std::set<std::tuple<Location, CollectiveKind, Phase>> reported;
   for (const Trace* trace : evidence.ranks()) {
     std::map<std::tuple<Location, CollectiveKind, Phase, std::string>, Site> sites;
@@ -178,7 +178,7 @@ y = x[:-1]
 x = distribute_tensor(torch.randn(64, 8), mesh, [Shard(0)])
 y = x.redistribute(placements=[Replicate()])[:-1]
 )py",
-    .check = check,
+    .check = find_implicit_collective,
 };
 
 }  // namespace shardlens::rules

@@ -132,7 +132,7 @@ void check_rank(const Trace& trace, const Sources& sources, Findings& findings) 
   }
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_lost_write(const Evidence& evidence, Findings& findings) {
   for (const Trace* trace : evidence.ranks()) {
     check_rank(*trace, evidence.sources(), findings);
   }
@@ -159,7 +159,7 @@ keep = distribute_tensor(torch.arange(8).view(8, 1) >= 3, mesh, [Shard(0)])
 table.mul_(keep)
 print(table.full_tensor())
 )py",
-    .check = check,
+    .check = find_lost_write,
 };
 
 }  // namespace shardlens::rules

@@ -18,7 +18,7 @@ std::string way_out(const MemoryUse& use) {
              : "shard the parameters over more ranks";
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_memory_budget(const Evidence& evidence, Findings& findings) {
   const std::int64_t budget = evidence.settings().memory_budget;
   const Trace* worst = nullptr;
   std::vector<int> ranks;
@@ -68,7 +68,7 @@ model(torch.randn(4, 256)).sum().backward()
     .configuration = R"toml(
 memory-budget = "3 MiB"
 )toml",
-    .check = check,
+    .check = find_memory_budget,
 };
 
 }  // namespace shardlens::rules

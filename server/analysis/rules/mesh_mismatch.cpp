@@ -37,7 +37,7 @@ Id named_ancestor(const Trace& trace, const Sources& sources, Id value) {
   return value;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_mesh_mismatch(const Evidence& evidence, Findings& findings) {
   for (const Failure& failure : evidence.failures()) {
     if (failure.kind != Failure::Kind::kMeshMismatch) {
       continue;
@@ -96,7 +96,7 @@ x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 y = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 z = torch.stack([x, y])
 )py",
-    .check = check,
+    .check = find_mesh_mismatch,
 };
 
 }  // namespace shardlens::rules

@@ -11,7 +11,7 @@
 namespace shardlens::rules {
 namespace {
 
-Diagnostic retell(const Failure& failure, const Sources& sources) {
+Diagnostic retell_mixed_tensor(const Failure& failure, const Sources& sources) {
   const Trace& trace = *failure.trace;
   Id plain = kNone;
   Id distributed = kNone;
@@ -39,12 +39,12 @@ Diagnostic retell(const Failure& failure, const Sources& sources) {
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_mixed_tensor(const Evidence& evidence, Findings& findings) {
   for (const Failure& failure : evidence.failures()) {
     if (failure.kind != Failure::Kind::kMixedTensor) {
       continue;
     }
-    Diagnostic diagnostic = retell(failure, evidence.sources());
+    Diagnostic diagnostic = retell_mixed_tensor(failure, evidence.sources());
     if (failure.fact->text("message").find("_foreach_") != std::string::npos ||
         failure.fact->text("message").find("_fused_") != std::string::npos) {
       diagnostic.help = {
@@ -77,7 +77,7 @@ y = x * torch.arange(8.0)
 x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 y = x * DTensor.from_local(torch.arange(8.0), mesh, [Replicate()])
 )py",
-    .check = check,
+    .check = find_mixed_tensor,
 };
 
 }  // namespace shardlens::rules

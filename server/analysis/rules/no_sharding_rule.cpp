@@ -7,7 +7,7 @@
 namespace shardlens::rules {
 namespace {
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_no_sharding_rule(const Evidence& evidence, Findings& findings) {
   for (const Failure& failure : evidence.failures()) {
     if (failure.kind != Failure::Kind::kNoShardingRule) {
       continue;
@@ -51,7 +51,7 @@ def cap(x: torch.Tensor) -> torch.Tensor:
 x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 y = DTensor.from_local(cap(x.to_local()), mesh, x.placements)
 )py",
-    .check = check,
+    .check = find_no_sharding_rule,
 };
 
 }  // namespace shardlens::rules

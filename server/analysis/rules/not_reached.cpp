@@ -10,7 +10,7 @@
 namespace shardlens::rules {
 namespace {
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_not_reached(const Evidence& evidence, Findings& findings) {
   if (!evidence.all_ranks_ended()) {
     return;
   }
@@ -66,7 +66,7 @@ for step in range(100):
     if step % 10 == 0:
         dist.barrier()
 )py",
-    .check = check,
+    .check = find_not_reached,
 };
 
 }  // namespace shardlens::rules

@@ -122,7 +122,7 @@ Diagnostic of_summed_again(const Repeated& repeated, const Sources& sources) {
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_partial_escape(const Evidence& evidence, Findings& findings) {
   // One missing sum shows at every later use; the first tells it all.
   std::set<Location> sums;
   for (const Repeated& repeated : contradictions_of(
@@ -163,7 +163,7 @@ print(errors.square().sum().item())
 errors = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 print(errors.square().sum().full_tensor().item())
 )py",
-    .check = check,
+    .check = find_partial_escape,
 };
 
 }  // namespace shardlens::rules

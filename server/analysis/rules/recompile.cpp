@@ -12,7 +12,7 @@
 namespace shardlens::rules {
 namespace {
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_recompile(const Evidence& evidence, Findings& findings) {
   if (!evidence.capture().dynamo) {
     return;
   }
@@ -64,7 +64,7 @@ for step in range(2):
 [[target]]
 steps = 2
 )toml",
-    .check = check,
+    .check = find_recompile,
 };
 
 }  // namespace shardlens::rules

@@ -133,7 +133,7 @@ void find_round_trips(const Trace& trace, Findings& findings) {
   }
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_redundant_collective(const Evidence& evidence, Findings& findings) {
   if (!evidence.ranks().empty()) {
     const Trace& trace = *evidence.ranks().front();
     find_repeated_gathers(trace, evidence.sources(), findings);
@@ -163,7 +163,7 @@ x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)]).full_tensor()
 a = x.sin()
 b = x.cos()
 )py",
-    .check = check,
+    .check = find_redundant_collective,
 };
 
 }  // namespace shardlens::rules

@@ -26,7 +26,7 @@ std::string way_out(const Repeated& repeated) {
       repeated.axes());
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_replica_divergence(const Evidence& evidence, Findings& findings) {
   const Sources& sources = evidence.sources();
   for (const Repeated& repeated :
        contradictions_of(evidence, {Contradiction::Kind::kReplicaDiffers})) {
@@ -69,7 +69,7 @@ layer = parallelize_module(nn.Linear(8, 8), mesh, ColwiseParallel())
 data = torch.randn(2, 4, 8)
 y = layer(data[0])
 )py",
-    .check = check,
+    .check = find_replica_divergence,
 };
 
 }  // namespace shardlens::rules

@@ -59,7 +59,7 @@ void explain_uneven_shard(Diagnostic& diagnostic, const Failure& failure) {
   }
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_runtime_error(const Evidence& evidence, Findings& findings) {
   for (const Failure& failure : evidence.failures()) {
     if (failure.kind != Failure::Kind::kOther) {
       continue;
@@ -98,7 +98,7 @@ y = x @ x
 x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 y = x.T @ x
 )py",
-    .check = check,
+    .check = find_runtime_error,
 };
 
 }  // namespace shardlens::rules

@@ -27,7 +27,7 @@ Diagnostic of_artefact(const Failure& failure) {
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_simulation_limit(const Evidence& evidence, Findings& findings) {
   for (const Trace* trace : evidence.ranks()) {
     for (const Fact& fact : trace->facts) {
       if (fact.kind != "limit") {
@@ -72,7 +72,7 @@ loss = torch.ones(1)
 dist.all_reduce(loss)
 print(loss.item())
 )py",
-    .check = check,
+    .check = find_simulation_limit,
 };
 
 }  // namespace shardlens::rules

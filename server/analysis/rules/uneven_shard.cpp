@@ -36,7 +36,7 @@ Diagnostic report(const Trace& trace, Id value, const UnevenSplit& split, const 
           .help = {fmt::format("a size of {} would divide", chunk * split.ranks)}};
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_uneven_shard(const Evidence& evidence, Findings& findings) {
   if (evidence.ranks().empty()) {
     return;
   }
@@ -72,7 +72,7 @@ x = distribute_tensor(torch.randn(5, 8), mesh, [Shard(0)]).sin()
     .good = R"py(
 x = distribute_tensor(torch.randn(6, 8), mesh, [Shard(0)]).sin()
 )py",
-    .check = check,
+    .check = find_uneven_shard,
 };
 
 }  // namespace shardlens::rules

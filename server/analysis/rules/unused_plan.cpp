@@ -104,7 +104,7 @@ Diagnostic report(const Location& call, const Fact& fact, const std::set<std::st
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_unused_plan(const Evidence& evidence, Findings& findings) {
   if (!evidence.all_ranks_ended()) {
     return;
   }
@@ -145,7 +145,7 @@ parallelize_module(model, mesh, {"up": ColwiseParallel(), "dwon": RowwiseParalle
 model = nn.ModuleDict({"up": nn.Linear(8, 16), "down": nn.Linear(16, 8)})
 parallelize_module(model, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
 )py",
-    .check = check,
+    .check = find_unused_plan,
 };
 
 }  // namespace shardlens::rules

@@ -68,7 +68,7 @@ Diagnostic of_unknown_rule(const Suppression& suppression) {
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_unused_suppression(const Evidence& evidence, Findings& findings) {
   if (evidence.ranks().empty() || !evidence.complete()) {
     return;
   }
@@ -106,7 +106,7 @@ print(x.sum().full_tensor().item())  # shardlens: ignore[partial-escape]
 x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 print(x.sum().full_tensor().item())
 )py",
-    .check = check,
+    .check = find_unused_suppression,
 };
 
 }  // namespace shardlens::rules

@@ -119,7 +119,7 @@ Diagnostic of_parameter(const Repeated& repeated, const Sources& sources) {
   return diagnostic;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_wrong_gradient(const Evidence& evidence, Findings& findings) {
   using Kind = Contradiction::Kind;
   for (const Repeated& repeated : contradictions_of(evidence, {Kind::kGradientDiffers})) {
     findings.push_back(of_boundary(repeated, evidence.sources()));
@@ -154,7 +154,7 @@ x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 y = x.to_local() * gain.to_local(grad_placements=[Partial()])
 DTensor.from_local(y, mesh, [Shard(0)]).sum().backward()
 )py",
-    .check = check,
+    .check = find_wrong_gradient,
 };
 
 }  // namespace shardlens::rules

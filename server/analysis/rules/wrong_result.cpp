@@ -70,7 +70,7 @@ std::string size_of_error(const Fact& fact) {
   return text;
 }
 
-void check(const Evidence& evidence, Findings& findings) {
+void find_wrong_result(const Evidence& evidence, Findings& findings) {
   const Trace* trace = evidence.capture().validation.get();
   if (trace == nullptr) return;
   for (const Fact& fact : trace->facts) {
@@ -132,7 +132,7 @@ class Gated(nn.Module):
 plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
 parallelize_module(Gated(), mesh, plan)(torch.randn(4, 8)).sum().backward()
 )py",
-    .check = check,
+    .check = find_wrong_result,
 };
 
 }  // namespace shardlens::rules
