@@ -21,6 +21,9 @@ class CheckCommand : public Command {
     syntax.options.push_back({.name = "--validate",
                               .help = "Also execute the step and compare it with the unsharded one",
                               .value = &validate_});
+    syntax.options.push_back({.name = "--export",
+                              .help = "Also export the joint graph, and note where that fails",
+                              .value = &export_});
     syntax.options.push_back({.name = "--baseline",
                               .help = "Fail on more traffic than this file records",
                               .value = &baseline_,
@@ -40,6 +43,7 @@ class CheckCommand : public Command {
       if (!baseline_.empty()) gate.emplace(baseline_, update_baseline_);
 
       Stages stages;
+      if (export_) stages.exported.emplace();
       if (validate_) stages.validation = default_validation();
       targets_.capture_and_analyze(targets, stages);
       if (validate_) {
@@ -54,6 +58,7 @@ class CheckCommand : public Command {
   TargetOptions targets_;
   OutputOptions output_;
   bool validate_ = false;
+  bool export_ = false;
   std::string baseline_;
   bool update_baseline_ = false;
 };

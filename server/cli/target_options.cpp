@@ -73,21 +73,15 @@ std::vector<TargetOutcome> TargetOptions::select() const {
   return targets;
 }
 
-TargetOutcome TargetOptions::select_one() const {
-  std::vector<TargetOutcome> targets = select();
-  if (targets.size() > 1) {
-    std::vector<std::string> names;
-    for (const TargetOutcome& target : targets) names.push_back(target.name);
-    throw SetupError(fmt::format("this command shows one target, and {} are meant", names.size()),
-                     fmt::format("name one of {}", fmt::join(names, ", ")));
-  }
-  return std::move(targets.front());
+void TargetOptions::capture(std::vector<TargetOutcome>& targets, const Stages& stages) const {
+  capture(targets, std::vector(targets.size(), stages));
 }
 
-void TargetOptions::capture(std::vector<TargetOutcome>& targets, const Stages& stages) const {
+void TargetOptions::capture(std::vector<TargetOutcome>& targets,
+                            const std::vector<Stages>& stages) const {
   std::vector<CaptureRequest> requests;
   for (const TargetOutcome& target : targets) {
-    requests.push_back({target.configured.target, target.python, stages});
+    requests.push_back({target.configured.target, target.python, stages.at(requests.size())});
     requests.back().target.name = target.name;
   }
   ProgressLine line;

@@ -18,11 +18,11 @@ class TargetOptions {
 
   /// The targets meant, once for each world size, not yet captured. Throws SetupError.
   [[nodiscard]] std::vector<TargetOutcome> select() const;
-  /// For a command that shows one target. Throws SetupError when several are meant.
-  [[nodiscard]] TargetOutcome select_one() const;
 
   /// Fills in the captures of what `select` returned, with progress on stderr.
   void capture(std::vector<TargetOutcome>& targets, const Stages& stages) const;
+  /// The same, with stages of its own for each target.
+  void capture(std::vector<TargetOutcome>& targets, const std::vector<Stages>& stages) const;
   /// `capture`, and the analysis of each.
   void capture_and_analyze(std::vector<TargetOutcome>& targets, const Stages& stages) const;
 

@@ -68,7 +68,7 @@ class _Job:
         session.writer.flush()
         self._exporting = True
         if isinstance(found, ExportFailure):
-            self._report("export", found)
+            self._report("", found)
             return
         places = Places(session.recorder, found)
         with _disable_current_modes():

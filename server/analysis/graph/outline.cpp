@@ -36,8 +36,9 @@ std::vector<Chain> chains_of(const std::vector<Entry>& table, const Shown& is_sh
 
 class Outliner {
  public:
-  explicit Outliner(const Graph& graph)
+  Outliner(const Graph& graph, bool fold)
       : graph_(graph),
+        fold_(fold),
         trace_(*graph.trace),
         signatures_(graph),
         modules_(chains_of(trace_.modules,
@@ -100,7 +101,9 @@ class Outliner {
              region_depth + (is_module ? 0 : 1));
       index = parent.children.back().end;
     }
-    mark_repeats(parent.children);
+    if (fold_) {
+      mark_repeats(parent.children);
+    }
   }
 
   [[nodiscard]] bool can_repeat(const Section& section) const {
@@ -124,6 +127,7 @@ class Outliner {
   }
 
   const Graph& graph_;
+  bool fold_;
   const Trace& trace_;
   Signatures signatures_;
   std::vector<Chain> modules_;
@@ -136,7 +140,7 @@ int calls_of(const Node& node) {
 
 }  // namespace
 
-std::vector<Section> outline(const Graph& graph) { return Outliner(graph).run(); }
+std::vector<Section> outline(const Graph& graph, bool fold) { return Outliner(graph, fold).run(); }
 
 Totals totals_of(const Graph& graph, Id begin, Id end) {
   Totals totals{.nodes = end - begin};

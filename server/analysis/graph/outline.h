@@ -27,8 +27,8 @@ struct Section {
   std::vector<Section> children;  ///< In order. The nodes between them are the section's own.
 };
 
-/// The phases, with modules and regions nested as they ran, and repeated layers marked.
-std::vector<Section> outline(const Graph& graph);
+/// The phases, with modules and regions nested as they ran, and with `fold` repeated layers marked.
+std::vector<Section> outline(const Graph& graph, bool fold = true);
 
 Totals totals_of(const Graph& graph, Id begin, Id end);
 

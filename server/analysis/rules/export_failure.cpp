@@ -1,3 +1,4 @@
+#include <string>
 #include <utility>
 
 #include <fmt/format.h>
@@ -18,9 +19,11 @@ void find_export_failure(const Evidence& evidence, Findings& findings) {
     if (fact.kind != "export_failure") {
       continue;
     }
+    const std::string path = fact.text("path");
     Diagnostic diagnostic{
         .severity = Severity::kNote,
-        .message = fmt::format("export through `{}` failed: {}", fact.text("path"),
+        .message = fmt::format("the joint graph cannot be exported{}: {}",
+                               path.empty() ? "" : fmt::format(" by path `{}`", path),
                                first_line(fact.text("message"))),
         .location = trace.location_of_frame(fact.frame)};
     if (!fact.text("help").empty()) {
@@ -36,9 +39,9 @@ const Rule kExportFailure{
     .name = "export-failure",
     .severity = Severity::kNote,
     .summary = "a way to export the joint graph failed, or gave no backward",
-    .explanation = R"(`shardlens graph --source exported` tries PyTorch's export paths in turn.
-Each one that fails gets a note with its reason: FSDP2 modules and data-dependent branches are
-the usual ones. The recorded graph exists in any case.)",
+    .explanation = R"(`shardlens graph` and `shardlens check --export` try PyTorch's export paths in
+turn. Each one that fails gets a note with its reason: FSDP2 modules and data-dependent branches
+are the usual ones. The recorded graph exists in any case.)",
     .check = find_export_failure,
 };
 

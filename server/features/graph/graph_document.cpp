@@ -28,14 +28,14 @@ class Printer {
   Printer(const graph::Graph& graph, Id subgraph, std::vector<GraphLine>& lines)
       : graph_(graph), trace_(*graph.trace), subgraph_(subgraph), text_(graph), lines_(lines) {}
 
-  Sections print_main(graph::Part part) {
+  Sections print_main(const GraphOptions& options) {
     Sections sections;
     print_ports("inputs", graph_.inputs, 0, sections);
-    bool saved_printed = part == graph::Part::kBackward;
+    bool saved_printed = options.part == graph::Part::kBackward;
     if (saved_printed) {
       print_ports("saved for backward", graph_.saved, 0, sections);
     }
-    for (const Section& phase : graph::outline(graph_)) {
+    for (const Section& phase : graph::outline(graph_, options.fold)) {
       if (graph_.phase_of(graph_.nodes[phase.begin]) == Phase::kBackward &&
           !std::exchange(saved_printed, true)) {
         print_ports("saved for backward", graph_.saved, 0, sections);
@@ -235,7 +235,7 @@ GraphDocument print_graph(GraphView view) {
   GraphDocument document{.view = std::move(view)};
   document.lines = header_lines(document.view);
   document.sections =
-      Printer(document.view.graph, kNone, document.lines).print_main(document.view.options.part);
+      Printer(document.view.graph, kNone, document.lines).print_main(document.view.options);
   for (Id index = 0; index < std::ssize(document.view.subgraphs); ++index) {
     document.sections.push_back(
         Printer(document.view.subgraphs[index], index, document.lines).print_subgraph());

@@ -40,8 +40,8 @@ class DotWriter {
         out_(out),
         box_(graph.nodes.size()) {}
 
-  void write() {
-    for (const Section& phase : graph::outline(graph_)) {
+  void write(bool fold) {
+    for (const Section& phase : graph::outline(graph_, fold)) {
       write_section(phase);
     }
     for (Id index = 0; index < std::ssize(graph_.nodes); ++index) {
@@ -168,11 +168,11 @@ std::string render_graph_dot(const GraphView& view) {
       "  graph [label={}, labelloc=t, labeljust=l, fontname=monospace, fontsize=11, color=gray];\n"
       "  node [shape=box, fontname=monospace, fontsize=10];\n",
       label(header));
-  DotWriter(view.graph, "", out).write();
+  DotWriter(view.graph, "", out).write(view.options.fold);
   for (Id index = 0; index < std::ssize(view.subgraphs); ++index) {
     out += fmt::format("  subgraph cluster_sub{} {{\n  label={};\n", index,
                        label({"subgraph " + view.subgraphs[index].name}));
-    DotWriter(view.subgraphs[index], fmt::format("sub{}_", index), out).write();
+    DotWriter(view.subgraphs[index], fmt::format("sub{}_", index), out).write(view.options.fold);
     out += "  }\n";
   }
   return out + "}\n";

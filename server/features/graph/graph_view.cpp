@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <set>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -21,31 +22,34 @@ const Fact* find_fact(const Trace& trace, std::string_view kind) {
 
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
-/// Why a run did not reach its end; empty if it did.
-std::string reason_for_ending(const Trace& trace) {
-  if (trace.ending == Trace::Ending::kFinished) {
-    return {};
-  }
-  if (const Fact* exception = find_fact(trace, "exception")) {
-    return fmt::format("the script raised {}: {}", exception->text("type"),
-                       first_line(exception->text("message")));
-  }
-  const Fact* limit = find_fact(trace, "limit");
-  return limit == nullptr ? "the run has not ended" : first_line(limit->text("message"));
-}
-
 std::vector<FailedPath> failed_paths(const Trace& exported) {
   std::vector<FailedPath> paths;
   for (const Fact& fact : exported.facts) {
     if (fact.kind == "export_failure") {
-      paths.push_back({fact.text("path"), first_line(fact.text("message")),
+      paths.push_back({fact.text("path"), first_line(fact.text("message")), fact.text("help"),
                        exported.location_of_frame(fact.frame)});
     }
   }
   if (find_fact(exported, "exported") == nullptr && exported.ending != Trace::Ending::kFinished) {
-    paths.push_back({.path = "export", .message = reason_for_ending(exported)});
+    const CaptureFailure cause = why_cut_short(exported);
+    paths.push_back({"", cause.message, cause.help, cause.location});
   }
   return paths;
+}
+
+GraphUnavailable no_export(const GraphView& view) {
+  if (view.failed_paths.empty()) {
+    return GraphUnavailable({fmt::format("rank {} has not been exported", view.options.rank)});
+  }
+  std::vector<std::string> causes;
+  for (const FailedPath& failed : view.failed_paths) {
+    causes.push_back(failed.path.empty()
+                         ? failed.message
+                         : fmt::format("path {} failed: {}", failed.path, failed.message));
+  }
+  const FailedPath& first = view.failed_paths.front();
+  return GraphUnavailable({fmt::format("there is no exported graph: {}", fmt::join(causes, "; ")),
+                           first.help, first.location});
 }
 
 /// Chooses the trace, and fills in what the header says of that choice.
@@ -76,14 +80,10 @@ TracePointer choose_trace(const Capture& capture, GraphView& view) {
     }
   }
   if (options.source == GraphSource::kExported) {
-    std::string message = fmt::format("there is no exported graph of rank {}", options.rank);
-    for (const FailedPath& failed : view.failed_paths) {
-      message += fmt::format("\n{}: {}", failed.path, failed.message);
-    }
-    throw GraphUnavailable(message);
+    throw no_export(view);
   }
   if (recorded == capture.ranks.end() || !recorded->second) {
-    throw GraphUnavailable(fmt::format("rank {} has not been recorded", options.rank));
+    throw GraphUnavailable({fmt::format("rank {} has not been recorded", options.rank)});
   }
   options.source = GraphSource::kRecorded;
   view.path = "recorded";
@@ -98,7 +98,7 @@ void note_gaps(const Trace& trace, GraphView& view) {
           return context.phase == Phase::kOptimizer || context.step > 0;
         });
     if (!view.complete) {
-      view.notes.push_back("incomplete: " + reason_for_ending(trace));
+      view.notes.push_back("incomplete: " + why_cut_short(trace).message);
     }
   }
   if (!view.graph.has_backward) {
@@ -181,6 +181,34 @@ GraphView view_graph(const Capture& capture, const GraphOptions& options,
   }
   apply_pass(others, view);
   return view;
+}
+
+CaptureFailure why_cut_short(const Trace& trace) {
+  if (const Fact* exception = find_fact(trace, "exception")) {
+    return {fmt::format("the script raised {}: {}", exception->text("type"),
+                        first_line(exception->text("message"))),
+            "`shardlens check` explains the error", trace.location_of_frame(exception->frame)};
+  }
+  if (const Fact* limit = find_fact(trace, "limit")) {
+    return {first_line(limit->text("message")), limit->text("help"),
+            trace.location_of_frame(limit->frame)};
+  }
+  return {"the run has not ended"};
+}
+
+std::vector<int> peers_of(const GraphView& view) {
+  const graph::Graph& graph = view.graph;
+  std::set<int> peers;
+  for (const graph::Node& node : graph.nodes) {
+    for (const Id op : node.collectives) {
+      // Uneven shards set the first and the last rank of a group furthest apart.
+      const std::vector<int>& ranks = graph.trace->groups[graph.collective(op).group].ranks;
+      if (ranks.size() > 1) {
+        peers.insert(ranks.back() == graph.trace->rank ? ranks.front() : ranks.back());
+      }
+    }
+  }
+  return {peers.begin(), peers.end()};
 }
 
 }  // namespace shardlens

@@ -5,6 +5,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "server/analysis/graph/graph.h"
@@ -24,6 +25,7 @@ struct GraphOptions {
   graph::Pass pass = graph::Pass::kNone;  ///< A pass implies the local level.
   GraphSource source = GraphSource::kAuto;
   int rank = 0;
+  bool fold = true;  ///< A layer that repeats an earlier one is a single line.
 
   auto operator<=>(const GraphOptions&) const = default;
 };
@@ -31,13 +33,17 @@ struct GraphOptions {
 /// The capture does not hold what was asked for. The message names the cause.
 class GraphUnavailable : public std::runtime_error {
  public:
-  using std::runtime_error::runtime_error;
+  explicit GraphUnavailable(CaptureFailure cause)
+      : std::runtime_error(cause.message), failure(std::move(cause)) {}
+
+  CaptureFailure failure;
 };
 
 /// A capture path that made no graph.
 struct FailedPath {
-  std::string path;
+  std::string path;  ///< Empty when the cause rules out every path.
   std::string message;
+  std::string help;
   Location location;
 };
 
@@ -70,6 +76,12 @@ struct GraphView {
 /// other recorded ranks, or for an exported graph against `other_exports`.
 GraphView view_graph(const Capture& capture, const GraphOptions& options,
                      const std::vector<std::shared_ptr<const Trace>>& other_exports = {});
+
+/// Why a run did not reach its end, and where it stood.
+CaptureFailure why_cut_short(const Trace& trace);
+
+/// One other rank from each group that the graph communicates in: those to check a pass against.
+std::vector<int> peers_of(const GraphView& view);
 
 /// The whole graph, unfolded, as docs/graphs.md describes it.
 std::string render_graph_json(const GraphView& view);

@@ -79,7 +79,8 @@ std::vector<GraphLine> header_lines(const GraphView& view) {
   for (const FailedPath& failed : view.failed_paths) {
     const std::string place =
         failed.location.file.empty() ? "" : " at " + graph_wording::spell_place(failed.location);
-    add(fmt::format("  path {} failed{}: {}", failed.path, place, failed.message));
+    add(fmt::format("  {} failed{}: {}", failed.path.empty() ? "export" : "path " + failed.path,
+                    place, failed.message));
   }
   if (view.min_cut && options.part != graph::Part::kJoint) {
     add("partition: by the min-cut partitioner");

@@ -39,7 +39,6 @@ def test_help_has_examples_that_use_its_own_options(command, tmp_path):
         ("check train.py --python nowhere/python", "nowhere/python"),
         ("check missing.py", "missing.py"),
         ("check", "shardlens init"),
-        ("graph train.py --world-size 2,4", "one target"),
         ("report train.py", "--output"),
         ("report train.py -o train.py", "overwrite"),
         ("report train.py -o no/folder.html", "does not exist"),
