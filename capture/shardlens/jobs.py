@@ -27,6 +27,7 @@ def prepare() -> None:
     """Does, once and before any fork, the work that every run would repeat."""
     from shardlens.warm.decisions import remember_decisions
     from shardlens.warm.fsdp_set_up import skip_other_ranks
+    from shardlens.warm.holders import holders
     from shardlens.warm.imports import import_ahead
 
     import_ahead()
@@ -34,6 +35,7 @@ def prepare() -> None:
         importlib.import_module(_JOBS[job])
     remember_decisions()
     skip_other_ranks()
+    holders.catch_up()
 
 
 def run(request: Request, send: Send) -> None:

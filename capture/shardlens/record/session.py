@@ -16,6 +16,7 @@ from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
 from shardlens.record.opaque import Opaque
 from shardlens.record.probes import Probes
+from shardlens.record.reach import Reach
 from shardlens.record.recorder import Observer, Recorder
 from shardlens.record.training import Training
 from shardlens.record.writer import Writer
@@ -64,6 +65,7 @@ class Session:
         self.details = Patches()
         """What `record_everything` patched; undo it before tracing the script's model."""
         self._pytree: set_up_facts.PytreeRegistrations | None = None
+        self._reach: Reach | None = None
         self.cluster.code.on_load = self.recorder.stacks.file
         hide_from_dynamo(WORKER_FOLDER)
         never_compile(Recorder.__torch_dispatch__.__code__)
@@ -95,12 +97,16 @@ class Session:
         recorder, lasting = self.recorder, self.cluster.patches
         instrumenter = self.cluster.code.rewrite = Instrumenter(see_values)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
+        if see_values:
+            self._reach = Reach(lasting, recorder, instrumenter)
 
         def leave_loop(site: int, iterations: int) -> None:
             self.endings.after_shortcut = True
             header = recorder.stacks.range(*instrumenter.sites[site][:5])
             frame = recorder.stacks.frame(header, "")
             self.writer.fact("loop_left", frame=frame, iterations=iterations)
+            if self._reach:
+                self._reach.leave_loop(site)
 
         control_loops(lasting, self.cluster.steps, leave_loop)
 
@@ -122,6 +128,8 @@ class Session:
         self.recorder.modules.name_the_rest()
         if self._pytree and error is None:
             self._pytree.report()
+        if self._reach and error is None:
+            self._reach.report()
         for feature, cause in (self.cluster.patches.unavailable | self.details.unavailable).items():
             message = f"shardlens does not support {feature} on torch {torch.__version__} ({cause})"
             self.writer.fact("degraded", feature=feature, message=message)

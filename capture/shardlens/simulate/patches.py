@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+from shardlens.warm.holders import holders
+
 Function = Callable[..., Any]
 
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -69,8 +71,8 @@ class Patches:
         static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         self.set(owner, name, staticmethod(wrapper) if static else wrapper)
         if everywhere:
-            for module_name, module in list(sys.modules.items()):
-                if module_name.startswith("torch.") and vars(module).get(name) is original:
+            for module in holders.of(name):
+                if vars(module).get(name) is original:
                     self.set(module, name, wrapper)
 
     def enclose(
