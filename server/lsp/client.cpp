@@ -21,6 +21,9 @@ ClientCapabilities read_capabilities(const Json& capabilities) {
 
   ClientCapabilities client{
       .markdown = lists("/textDocument/hover/contentFormat", "markdown"),
+      .only_pulls_diagnostics =
+          has("/textDocument/diagnostic") && !has("/textDocument/publishDiagnostics"),
+      .refreshes_diagnostics = has("/workspace/diagnostics/refreshSupport"),
       .related_information = has("/textDocument/publishDiagnostics/relatedInformation"),
       .code_description = has("/textDocument/publishDiagnostics/codeDescriptionSupport"),
       .code_action_literals = has("/textDocument/codeAction/codeActionLiteralSupport"),

@@ -11,6 +11,9 @@ namespace shardlens::lsp {
 struct ClientCapabilities {
   PositionEncoding encoding = PositionEncoding::kUtf16;
   bool markdown = false;
+  /// It pulls diagnostics and takes no pushed ones. One that did both would show each twice.
+  bool only_pulls_diagnostics = false;
+  bool refreshes_diagnostics = false;
   bool related_information = false;
   bool code_description = false;
   bool code_action_literals = false;

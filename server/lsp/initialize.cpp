@@ -41,6 +41,11 @@ Json server_capabilities(const Session& session, const Routes& routes) {
     capabilities["codeActionProvider"] = {
         {"codeActionKinds", Json::array({"quickfix", "source.shardlens"})}};
   }
+  if (session.client.only_pulls_diagnostics) {
+    capabilities["diagnosticProvider"] = {{"identifier", "shardlens"},
+                                          {"interFileDependencies", true},
+                                          {"workspaceDiagnostics", false}};
+  }
   if (session.client.virtual_documents) {
     capabilities["workspace"]["textDocumentContent"]["schemes"] = Json::array({"shardlens"});
   }

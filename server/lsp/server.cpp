@@ -58,6 +58,8 @@ void Server::receive(const WireFrame& frame) {
   Json& params = message["params"];
   if (params.is_null()) params = Json::object();
   if (kind == MessageKind::kRequest) {
+    // What waits is answered first, and before the shutdown itself is among it.
+    if (method == "shutdown") session_.connection.cancel_all();
     Reply reply = session_.connection.reply_to(message["id"]);
     if (const auto error = attempt([&] { handle_request(method, params, reply); }))
       reply.fail(*error);
@@ -79,7 +81,6 @@ void Server::handle_request(const std::string& method, const Json& params, Reply
     throw RpcError(RpcCode::kServerNotInitialized, "the first request must be `initialize`");
   }
   if (method == "shutdown") {
-    session_.connection.cancel_all();
     session_.targets.stop_all();
     state_ = State::kShutDown;
     return reply.send(nullptr);

@@ -61,6 +61,16 @@ class DiagnosticsPublisher {
       now[document.uri]["version"] = document.version;
     }
 
+    if (session.client.only_pulls_diagnostics && session.client.refreshes_diagnostics) {
+      if (now != sent_) session.connection.request("workspace/diagnostic/refresh", nullptr);
+    } else {
+      push_changes(session, now);
+    }
+    sent_ = std::move(now);
+  }
+
+ private:
+  void push_changes(Session& session, const std::map<std::string, Json>& now) const {
     for (const auto& [uri, params] : sent_) {
       if (now.contains(uri) || params["diagnostics"].empty()) continue;
       send(session, uri, {{"diagnostics", Json::array()}});
@@ -69,10 +79,8 @@ class DiagnosticsPublisher {
       const auto before = sent_.find(uri);
       if (before == sent_.end() || before->second != params) send(session, uri, params);
     }
-    sent_ = std::move(now);
   }
 
- private:
   static void send(Session& session, const std::string& uri, Json params) {
     params["uri"] = uri;
     session.connection.notify("textDocument/publishDiagnostics", std::move(params));
@@ -80,6 +88,15 @@ class DiagnosticsPublisher {
 
   std::map<std::string, Json> sent_;
 };
+
+Json pulled_diagnostics(Session& session, const Json& params) {
+  auto findings = placed_findings(session);
+  Json items = Json::array();
+  for (const PlacedFinding& placed : findings[session.path_in(params)]) {
+    items.push_back(diagnostic_json(session, placed));
+  }
+  return {{"kind", "full"}, {"items", std::move(items)}};
+}
 
 /// A failure that leaves nothing to show may stand in a file that is not open, so it also pops up.
 class FailureAnnouncer {
@@ -164,6 +181,7 @@ Json diagnostic_json(const Session& session, const PlacedFinding& placed) {
 }
 
 void add_diagnostics(Routes& routes) {
+  routes.requests.emplace("textDocument/diagnostic", pulled_diagnostics);
   routes.publishers.emplace_back(DiagnosticsPublisher());
   routes.publishers.emplace_back(FailureAnnouncer());
 }

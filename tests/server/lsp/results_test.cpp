@@ -112,6 +112,22 @@ TEST_CASE_METHOD(Editor, "a finding stays until its stage has run again") {
   }
 }
 
+TEST_CASE_METHOD(Editor, "diagnostics are pushed to a client that takes them, and can be pulled") {
+  Json& capabilities = parameters["capabilities"];
+  capabilities["textDocument"]["diagnostic"] = Json::object();
+  capabilities["workspace"]["diagnostics"]["refreshSupport"] = true;
+  const bool only_pulls = GENERATE(false, true);
+  if (only_pulls) capabilities["textDocument"].erase("publishDiagnostics");
+
+  CHECK(initialize()["capabilities"].contains("diagnosticProvider") == only_pulls);
+  open("x = shard(8)\nprint(x)\n");
+  CHECK(request("textDocument/diagnostic", document())["items"].empty());
+  capture();
+  CHECK(request("textDocument/diagnostic", document())["items"].at(0)["code"] == "graph-break");
+  CHECK(received("textDocument/publishDiagnostics").empty() == only_pulls);
+  CHECK(received("workspace/diagnostic/refresh").empty() != only_pulls);
+}
+
 TEST_CASE_METHOD(Editor, "a failure of the capture is explained once, and clears") {
   initialize();
   open("x = shard(8)\n");
