@@ -58,7 +58,8 @@ void append_section(std::string& entry, std::string_view bytes) {
 std::string read_section(std::istream& entry, std::uintmax_t entry_size) {
   std::array<std::uint64_t, 2> header{};
   entry.read(reinterpret_cast<char*>(header.data()), sizeof header);
-  std::string bytes(header[0] <= entry_size ? header[0] : 0, '\0');
+  if (header[0] > entry_size) throw std::out_of_range("damaged cache entry");
+  std::string bytes(header[0], '\0');
   entry.read(bytes.data(), std::ssize(bytes));
   if (!entry || checksum(bytes) != header[1]) throw std::out_of_range("damaged cache entry");
   return bytes;

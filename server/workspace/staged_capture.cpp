@@ -116,7 +116,7 @@ Capture StagedCapture::capture() const {
       return other.message.starts_with(failure.message) && other.location == failure.location;
     };
     if (std::ranges::any_of(capture.failures, is_same)) continue;
-    if (!is_first) failure.message += ", while " + activity(job, rank);
+    if (!is_first && found->second.id != 0) failure.message += ", while " + activity(job, rank);
     capture.failures.push_back(std::move(failure));
   }
   return capture;

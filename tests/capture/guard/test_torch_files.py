@@ -2,18 +2,10 @@
 
 import pytest
 
-from support.worker import Worker
-
 pytestmark = pytest.mark.compat
 
 
-@pytest.fixture(scope="module")
-def worker():
-    with Worker() as running:
-        yield running
-
-
-def test_checkpoints_are_written_to_the_overlay_and_read_back(worker, project):
+def test_checkpoints_are_written_to_the_overlay_and_read_back(torch_worker, project):
     source = """
         import os, numpy, torch
         ids = torch.arange(5)
@@ -27,10 +19,10 @@ def test_checkpoints_are_written_to_the_overlay_and_read_back(worker, project):
         status = os.stat("huge.pt")
         assert status.st_size > 2**32 and status.st_blocks < 2**12
     """
-    worker.run(project, source).assert_finished()
+    torch_worker.run(project, source).assert_finished()
 
 
-def test_safetensors_are_written_to_the_overlay_and_read_back(worker, project):
+def test_safetensors_are_written_to_the_overlay_and_read_back(torch_worker, project):
     pytest.importorskip("safetensors")
     source = """
         import torch
@@ -38,10 +30,10 @@ def test_safetensors_are_written_to_the_overlay_and_read_back(worker, project):
         save_file({"ids": torch.arange(3)}, "a")
         assert load_file("a")["ids"].tolist() == [0, 1, 2]
     """
-    worker.run(project, source).assert_finished()
+    torch_worker.run(project, source).assert_finished()
 
 
-def test_other_ranks_see_what_rank_0_wrote_when_they_would(worker, project):
+def test_other_ranks_see_what_rank_0_wrote_when_they_would(torch_worker, project):
     source = """
         import os, time, torch.distributed as dist
         dist.init_process_group("gloo")
@@ -65,12 +57,12 @@ def test_other_ranks_see_what_rank_0_wrote_when_they_would(worker, project):
             time.sleep(0.01)
         write("out/last")
     """
-    first = worker.start(project, source, world_size=2, keep=True)
-    worker.wait(first).assert_finished()
-    worker.run(project, source, world_size=2, rank=1, follows=first).assert_finished()
+    first = torch_worker.start(project, source, world_size=2, keep=True)
+    torch_worker.wait(first).assert_finished()
+    torch_worker.run(project, source, world_size=2, rank=1, follows=first).assert_finished()
 
 
-def test_dynamo_breaks_at_open_as_it_does_without_the_guard(worker, project):
+def test_dynamo_breaks_at_open_as_it_does_without_the_guard(torch_worker, project):
     source = """
         import torch
         @torch.compile
@@ -79,5 +71,5 @@ def test_dynamo_breaks_at_open_as_it_does_without_the_guard(worker, project):
             return x + 1
         step(torch.ones(2))
     """
-    (graph_break,) = worker.run(project, source, job="dynamo").facts("graph_break")
+    (graph_break,) = torch_worker.run(project, source, job="dynamo").facts("graph_break")
     assert "`open`" in graph_break["reason"] and "shardlens" not in str(graph_break)

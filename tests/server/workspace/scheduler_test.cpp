@@ -60,6 +60,10 @@ struct Editor {
     REQUIRE(busy.take());
     finish_next();
     REQUIRE_FALSE(busy.take());
+    return last_update();
+  }
+  CaptureUpdate last_update() {
+    while (updates.size() > 1) updates.take();
     return updates.take();
   }
   bool stays_idle() {
@@ -220,8 +224,7 @@ TEST_CASE("stages on request keep the rest, and last until the next edit") {
   CHECK(editor.worker->running() == 0);
   CHECK(editor.busy.take());
   CHECK_FALSE(editor.busy.take());
-  while (editor.updates.size() > 1) editor.updates.take();
-  const Capture cancelled = editor.updates.take().capture;
+  const Capture cancelled = editor.last_update().capture;
   CHECK((cancelled.finished && cancelled.exported && !cancelled.validation));
 
   editor.scheduler->set_buffer(editor.model, "size = 2\n", 1);

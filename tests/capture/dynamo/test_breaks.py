@@ -1,0 +1,65 @@
+"""The `dynamo` job finds every break in one run."""
+
+import pytest
+
+pytestmark = pytest.mark.compat
+
+MODEL = """
+class Net(nn.Module):
+    def forward(self, x):
+        x = x.sin()
+        print("here")
+        if x.sum() > 0:
+            x = x.cos()
+        return x * 2
+"""
+
+
+@pytest.mark.parametrize(
+    ("model", "compiled"),
+    [
+        ("Net()", False),
+        ("torch.compile(Net())", True),
+        ("torch.compile(Net(), fullgraph=True)", True),
+    ],
+)
+def test_each_break_has_its_place_id_and_link(record, model, compiled):
+    trace = record(f"{MODEL}{model}(torch.ones(4, requires_grad=True))", job="dynamo")
+    trace.assert_finished()
+    call, branch = trace.facts("graph_break")
+    assert call["source"] == 'print("here")'
+    assert "x.sum() > 0" in branch["source"]
+    for found in (call, branch):
+        assert found["compiled"] == compiled
+        assert found["id"].startswith("GB") and found["id"].lower() in found["url"]
+        assert found["reason"] and found["hints"]
+
+
+def test_a_break_in_a_loop_names_the_frame_that_is_skipped(record):
+    source = """
+        @torch.compile
+        def repeat(x):
+            for _ in range(2):
+                x = x.sin()
+                print("again")
+            return x
+        repeat(torch.ones(4))
+    """
+    trace = record(source, job="dynamo")
+    assert [fact["source"] for fact in trace.facts("graph_break")] == ['print("again")']
+    assert [fact["function"] for fact in trace.facts("frame_skipped")] == ["repeat"]
+
+
+def test_a_recompilation_names_its_guard(record):
+    source = """
+        weight = torch.ones(4, requires_grad=True)
+        @torch.compile
+        def scale(label):
+            return weight.sum() * len(label)
+        for label in ("a", "bb"):
+            scale(label).backward()
+    """
+    trace = record(source, job="dynamo", steps=2)
+    (again,) = trace.facts("recompile")
+    assert again["function"] == "scale" and "label" in again["guards"][0]
+    assert not trace.facts("graph_break")

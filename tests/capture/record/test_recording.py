@@ -1,0 +1,72 @@
+"""What a trace tells of expressions, gradients, collectives and endings."""
+
+import pytest
+
+pytestmark = pytest.mark.compat
+
+
+def test_expressions_parameters_targets_and_containers_are_seen(record):
+    trace = record("""
+        def project(rows, weight):
+            return rows @ weight, {"sum": rows.sum(0)}
+        größe = distribute_tensor(torch.ones(8, 128), mesh, [Shard(0)])
+        weight = distribute_tensor(torch.ones(128, 16), mesh, [Replicate()]).requires_grad_()
+        product, extras = project(größe, weight)
+        product.sum().backward()
+    """)
+    trace.assert_finished()
+    assert trace.held("größe") == trace.held("rows") == {"f32[8, 128] S(0)"}
+    assert trace.held("rows @ weight") == trace.held("product") == {"f32[8, 16] S(0)"}
+    assert trace.held("extras['sum']") == {"f32[128] P(sum)"}
+    assert trace.held("torch.ones(128, 16)") == {"f32[128, 16]"}
+    assert trace.gradients_of("weight") == {"f32[128, 16] P(sum)"}
+
+
+def test_a_backward_collective_stands_at_the_forward_expression(record):
+    trace = record("""
+        x = distribute_tensor(torch.ones(8, 4), mesh, [Shard(0)]).requires_grad_()
+        whole = x.full_tensor(grad_placements=[Partial()])
+        whole.sum().backward()
+    """)
+    call = "x.full_tensor(grad_placements=[Partial()])"
+    assert trace.collectives() == [
+        ("forward", "all_gather", 128, call),
+        ("backward", "reduce_scatter", 128, call),
+    ]
+
+
+def test_phases_follow_the_step(record):
+    trace = record("""
+        layer = nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        layer(torch.ones(2, 4, device="cuda")).tanh().sum().backward()
+        optimizer.step()
+    """)
+    phases = {op.name: op.phase for op in trace.ops()}
+    assert phases["aten.uniform_.default"] == "setup"
+    assert phases["aten.tanh.default"] == "forward"
+    assert phases["aten.tanh_backward.default"] == "backward"
+    assert phases["aten._foreach_add_.List"] == "optimizer"
+
+
+def test_an_exception_keeps_what_came_before_it(record):
+    trace = record("""
+        x = distribute_tensor(torch.ones(8, 4), mesh, [Shard(0)])
+        doubled = x * 2
+        doubled + torch.ones(8, 4)
+    """)
+    (error,) = trace.facts("exception")
+    assert trace.ending == "raised"
+    assert error["source"] == "doubled + torch.ones(8, 4)"
+    assert trace.ops()[error["op"]].inputs == ["f32[8, 4] S(0)", "f32[8, 4]"]
+    assert trace.held("doubled") == {"f32[8, 4] S(0)"}
+
+
+def test_an_unsaved_buffer_takes_the_place_of_an_imported_file(record, tmp_path):
+    (tmp_path / "sizes.py").write_text("WIDTH = 4\n")
+    source = """
+        from sizes import WIDTH
+        x = torch.ones(WIDTH)
+    """
+    trace = record(source, buffers={str(tmp_path / "sizes.py"): "WIDTH = 6\n"})
+    assert trace.held("x") == {"f32[6]"}

@@ -1,0 +1,64 @@
+"""What the worker keeps warm must never show in a result."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from support.program import WORKLOADS, environment
+from support.trace import Trace
+from support.worker import CAPTURE
+
+pytestmark = pytest.mark.compat
+
+DECODER = (WORKLOADS / "decoder.py").read_text()
+UNPREPARED = """
+import json, sys
+from shardlens import jobs
+from shardlens.request import Request
+records = []
+jobs.run(Request(script=sys.argv[1], world_size=8, rank=5), records.extend)
+print("\\n" + json.dumps(records))
+"""
+
+
+def test_a_warm_run_equals_one_with_no_shortcuts(torch_worker, tmp_path):
+    def run(source, rank):
+        return torch_worker.run(tmp_path, source, world_size=8, rank=rank).records
+
+    # Decisions made for another rank, and for other sizes, are there to be misapplied.
+    run(DECODER.replace(" 768,", " 1024,"), rank=0)
+    first, second = run(DECODER, rank=5), run(DECODER, rank=5)
+    assert first == second
+
+    printed = subprocess.check_output(
+        [sys.executable, "-c", UNPREPARED, tmp_path / "train.py"],
+        env=environment(PYTHONPATH=str(CAPTURE), CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1"),
+    )
+    warm, cold = Trace(second), Trace(json.loads(printed.splitlines()[-1]), checked=False)
+    warm.assert_finished()
+    assert warm.sightings() == cold.sightings()
+    assert len(warm.collectives()) == 34
+    # In set-up, a cold run also cuts out the shards of all other ranks.
+    assert training_ops(warm) == training_ops(cold)
+
+
+def test_a_rule_that_the_script_registers_is_not_remembered(record):
+    source = """
+        from torch.distributed.tensor.experimental import register_sharding
+        if {replicate}:
+            # A rule in this table would take precedence.
+            tables = vars(DTensor._op_dispatcher.sharding_propagator)
+            tables.get("op_single_dim_strategy_funcs", dict()).pop(torch.ops.aten.sin.default, None)
+            @register_sharding(torch.ops.aten.sin.default)
+            def rule(_):
+                return [([Replicate()], [Replicate()])]
+        y = distribute_tensor(torch.ones(8), mesh, [Shard(0)]).sin()
+    """
+    held = [record(source.format(replicate=choice)).held("y") for choice in (False, True, False)]
+    assert held == [{"f32[8] S(0)"}, {"f32[8] R"}, {"f32[8] S(0)"}]
+
+
+def training_ops(trace):
+    return [op for op in trace.ops() if op.phase != "setup"]
