@@ -1,6 +1,7 @@
 #include "server/analysis/validation.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 
 #include <fmt/format.h>
@@ -29,7 +30,7 @@ std::string at_line(const Trace& trace, const Fact& fact) {
 }
 
 std::string describe_execution(const Fact& fact) {
-  return fmt::format("executed {} of the {} graph on {} ({}, {}{}), at most {} on a rank",
+  return fmt::format("executed {} of {} on {} ({}, {}{}), at most {} on a rank",
                      counted(fact.number("operations"), "op"), fact.text("graph"),
                      counted(fact.number("ranks"), "rank"), fact.text("backend"),
                      fact.text("device"), fact.flag("cuda_graph") ? ", as a CUDA graph" : "",
@@ -44,6 +45,9 @@ std::string describe_comparison(const Fact& fact) {
     what = fmt::format("{} declared replicated, equal on all ranks", counted(values, "value"));
   } else if (oracle == "operations") {
     what = fmt::format("{} on DTensors, equal to the same on full tensors", counted(values, "op"));
+  } else if (oracle == "cuda_graph") {
+    what =
+        fmt::format("{} of the replay, equal to the first execution's", counted(values, "value"));
   } else {
     what = fmt::format("{} and {} of {}, equal to those of {}", counted(values, "result"),
                        counted(fact.number("gradients"), "gradient"), fact.text("subject"),
@@ -63,7 +67,7 @@ std::string obstacle_of(const Trace& trace) {
   if (const Fact* fact = first_of(trace, "mismatch")) {
     return "the ranks disagree on their collectives: " + fact->text("message");
   }
-  if (const Fact* fact = first_of(trace, "limit")) return fact->text("message");
+  if (first_of(trace, "limit")) return "shardlens met a limit";
   return trace.ending == Trace::Ending::kFinished ? "" : "the run was cut short";
 }
 
@@ -76,9 +80,16 @@ void add_oracle(ValidationSummary& summary, const std::string& oracle) {
 std::string spell_reference(const Fact& fact) {
   const std::string reference = fact.text("reference");
   if (reference == "module") return "the unsharded module";
+  if (reference == "eager") return "eager PyTorch";
   if (reference == "script") return "the script on one rank";
   if (reference == "script_module") return "the module as the script builds it on one rank";
   return "the target's reference";
+}
+
+std::string_view spell(Verdict verdict) {
+  constexpr std::array<std::string_view, 4> kNames = {"passed", "partial", "failed",
+                                                      "not_validated"};
+  return kNames.at(static_cast<std::size_t>(verdict));
 }
 
 ValidationSummary summarize_validation(const Trace& validation) {
@@ -104,7 +115,12 @@ ValidationSummary summarize_validation(const Trace& validation) {
     }
   }
 
-  summary.script_failed = first_of(validation, "exception") || first_of(validation, "mismatch");
+  for (const std::string_view kind : {"exception", "mismatch"}) {
+    if (const Fact* failure = first_of(validation, kind)) {
+      summary.script_failed = true;
+      summary.location = validation.location_of_frame(failure->frame);
+    }
+  }
   const std::string obstacle = obstacle_of(validation);
   if (const Fact* divergence = first_of(validation, "divergence")) {
     summary.verdict = Verdict::kFailed;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "server/trace/trace.h"
@@ -18,14 +19,18 @@ struct ValidationSummary {
   };
 
   Verdict verdict = Verdict::kNotValidated;
-  std::string headline;              ///< One line that works alone.
+  std::string headline = "not validated: it did not start";  ///< One line that works alone.
   std::vector<std::string> lines;    ///< What was compared and the largest errors; what was not.
-  std::vector<std::string> oracles;  ///< Of "replicas", "operations", "unsharded": those that ran.
+  std::vector<std::string> oracles;  ///< The names of those that ran.
+  Location location;                 ///< Where the script failed.
   /// The script itself raised or hung. Recording its ranks tells more about that.
   bool script_failed = false;
 };
 
 ValidationSummary summarize_validation(const Trace& validation);
+
+/// "passed", "partial", "failed" or "not_validated".
+std::string_view spell(ValidationSummary::Verdict verdict);
 
 /// What the `reference` field of a fact stands for: "the unsharded module".
 std::string spell_reference(const Fact& fact);

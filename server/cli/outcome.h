@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "server/analysis/analysis.h"
+#include "server/analysis/validation.h"
 #include "server/cli/command.h"
 #include "server/trace/capture.h"
 #include "server/workspace/configuration.h"
@@ -14,9 +15,9 @@ namespace shardlens::cli {
 
 /// How a target was validated.
 struct Validation {
-  std::string backend;               ///< "lockstep", "gloo" or "nccl".
-  std::string device;                ///< "cpu" or "cuda".
-  std::vector<std::string> oracles;  ///< The names of those that ran.
+  std::string backend;  ///< "lockstep", "gloo" or "nccl".
+  std::string device;   ///< "cpu" or "cuda".
+  ValidationSummary summary;
 };
 
 /// What became of one target at one world size.

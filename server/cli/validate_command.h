@@ -8,7 +8,8 @@ namespace shardlens::cli {
 /// The stage that `check --validate` adds.
 ValidateStage default_validation();
 
-/// Tells in an analysed target how `stage` went.
+/// Tells in an analysed target how `stage` went. One that reached no verdict is a failure of the
+/// target, unless an error among its findings says why.
 void add_validation(TargetOutcome& target, const ValidateStage& stage);
 
 }  // namespace shardlens::cli

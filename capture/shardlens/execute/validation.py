@@ -113,7 +113,7 @@ class Validation:
             "execution",
             backend=self._options.backend,
             device=self._options.device,
-            graph="recorded",
+            graph="the recorded graph",
             cuda_graph=self._execution.cuda_graph,
             ranks=len(self._ranks),
             operations=sum(i.kind != InstructionKind.PROBE for i in instructions),

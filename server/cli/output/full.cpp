@@ -92,14 +92,14 @@ std::string render_target(const TargetOutcome& target, const Places& places,
                           const Palette& palette) {
   std::string text = fmt::format("target {}: {}\n", palette(Ink::kBold, printable(target.name)),
                                  printable(describe_run(target)));
-  if (!target.first_rank()) return text;
+  if (!target.first_rank() && !target.capture.validation) return text;
 
   CollectiveTable table = tabulate_collectives(target, places);
   for (auto& row : table.rows) std::ranges::transform(row, row.begin(), printable);
   std::vector<std::string> lines = align_columns(table.rows, table.alignment);
   if (!lines.empty()) lines.front() = palette(Ink::kDim, lines.front());
   if (!table.left_out.empty()) lines.push_back(palette(Ink::kDim, table.left_out));
-  lines.push_back(describe_cost(target));
+  if (target.first_rank()) lines.push_back(describe_cost(target));
   for (const std::string& line : describe_rest(target)) lines.push_back(printable(line));
   return fmt::format("{}  {}\n", text, fmt::join(lines, "\n  "));
 }

@@ -72,8 +72,7 @@ std::string findings_table(const Outcome& outcome, const Places& places) {
 std::string target_section(const TargetOutcome& target, const Places& places) {
   std::string text = fmt::format("### {}\n\n- {}\n", escape_markdown(target.name),
                                  escape_markdown(describe_run(target)));
-  if (!target.first_rank()) return text + '\n';
-  text += fmt::format("- {}\n", describe_cost(target));
+  if (target.first_rank()) text += fmt::format("- {}\n", describe_cost(target));
   for (const std::string& line : describe_rest(target)) {
     text += fmt::format("- {}\n", escape_markdown(line));
   }

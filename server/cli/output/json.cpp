@@ -78,7 +78,7 @@ Json json_of(const CollectiveSummary& collective, const TargetOutcome& target,
 }
 
 Json json_of(const TargetOutcome& target, const Places& places) {
-  const Trace* trace = target.first_rank();
+  const Trace* trace = target.first_rank() ? target.first_rank() : target.capture.validation.get();
   Json object = {{"name", target.name},
                  {"script", places.path(target.capture.script)},
                  {"world_size", target.configured.target.world_size},
@@ -91,7 +91,10 @@ Json json_of(const TargetOutcome& target, const Places& places) {
   if (const auto& validation = target.validation) {
     object["validation"] = {{"backend", validation->backend},
                             {"device", validation->device},
-                            {"oracles", validation->oracles}};
+                            {"verdict", spell(validation->summary.verdict)},
+                            {"summary", validation->summary.headline},
+                            {"details", validation->summary.lines},
+                            {"oracles", validation->summary.oracles}};
   }
   return object;
 }

@@ -45,6 +45,9 @@ std::vector<int> recorded_ranks(const Capture& capture) {
 std::string describe_run(const TargetOutcome& target) {
   std::string text = count_of(target.configured.target.world_size, "rank");
   const Trace* trace = target.first_rank();
+  if (!trace && target.capture.validation) {
+    return fmt::format("{}, torch {}", text, target.capture.validation->torch_version);
+  }
   if (!trace) return text + ", not recorded";
   if (const Mesh* mesh = main_mesh(*trace)) text += " " + spell_mesh(*mesh);
   const std::vector<int> ranks = recorded_ranks(target.capture);
@@ -64,10 +67,10 @@ std::string describe_cost(const TargetOutcome& target) {
 
 std::vector<std::string> describe_rest(const TargetOutcome& target) {
   std::vector<std::string> lines = target.remarks;
-  if (const auto& validation = target.validation; validation && !validation->oracles.empty()) {
-    lines.insert(lines.begin(),
-                 fmt::format("validated with {} on {}; oracles: {}", validation->backend,
-                             validation->device, fmt::join(validation->oracles, ", ")));
+  if (target.validation) {
+    const ValidationSummary& summary = target.validation->summary;
+    lines.insert(lines.end(), summary.lines.begin(), summary.lines.end());
+    lines.push_back(summary.headline);
   }
   return lines;
 }
@@ -78,7 +81,13 @@ std::string describe_verdict(const Outcome& outcome) {
   std::vector<std::string> parts;
   for (const auto& [severity, count] : counts) parts.push_back(count_of(count, spell(severity)));
   const std::string found = fmt::format("{}", fmt::join(parts, ", "));
-  if (outcome.complete()) return parts.empty() ? "No findings" : found;
+  const bool in_part = std::ranges::any_of(outcome.targets, [](const TargetOutcome& target) {
+    return target.validation &&
+           target.validation->summary.verdict == ValidationSummary::Verdict::kPartial;
+  });
+  if (outcome.complete()) {
+    return (parts.empty() ? "No findings" : found) + (in_part ? "; validated only in part" : "");
+  }
   const std::string incomplete = "Incomplete: shardlens could not check everything";
   return parts.empty() ? incomplete : fmt::format("{} ({} so far)", incomplete, found);
 }
