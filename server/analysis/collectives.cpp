@@ -6,6 +6,7 @@
 #include <string_view>
 #include <tuple>
 
+#include "server/trace/nesting.h"
 #include "server/trace/notation.h"
 
 namespace shardlens {
@@ -40,6 +41,9 @@ std::string generalize(std::string_view left, std::string_view right) {
 }  // namespace
 
 Id implicit_cause(const Trace& trace, Id op) {
+  if (!is_implicit(trace, trace.ops[op])) {
+    return kNone;
+  }
   for (Id outer = trace.ops[op].parent; outer != kNone; outer = trace.ops[outer].parent) {
     if (trace.calls[trace.ops[outer].call].kind != Call::Kind::kBoundary) {
       return outer;

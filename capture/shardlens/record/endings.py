@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import re
 import sys
 import traceback
@@ -25,6 +26,9 @@ _GPU_PACKAGES = re.compile(
     r"(triton|flash_attn\w*|apex|transformer_engine|xformers|deep_ep|deep_gemm|cupy|pynvml"
     r"|bitsandbytes|liger_kernel|cutlass)\b"
 )
+# The instructions at which the script's own errors go through the worker's code.
+_PASSING_ON = ("CALL", "PRECALL", "RAISE", "RERAISE", "FOR_ITER")
+_WRONG_CALL = re.compile(r"positional argument|unexpected keyword|multiple values")
 # No number that a tensor holds can cause these.
 _CERTAIN = (NameError, ImportError, SyntaxError)
 # How far above a failing line a read of made-up floats is taken to have decided it.
@@ -102,7 +106,9 @@ class Endings:
             return True
         if _failed_op(error) != NONE:
             return getattr(error, ON_STAND_IN, False)
-        places = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+        places = [
+            (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)
+        ]
         by_torch = places[-1][0].startswith(TORCH_FOLDER)
         if (self._read_integers or peers.guessed_values) and not by_torch:
             return True
@@ -164,6 +170,21 @@ def _headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0]
 
 
+def _is_own_fault(error: BaseException) -> bool:
+    """Whether the worker's code broke, rather than something that it called for the script."""
+    places = _places(_causes(error)[-1].__traceback__)
+    if not places or not places[-1][0].co_filename.startswith(WORKER_FOLDER):
+        return False
+    code, offset = places[-1]
+    passed = (i.opname for i in dis.get_instructions(code) if i.offset <= offset)
+    if not [*passed][-1].startswith(_PASSING_ON):
+        return True
+    # A stand-in that does not take the arguments with which torch calls the real thing.
+    outside = [c.co_filename for c, _ in places if not c.co_filename.startswith(WORKER_FOLDER)]
+    by_torch = bool(outside) and outside[-1].startswith(TORCH_FOLDER)
+    return by_torch and isinstance(error, TypeError) and bool(_WRONG_CALL.search(str(error)))
+
+
 def _as_limit(error: BaseException) -> SimulationLimit | None:
     text = _headline(error)
     if isinstance(error, ImportError) and _GPU_PACKAGES.match(error.name or ""):
@@ -174,6 +195,11 @@ def _as_limit(error: BaseException) -> SimulationLimit | None:
     if isinstance(error, MemoryError) or "can't allocate memory" in text:
         return SimulationLimit(
             f"the simulation ran out of memory ({text})", "give the target smaller data"
+        )
+    if _is_own_fault(error):
+        return SimulationLimit(
+            f"shardlens failed to simulate this on torch {torch.__version__} ({text})",
+            "this is a fault of shardlens and not of the script; a newer release may mend it",
         )
     if _NEEDS_GPU.search(text):
         return SimulationLimit(

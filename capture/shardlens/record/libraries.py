@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,13 +37,6 @@ def follow_set_up(patches: Patches, recorder: Recorder) -> None:
             patches.enclose(nn.init, name, setup)
     patches.enclose(nn.parallel.DistributedDataParallel, "__init__", setup)
     patches.enclose(fsdp.FullyShardedDataParallel, "__init__", setup)
-
-    def adapt_pipelining(package: ModuleType) -> None:
-        """Stages run once to learn their shapes."""
-        patches.enclose(package.schedules.PipelineScheduleSingle, "_initialize_stage", setup)
-        patches.enclose(package.schedules.PipelineScheduleMulti, "_initialize_stages", setup)
-
-    recorder.cluster.imports.after("torch.distributed.pipelining", adapt_pipelining)
 
 
 def follow_meshes(patches: Patches, recorder: Recorder) -> None:

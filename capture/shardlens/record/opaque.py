@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardlens.record.recorder import Recorder
 from shardlens.record.values import has_own_dispatch
-from shardlens.simulate.hollow import Layout
+from shardlens.simulate.hollow import Layout, is_large
 from shardlens.simulate.limit import SimulationLimit
 
 _DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -92,7 +92,7 @@ class Opaque:
 
         def build(tensor: torch.Tensor) -> torch.Tensor:
             layout = Layout.of(tensor)
-            if layout.is_large:
+            if is_large(layout.dtype, layout.span):
                 return self._recorder.executor.arena.tensor(layout)
             return fake(tensor).fill_(tensor.is_floating_point())
 
@@ -110,7 +110,8 @@ class Opaque:
         for position in written:
             tensor, storage = tensors[position], inputs[position].storage
             storage.stand_in = True
-            if tensor.is_floating_point() and not Layout.of(tensor).is_large and not storage.hollow:
+            small = not (storage.hollow or is_large(tensor.dtype, tensor.numel()))
+            if small and tensor.is_floating_point():
                 with torch._C._DisableTorchDispatch():
                     tensor.data.fill_(1)
         call = recorder.calls.pseudo(name, "compute", len(inputs), writes=written)

@@ -15,6 +15,7 @@ from shardlens.record.boundaries import Boundaries
 from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
 from shardlens.record.opaque import Opaque
+from shardlens.record.parallel_schedules import follow_pipelines, follow_ring_attention
 from shardlens.record.probes import Probes
 from shardlens.record.reach import Reach
 from shardlens.record.recorder import Observer, Recorder
@@ -33,6 +34,7 @@ from shardlens.simulate.pipelines import install_pipelines
 from shardlens.simulate.script import run_script
 from shardlens.simulate.steps import control_loops
 from shardlens.simulate.triton_kernels import skip_triton_kernels
+from shardlens.simulate.weight_files import install_weight_files
 
 
 def run(
@@ -81,6 +83,8 @@ class Session:
         libraries.follow_set_up(details, recorder)
         libraries.follow_meshes(details, recorder)
         escapes.follow_reads(details, recorder)
+        follow_pipelines(details, recorder)
+        follow_ring_attention(details, recorder)
         for feature, follow in (
             ("attribution of FSDP's collectives", libraries.follow_fsdp),
             ("attribution of DDP's collectives", follow_ddp),
@@ -145,7 +149,7 @@ class Session:
         skip_triton_kernels(patches, imports, opaque.launch)
         install_pipelines(patches, imports, cluster.devices, cluster.steps, has_peers)
         if not has_peers:
-            guard.save_as_holes(self.recorder.executor.arena.holds)
+            install_weight_files(patches, imports, self.recorder.executor.arena)
             self._peers.on_exchange = opaque.exchange
             Messages(self._peers).install(patches)
             Checkpoints(self._peers, opaque.make_up).install(patches, imports)

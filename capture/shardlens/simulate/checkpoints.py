@@ -9,9 +9,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
-import os
 import sys
-import zipfile
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import ModuleType
@@ -26,7 +24,6 @@ from shardlens.simulate.patches import Function, Patches
 from shardlens.simulate.peers import Peers
 
 _PACKAGE = "torch.distributed.checkpoint"
-_MAPPED_FROM_BYTES = 1 << 26
 
 
 class Checkpoints:
@@ -47,7 +44,6 @@ class Checkpoints:
                 patches.wrap(package.default_planner, "_validate_global_plan", _accept_plan)
 
         imports.after(_PACKAGE, adapt)
-        patches.wrap(torch, "load", _load_lazily)
 
     def _save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         given = self._alone(original, args, kwargs, "save")
@@ -114,11 +110,3 @@ def _save_at_once(_: Function, /, state_dict: Any, **options: Any) -> Any:
     if getattr(getattr(stager, "_config", None), "use_async_staging", False):
         return saver.AsyncSaveResponse(staging_completion=done, upload_completion=done)
     return done
-
-
-def _load_lazily(original: Function, /, f: Any, *args: Any, **kwargs: Any) -> Any:
-    """Maps a large file. Ops on large tensors are not computed, so its pages are never read."""
-    is_path = isinstance(f, str | os.PathLike) and os.path.isfile(f)
-    if is_path and os.path.getsize(f) >= _MAPPED_FROM_BYTES and zipfile.is_zipfile(f):
-        kwargs["mmap"] = True
-    return original(f, *args, **kwargs)

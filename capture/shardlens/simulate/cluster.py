@@ -18,6 +18,7 @@ from shardlens.simulate.patches import Patches
 from shardlens.simulate.process_groups import install_process_groups
 from shardlens.simulate.script import local_world_size
 from shardlens.simulate.steps import Steps
+from shardlens.simulate.trainers import stop_trainers
 from shardlens.simulate.user_code import UserCode
 
 
@@ -41,7 +42,8 @@ class Cluster:
                 install_autocast(self.patches, self.devices)
             self.imports.after("torch.nn.attention.flex_attention", self._allow_flex_backward)
         install_process_groups(self.patches, request, self.devices)
-        install_launchers(self.patches, request, self.code)
+        install_launchers(self.patches, request, self.code, self.steps)
+        stop_trainers(self.patches, self.imports, self.steps)
         with self.patches.feature("data loading without workers"):
             install_data_loading(self.patches, self.imports)
 

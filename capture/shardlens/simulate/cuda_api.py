@@ -93,9 +93,9 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
         devices.ask_for_cuda()
         devices.current = devices.current if index is None else index
 
-    def answer(owner: Any, names: str, result: Any) -> None:
+    def answer(owner: Any, names: str, result: Any, to_torch: bool = False) -> None:
         def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-            if called_by_torch():
+            if not to_torch and called_by_torch():
                 return original(*args, **kwargs)
             return result(*args, **kwargs) if callable(result) else result
 
@@ -127,9 +127,9 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     # The CPU's generator draws for the GPU too, so seeding only the GPU must seed it.
     answer(torch.cuda, "manual_seed manual_seed_all", torch.default_generator.manual_seed)
     answer(torch.cuda, "initial_seed", torch.initial_seed)
-    answer(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state())
+    answer(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state(), to_torch=True)
     answer(torch.cuda, "get_rng_state_all", lambda: [torch.get_rng_state()] * gpus)
-    answer(torch.cuda, "set_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+    answer(torch.cuda, "set_rng_state", lambda s, *_, **__: torch.set_rng_state(s), to_torch=True)
     answer(torch.cuda, "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
     answer(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     answer(torch.cuda, "graph_pool_handle", (0, 0))
@@ -152,6 +152,15 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     for name, stand_in in (("Stream", Stream), ("Event", Event)):
         patches.set(torch, name, _for_users(getattr(torch, name), stand_in))
     patches.set(torch.Tensor, "record_stream", lambda *_: None)
+    for kind in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool"):
+        patches.set(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+    patches.wrap(torch.Tensor, "type", _with_cpu_type)
+    patches.wrap(torch, "set_default_tensor_type", _with_cpu_type)
+
+
+def _with_cpu_type(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    named = (a.replace("torch.cuda.", "torch.") if isinstance(a, str) else a for a in args)
+    return original(*named, **kwargs)
 
 
 def _for_users(real: type, stand_in: type) -> type:

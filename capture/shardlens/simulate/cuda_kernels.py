@@ -26,8 +26,9 @@ def behave_like_cuda(patches: Patches) -> None:
         with patches.feature("CUDA's attention kernels"):
             attention.register(library)
         # Decomposed, the norm makes three times the collectives on a sharded sequence.
-        library.impl("_fused_rms_norm", _rms_norm, "CPU")
-        library.impl("_fused_rms_norm_backward", _rms_norm_backward, "CPU")
+        with patches.feature("CUDA's fused RMS norm"):
+            library.impl(torch.ops.aten._fused_rms_norm.default, _rms_norm, "CPU")
+            library.impl(torch.ops.aten._fused_rms_norm_backward.default, _rms_norm_backward, "CPU")
     # On a CPU mesh, DTensor would gather and then slice.
     with patches.feature("all-to-all between shards"):
         patches.wrap(_collective_utils, "shard_dim_alltoall", _all_to_all, everywhere=True)
@@ -36,7 +37,9 @@ def behave_like_cuda(patches: Patches) -> None:
         patches.wrap(
             _foreach_utils, "_get_foreach_kernels_supported_devices", _with_cpu, everywhere=True
         )
-    patches.wrap(sys.modules["torch.optim.optimizer"], "_get_capturable_supported_devices", _with_cpu, everywhere=True)
+    with patches.feature("capturable optimizers"):
+        optimizer = sys.modules["torch.optim.optimizer"]
+        patches.wrap(optimizer, "_get_capturable_supported_devices", _with_cpu, everywhere=True)
     install_batch_norm(patches)
 
 

@@ -16,6 +16,7 @@ from shardlens.simulate.patches import Function, Patches, calling_file
 from shardlens.simulate.user_code import UserCode
 
 CPU = torch.device("cpu")
+_FACTORIES = "empty zeros ones full rand randn randint randperm arange linspace eye"
 
 
 class Devices:
@@ -69,6 +70,10 @@ class Devices:
             patches.wrap(torch.cuda, "set_device", lambda original, _: original(self._target))
             return
         patches.set(torch.cuda, "_lazy_init", lambda: None)
+        if not torch.backends.cuda.is_built():
+            # Such a torch does not know what kind of device a bare number means.
+            for name in _FACTORIES.split():
+                patches.wrap(torch, name, self._create)
         patches.set(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
         patches.wrap(DeviceMesh, "__init__", self._create_mesh)
         patches.wrap(DistributedDataParallel, "__init__", self._create_ddp)

@@ -12,6 +12,7 @@ from shardlens.request import Request
 from shardlens.simulate.limit import SimulationLimit, wrong_world_size
 from shardlens.simulate.patches import Function, Patches, calling_file
 from shardlens.simulate.script import local_world_size
+from shardlens.simulate.steps import Steps
 from shardlens.simulate.user_code import UserCode
 
 
@@ -27,7 +28,7 @@ class _Joined:
         return []
 
 
-def install_launchers(patches: Patches, request: Request, code: UserCode) -> None:
+def install_launchers(patches: Patches, request: Request, code: UserCode, steps: Steps) -> None:
     started: list[Any] = []
 
     def spawn(
@@ -60,7 +61,8 @@ def install_launchers(patches: Patches, request: Request, code: UserCode) -> Non
         started.append(process)
         process._popen = _Ended()
         if len(started) - 1 == request.rank:
-            process.run()
+            with steps.unseen_by_outer_loops():
+                process.run()
 
     for name in ("spawn", "start_processes"):
         patches.wrap(torch.multiprocessing, name, spawn, everywhere=True)

@@ -56,6 +56,14 @@ class Steps:
             self._grouped = outer
         self.end_backward()
 
+    @contextlib.contextmanager
+    def unseen_by_outer_loops(self) -> Iterator[None]:
+        """A loop that starts the ranks is no training loop."""
+        backward_passes, inferences = self.backward_passes, len(self.inferences)
+        yield
+        self.backward_passes = backward_passes
+        del self.inferences[inferences:]
+
     def end_step(self) -> bool:
         """Returns False for a second optimizer of the same step."""
         if not self._open_callers:

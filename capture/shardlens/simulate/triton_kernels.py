@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib.util
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from shardlens.simulate.imports import Imports
+from shardlens.simulate.missing_triton import stand_in_for_triton
 from shardlens.simulate.patches import Function, Patches
 
 Launch = Callable[[str, list[torch.Tensor], list[int]], None]
@@ -18,7 +20,7 @@ Launch = Callable[[str, list[torch.Tensor], list[int]], None]
 
 
 def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> None:
-    def run(_: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> None:
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("warmup"):
             return
         arguments = dict(zip(kernel.arg_names, args, strict=False), **kwargs)
@@ -35,10 +37,13 @@ def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> N
 
     def adapt(triton: ModuleType) -> None:
         with patches.feature("Triton kernels"):
-            patches.wrap(triton.runtime.JITFunction, "run", run)
+            patches.wrap(triton.runtime.JITFunction, "run", lambda _, *a, **k: run(*a, **k))
             patches.wrap(triton.runtime.Autotuner, "run", run_untuned)
 
-    imports.after("triton", adapt)
+    if importlib.util.find_spec("triton"):
+        imports.after("triton", adapt)
+    else:
+        stand_in_for_triton(patches, run)
 
 
 @functools.cache

@@ -55,7 +55,9 @@ with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profil
             output = Double.apply(model(batch + noise))
         assert output.dtype == torch.float32
         output.sum().backward()
-        works = [dist.all_reduce(p.grad, dist.ReduceOp.AVG, async_op=True) for p in model.parameters()]
+        works = [
+            dist.all_reduce(p.grad, dist.ReduceOp.AVG, async_op=True) for p in model.parameters()
+        ]
         for work in works:
             work.wait()
         optimizer.step()

@@ -42,4 +42,6 @@ class Experts(nn.Module):
 
 dist.init_process_group("nccl")
 model = Experts(dist.get_world_size()).to("cuda", torch.bfloat16)
-model(torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)).backward()
+model(
+    torch.randn(tokens, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+).backward()

@@ -36,7 +36,9 @@ with torch.device("meta"):
     blocks = [nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width)) for _ in range(3)]
 keep_products = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
 model = nn.Sequential(
-    checkpoint_wrapper(blocks[0]), checkpoint_wrapper(blocks[1], context_fn=keep_products), blocks[2]
+    checkpoint_wrapper(blocks[0]),
+    checkpoint_wrapper(blocks[1], context_fn=keep_products),
+    blocks[2],
 )
 options = {"mesh": mesh, "mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.float32)}
 if "--offload" in sys.argv:

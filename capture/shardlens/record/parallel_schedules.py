@@ -1,0 +1,67 @@
+"""Tells what pipeline schedules and ring attention do from the model's own work."""
+
+from __future__ import annotations
+
+import functools
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+
+from shardlens.record.recorder import Recorder
+from shardlens.simulate.patches import Function, Patches
+
+_RING_ATTENTION = "torch.distributed.tensor.experimental._context_parallel._attention"
+
+
+def follow_pipelines(patches: Patches, recorder: Recorder) -> None:
+    """A schedule mixes the phases, even within one batch of sends and receives."""
+    contexts = recorder.contexts
+    phases: dict[int, str] = {}
+
+    def prepare(phase: str, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        transfers = original(*args, **kwargs)
+        phases.update({id(transfer.tensor): phase for transfer in transfers})
+        return transfers
+
+    def transfer(original: Function, group: Any, tensors: Any, /, *args: Any) -> Any:
+        with contexts.scope(forced=phases.pop(id(tensors[0]), contexts.forced)):
+            return original(group, tensors, *args)
+
+    def adapt(package: ModuleType) -> None:
+        with patches.feature("the phases of pipeline schedules"):
+            stage, schedules = package.stage._PipelineStageBase, package.schedules
+            for short, phase in (("fwd", "forward"), ("bwd", "backward")):
+                for name in (f"get_{short}_send_ops", f"get_{short}_recv_ops"):
+                    patches.wrap(stage, name, functools.partial(prepare, phase))
+            patches.wrap(dist.ProcessGroup, "send", transfer)
+            patches.wrap(dist.ProcessGroup, "recv", transfer)
+            patches.enclose(stage, "perform_reduce_grad", lambda: contexts.phase("backward"))
+            # Stages run once to learn their shapes.
+            setup = functools.partial(contexts.phase, "setup")
+            patches.enclose(schedules.PipelineScheduleSingle, "_initialize_stage", setup)
+            patches.enclose(schedules.PipelineScheduleMulti, "_initialize_stages", setup)
+
+    recorder.cluster.imports.after("torch.distributed.pipelining", adapt)
+
+
+def follow_ring_attention(patches: Patches, recorder: Recorder) -> None:
+    """Its collectives lie inside a DTensor op, but the script has asked for them."""
+
+    def attend(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        outer = recorder.enclosing
+        if outer is None or not recorder.is_live():
+            return original(*args, **kwargs)
+        with recorder.contexts.scope(agent="context_parallel"):
+            recorder.enclosing = (recorder.contexts.current(), outer[1])
+        try:
+            return original(*args, **kwargs)
+        finally:
+            recorder.enclosing = outer
+
+    def adapt(module: ModuleType) -> None:
+        with patches.feature("attribution of ring attention's collectives"):
+            patches.wrap(module, "_templated_ring_attention", attend)
+            patches.wrap(module, "_templated_ring_attention_backward", attend)
+
+    recorder.cluster.imports.after(_RING_ATTENTION, adapt)
