@@ -209,6 +209,13 @@ std::vector<Failure> classify_failures(const Evidence& evidence) {
   return failures;
 }
 
+std::string last_words(const Capture& capture) {
+  std::string_view output = capture.output;
+  output = output.substr(0, output.find_last_not_of(" \t\r\n") + 1);
+  output.remove_prefix(output.rfind('\n') + 1);
+  return output.empty() ? "" : fmt::format(", after printing: {}", first_line(output));
+}
+
 std::vector<std::int64_t> requested_sizes(const Failure& failure) {
   std::vector<std::int64_t> sizes;
   if (failure.fact->op != kNone) {

@@ -39,6 +39,10 @@ struct Failure {
 
 std::vector<Failure> classify_failures(const Evidence& evidence);
 
+/// ", after printing: ..." with the last line of rank 0's output, which is where argparse and most
+/// scripts tell why they exit. Empty when it printed nothing.
+std::string last_words(const Capture& capture);
+
 /// The sizes that a failed view asked for, -1 among them; none when they are not known.
 std::vector<std::int64_t> requested_sizes(const Failure& failure);
 

@@ -23,7 +23,9 @@ struct Option {
   std::string help;
   /// Where the value goes. What a string holds beforehand is its default. A bool is a flag, and a
   /// vector takes several values.
-  std::variant<bool*, int*, std::string*, std::vector<int>*, std::vector<std::string>*> value;
+  std::variant<bool*, int*, std::optional<int>*, std::string*, std::vector<int>*,
+               std::vector<std::string>*>
+      value;
   std::string value_name;                ///< "N"; "FILE" and "PATH" are completed as files.
   std::vector<std::string> choices;      ///< The only values allowed; empty for any.
   std::vector<std::string> suggestions;  ///< What the shell offers when there are no choices.
@@ -31,6 +33,12 @@ struct Option {
   std::string needs;  ///< An earlier option without which this one makes no sense.
 
   [[nodiscard]] bool is_positional() const { return !name.starts_with('-'); }
+  /// "-o" and "--output".
+  [[nodiscard]] std::vector<std::string> names() const {
+    const std::size_t comma = name.find(',');
+    if (comma == std::string::npos) return {name};
+    return {name.substr(0, comma), name.substr(comma + 1)};
+  }
 };
 
 struct Syntax {

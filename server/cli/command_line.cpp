@@ -12,6 +12,7 @@
 #include "server/cli/output/output.h"
 #include "server/cli/terminal.h"
 #include "server/workspace/setup_error.h"
+#include "server/workspace/suggestion.h"
 
 namespace shardlens::cli {
 namespace {
@@ -38,7 +39,7 @@ void add_option(CLI::App& app, const Option& option) {
       },
       option.value);
   if (std::holds_alternative<std::vector<int>*>(option.value)) {
-    added->delimiter(',')->allow_extra_args(false);
+    added->delimiter(',')->allow_extra_args(false)->option_text(option.value_name);
   }
   if (!option.choices.empty()) {
     added->check(CLI::IsMember(option.choices).description(""));
@@ -50,7 +51,7 @@ void add_option(CLI::App& app, const Option& option) {
     added->description(fmt::format("{} (default: {})", option.help, **text));
   }
   if (option.required) added->required();
-  if (!option.needs.empty()) added->needs(option.needs);
+  if (!option.needs.empty()) added->needs(option.needs)->option_text(" ");
 }
 
 void add_command(CLI::App& app, const Syntax& syntax) {
@@ -71,15 +72,43 @@ std::optional<std::vector<std::string>> take_script_arguments(std::vector<std::s
   return taken;
 }
 
+SetupError unknown_command(const std::string& word, const std::vector<Syntax>& syntaxes) {
+  std::vector<std::string> names;
+  for (const Syntax& syntax : syntaxes) names.push_back(syntax.name);
+  return {fmt::format("there is no command `{}`", word),
+          word.ends_with(".py") ? fmt::format("did you mean `shardlens check {}`?", word)
+                                : suggest(word, names, "commands")};
+}
+
+SetupError unknown_argument(const std::string& word, const Syntax& syntax) {
+  const std::string name = word.substr(0, word.find('='));
+  std::vector<std::string> names;
+  for (const Option& option : syntax.options) {
+    if (!option.is_positional()) names.push_back(option.names().back());
+  }
+  const bool of_torchrun = name.starts_with("--nproc") || name == "--nnodes";
+  const std::string nearest = nearest_choice(of_torchrun ? "--world-size" : name, names);
+  std::vector<std::string> help;
+  if (!nearest.empty()) help.push_back(fmt::format("did you mean `{}`?", nearest));
+  if (syntax.script_arguments) help.emplace_back("the script's own arguments go after `--`");
+  help.push_back(fmt::format("`shardlens {} --help` lists the options", syntax.name));
+  return {fmt::format("`shardlens {}` does not take `{}`", syntax.name, name),
+          fmt::format("{}", fmt::join(help, "\n"))};
+}
+
 SetupError usage_error(const CLI::App& app, const CLI::ParseError& error,
                        const std::vector<Syntax>& syntaxes) {
   const auto syntax = std::ranges::find_if(
       syntaxes, [&](const Syntax& each) { return app.got_subcommand(each.name); });
-  if (syntax == syntaxes.end()) return {error.what(), "`shardlens --help` lists the commands"};
-  const bool stray = syntax->script_arguments && dynamic_cast<const CLI::ExtrasError*>(&error);
-  return {error.what(),
-          fmt::format("{}`shardlens {} --help` lists the options",
-                      stray ? "the script's own arguments go after `--`; " : "", syntax->name)};
+  const std::vector<std::string> strays = app.remaining(true);
+  const bool is_stray = !strays.empty() && dynamic_cast<const CLI::ExtrasError*>(&error);
+  if (syntax == syntaxes.end()) {
+    if (is_stray && !strays.front().starts_with('-'))
+      return unknown_command(strays.front(), syntaxes);
+    return {error.what(), "`shardlens --help` lists the commands"};
+  }
+  if (is_stray) return unknown_argument(strays.front(), *syntax);
+  return {error.what(), fmt::format("`shardlens {} --help` lists the options", syntax->name)};
 }
 
 ExitStatus dispatch(std::vector<std::string> arguments, int (*serve)()) {
@@ -98,6 +127,10 @@ ExitStatus dispatch(std::vector<std::string> arguments, int (*serve)()) {
   for (const auto& command : commands) add_command(app, syntaxes.emplace_back(command->syntax()));
 
   const auto script_arguments = take_script_arguments(arguments);
+  if (!arguments.empty() && arguments.front() == "help") {
+    arguments.erase(arguments.begin());
+    arguments.emplace_back("--help");
+  }
   std::ranges::reverse(arguments);  // As CLI11 wants them.
   try {
     app.parse(arguments);

@@ -1,5 +1,3 @@
-#include <algorithm>
-
 #include <fmt/format.h>
 
 #include "server/cli/command.h"
@@ -7,12 +5,6 @@
 
 namespace shardlens::cli {
 namespace {
-
-std::vector<std::string> names_of(const Option& option) {
-  const std::size_t comma = option.name.find(',');
-  if (comma == std::string::npos) return {option.name};
-  return {option.name.substr(0, comma), option.name.substr(comma + 1)};
-}
 
 bool takes_value(const Option& option) { return !std::holds_alternative<bool*>(option.value); }
 
@@ -43,7 +35,7 @@ std::string bash_case(const Syntax& command) {
       positional = offer;
       continue;
     }
-    const std::vector<std::string> names = names_of(option);
+    const std::vector<std::string> names = option.names();
     flags.insert(flags.end(), names.begin(), names.end());
     if (takes_value(option))
       values += fmt::format("      {}) {} ;;\n", fmt::join(names, "|"), offer);
@@ -82,7 +74,7 @@ std::string zsh_case(const Syntax& command) {
     const std::string action = takes_file(option) ? "_files"
                                : words.empty()    ? " "
                                                   : "(" + words + ")";
-    for (const std::string& name : names_of(option)) {
+    for (const std::string& name : option.names()) {
       const std::string specification =
           option.is_positional() ? fmt::format("*:{}:{}", name, action)
           : takes_value(option)  ? fmt::format("{}[{}]:value:{}", name, option.help, action)
@@ -127,7 +119,7 @@ std::string fish_script(const std::vector<Syntax>& commands) {
       text +=
           fmt::format("complete -c shardlens -n '__fish_seen_subcommand_from {}'", command.name);
       if (!option.is_positional()) {
-        for (const std::string& name : names_of(option)) {
+        for (const std::string& name : option.names()) {
           text += name.starts_with("--") ? " -l " + name.substr(2) : " -s " + name.substr(1);
         }
         text += fmt::format("{} -d {}", takes_value(option) ? " -r" : "", shell_word(option.help));

@@ -13,6 +13,7 @@
 #include "server/workspace/files.h"
 #include "server/workspace/folders.h"
 #include "server/workspace/interpreter.h"
+#include "server/workspace/suggestion.h"
 
 namespace shardlens::cli {
 namespace {
@@ -72,7 +73,7 @@ void examine_targets(const Configuration& configuration, Checklist& list) {
   for (const auto& [target, settings, location] : configuration.targets) {
     if (!target.script.empty() && !std::filesystem::is_regular_file(target.script)) {
       list.broken("target", {fmt::format("the script {} does not exist", target.script.string()),
-                             "mend the target's `script`", location});
+                             suggest_path(target.script, "mend the target's `script`"), location});
       continue;
     }
     list.good("target", fmt::format("{}: {} on {}", target.name,

@@ -11,8 +11,12 @@ namespace {
 class FindingSet {
  public:
   void add(const Diagnostic& diagnostic, const std::string& target) {
-    const Key key{diagnostic.severity, diagnostic.location, diagnostic.rule, diagnostic.message};
-    auto& targets = findings_.try_emplace(key, Finding{diagnostic}).first->second.targets;
+    // A failure without a line, such as a missing torch, is the same for any script.
+    const bool general = diagnostic.rule.empty() && diagnostic.location.range.begin.line < 1;
+    const Key key{diagnostic.severity, general ? Location{} : diagnostic.location, diagnostic.rule,
+                  diagnostic.message};
+    auto& [first, targets] = findings_.try_emplace(key, Finding{diagnostic}).first->second;
+    if (first.location != diagnostic.location) first.location = {};
     if (!target.empty() && (targets.empty() || targets.back() != target)) targets.push_back(target);
   }
 

@@ -12,6 +12,11 @@
 namespace shardlens::cli {
 namespace {
 
+void require_within(std::string_view option, std::optional<int> value, int most) {
+  if (!value || (*value >= 1 && *value <= most)) return;
+  throw SetupError(fmt::format("{} must be from 1 to {}", option, most), "");
+}
+
 /// Gives each target a name that no other has.
 void tell_apart(std::vector<TargetOutcome>& targets, bool several_world_sizes) {
   for (TargetOutcome& outcome : targets) {
@@ -33,9 +38,17 @@ void TargetOptions::add_to(Syntax& syntax) {
                          .help = "A configured name or a script; none means every configured one",
                          .value = &names_});
   syntax.options.push_back({.name = "--world-size",
-                            .help = "The number of ranks",
+                            .help = "The number of ranks, or several: 8,64",
                             .value = &world_sizes_,
                             .value_name = "N"});
+  syntax.options.push_back({.name = "--steps",
+                            .help = "Training steps before the run leaves the loop",
+                            .value = &steps_,
+                            .value_name = "N"});
+  syntax.options.push_back({.name = "--timeout",
+                            .help = "How long each run may take",
+                            .value = &timeout_,
+                            .value_name = "SECONDS"});
   syntax.options.push_back({.name = "--python",
                             .help = "The interpreter, or environment, that has your torch",
                             .value = &python_,
@@ -46,6 +59,8 @@ void TargetOptions::add_to(Syntax& syntax) {
 }
 
 std::vector<TargetOutcome> TargetOptions::select() const {
+  require_within("--steps", steps_, kMaxSteps);
+  require_within("--timeout", timeout_, kMaxTimeoutSeconds);
   const std::filesystem::path cwd = std::filesystem::current_path();
   std::vector<std::optional<int>> world_sizes(world_sizes_.begin(), world_sizes_.end());
   if (world_sizes.empty()) world_sizes.emplace_back();
@@ -59,13 +74,17 @@ std::vector<TargetOutcome> TargetOptions::select() const {
       const Interpreter interpreter = find_interpreter({.command_line = python_,
                                                         .configured = configuration.python,
                                                         .root = configuration.root});
-      for (const ConfiguredTarget& configured : selected) {
+      for (ConfiguredTarget configured : selected) {
+        configured.target.steps = steps_.value_or(configured.target.steps);
+        if (timeout_) configured.target.timeout = *timeout_;
         const bool repeated = std::ranges::any_of(targets, [&](const TargetOutcome& other) {
           return other.configured.target == configured.target;
         });
         if (repeated) continue;
-        targets.push_back(
-            {.configured = configured, .root = configuration.root, .python = interpreter.path});
+        // Not the current folder, so that a baseline is the same from wherever it is written.
+        const auto root = configuration.file.empty() ? configured.target.script.parent_path()
+                                                     : configuration.root;
+        targets.push_back({.configured = configured, .root = root, .python = interpreter.path});
       }
     }
   }

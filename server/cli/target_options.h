@@ -29,6 +29,8 @@ class TargetOptions {
  private:
   std::vector<std::string> names_;
   std::vector<int> world_sizes_;
+  std::optional<int> steps_;
+  std::optional<int> timeout_;
   std::string python_;
   bool no_cache_ = false;
   std::optional<std::vector<std::string>> script_arguments_;

@@ -1,6 +1,7 @@
 #include "server/workspace/configuration.h"
 
 #include <algorithm>
+#include <array>
 #include <system_error>
 #include <utility>
 
@@ -14,6 +15,10 @@ namespace shardlens {
 namespace fs = std::filesystem;
 
 namespace {
+
+/// Launchers, notebooks and configurations, which people take for the script.
+constexpr std::array<std::string_view, 8> kOtherExtensions = {
+    ".sh", ".slurm", ".sbatch", ".ipynb", ".toml", ".yaml", ".yml", ".json"};
 
 bool is_file(const fs::path& path) {
   std::error_code ignored;
@@ -56,8 +61,10 @@ std::vector<ConfiguredTarget> configured_targets(const Configuration& configurat
   }
   if (configuration.targets.empty() || written.ends_with(".py") ||
       written.find('/') != std::string::npos) {
-    throw SetupError(fmt::format("the script {} does not exist", script.string()),
-                     "check the path, or run `shardlens init` to find the project's scripts");
+    throw SetupError(
+        fmt::format("the script {} does not exist", script.string()),
+        suggest_path(script,
+                     "check the path, or run `shardlens init` to find the project's scripts"));
   }
   std::vector<std::string> names;
   for (const ConfiguredTarget& configured : configuration.targets) {
@@ -71,6 +78,10 @@ ConfiguredTarget unconfigured_target(const Configuration& configuration, const s
                                      const fs::path& cwd) {
   const fs::path script = resolved(cwd / written);
   if (!is_file(script)) refuse_selection(configuration, written, script);
+  if (std::ranges::count(kOtherExtensions, script.extension().string()) > 0) {
+    throw SetupError(fmt::format("`{}` is not a Python script", written),
+                     "name the file that torchrun starts, with its arguments after `--`");
+  }
   const bool inside = is_within(script, configuration.root);
   const bool named_by_path = inside && !configuration.file.empty();
   return {

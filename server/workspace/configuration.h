@@ -59,5 +59,7 @@ struct TargetSelection {
 
 /// The world size of a target that names none.
 inline constexpr int kDefaultWorldSize = 8;
+inline constexpr int kMaxSteps = 1000;
+inline constexpr int kMaxTimeoutSeconds = 7 * 24 * 3600;
 
 }  // namespace shardlens

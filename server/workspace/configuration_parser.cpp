@@ -10,6 +10,7 @@
 #include <fmt/format.h>
 #include <toml++/toml.h>
 
+#include "protocol/line_index.h"
 #include "server/analysis/rule.h"
 #include "server/workspace/configuration.h"
 #include "server/workspace/files.h"
@@ -22,30 +23,36 @@ namespace fs = std::filesystem;
 
 namespace {
 
-constexpr int kMaxSteps = 1000;
 constexpr double kMaxQuantity = 1e18;
+
+struct ConfigurationText {
+  std::string path;
+  LineIndex lines;
+
+  /// toml++ counts columns in characters, from 1.
+  [[nodiscard]] Location locate(const toml::source_region& region) const {
+    const auto point = [&](toml::source_position position) {
+      return lines.point(
+          {static_cast<int>(position.line) - 1, static_cast<int>(position.column) - 1},
+          PositionEncoding::kUtf32);
+    };
+    return {path, {point(region.begin), std::max(point(region.begin), point(region.end))}};
+  }
+};
 
 /// A key with its value, and the checks that turn the value into C++.
 class Entry {
  public:
-  Entry(const std::string& file, const toml::key& key, const toml::node& value)
+  Entry(const ConfigurationText& file, const toml::key& key, const toml::node& value)
       : file_(file), key_(key), value_(value) {}
 
   [[nodiscard]] std::string name() const { return std::string(key_.str()); }
   [[nodiscard]] const toml::node& value() const { return value_; }
   [[nodiscard]] Entry item(const toml::node& value) const { return {file_, key_, value}; }
-  [[nodiscard]] Location location() const { return locate(file_, value_.source()); }
-
-  static Location locate(const std::string& file, const toml::source_region& region) {
-    const auto point = [](toml::source_position position) {
-      return Point{static_cast<int>(position.line),
-                   std::max(0, static_cast<int>(position.column) - 1)};
-    };
-    return {file, {point(region.begin), std::max(point(region.begin), point(region.end))}};
-  }
+  [[nodiscard]] Location location() const { return file_.locate(value_.source()); }
 
   [[noreturn]] void refuse_key(const std::string& message, std::string help) const {
-    throw SetupError(message, std::move(help), locate(file_, key_.source()));
+    throw SetupError(message, std::move(help), file_.locate(key_.source()));
   }
   [[noreturn]] void refuse(std::string_view wanted, std::string_view example) const {
     throw SetupError(fmt::format("`{}` must be {}", name(), wanted),
@@ -113,7 +120,7 @@ class Entry {
   }
 
  private:
-  const std::string& file_;
+  const ConfigurationText& file_;
   const toml::key& key_;
   const toml::node& value_;
 };
@@ -185,10 +192,9 @@ void read_environment(const Entry& table, Target& target) {
 }
 
 double read_timeout(const Entry& entry) {
-  constexpr double kWeek = 7 * 24 * 3600;
   const auto text = entry.value().value_exact<std::string>();
   const auto seconds = text ? parse_seconds(*text) : entry.value().value<double>();
-  if (!seconds || !(*seconds > 0 && *seconds <= kWeek)) {
+  if (!seconds || !(*seconds > 0 && *seconds <= kMaxTimeoutSeconds)) {
     entry.refuse("a number of seconds, above 0 and up to a week", "300");
   }
   return *seconds;
@@ -292,10 +298,10 @@ void read_project(const Entry& table, Configuration& configuration, std::string_
 
 Configuration parse_configuration(std::string_view text, const fs::path& file) {
   Configuration configuration{.file = file, .root = resolved(file.parent_path())};
-  const std::string real_file = resolved(file).string();
+  const ConfigurationText source{resolved(file).string(), LineIndex(without_byte_order_mark(text))};
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     throw SetupError("the configuration is saved as UTF-16", "save it as UTF-8",
-                     {real_file, {{1, 0}, {1, 0}}});
+                     {source.path, {{1, 0}, {1, 0}}});
   }
   toml::table document;
   try {
@@ -303,13 +309,13 @@ Configuration parse_configuration(std::string_view text, const fs::path& file) {
   } catch (const toml::parse_error& error) {
     throw SetupError(fmt::format("the configuration is not valid TOML: {}", error.description()),
                      "mend this line; strings need quotes, and the file must be UTF-8",
-                     Entry::locate(real_file, error.source()));
+                     source.locate(error.source()));
   }
   const toml::key name("shardlens");
   if (file.filename() != "pyproject.toml") {
-    read_project({real_file, name, document}, configuration, "[[target]]");
+    read_project({source, name, document}, configuration, "[[target]]");
   } else if (const toml::node* table = document["tool"]["shardlens"].node()) {
-    read_project({real_file, name, *table}, configuration, "[[tool.shardlens.target]]");
+    read_project({source, name, *table}, configuration, "[[tool.shardlens.target]]");
   } else {
     configuration.file.clear();
   }

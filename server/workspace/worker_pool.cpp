@@ -8,6 +8,7 @@
 #include <sched.h>
 
 #include "server/workspace/folders.h"
+#include "server/workspace/suggestion.h"
 #include "server/workspace/worker.h"
 
 namespace shardlens {
@@ -33,8 +34,10 @@ void require_files(const RunSpec& spec) {
   std::error_code ignored;
   if (target.module.empty() && !fs::is_regular_file(target.script, ignored) &&
       !spec.buffers.contains(target.script.string())) {
-    throw SetupError(fmt::format("the script {} does not exist", target.script.string()),
-                     "check the target's `script`, which starts at the configuration's folder");
+    throw SetupError(
+        fmt::format("the script {} does not exist", target.script.string()),
+        suggest_path(target.script,
+                     "check the target's `script`, which starts at the configuration's folder"));
   }
   if (!fs::is_directory(target.cwd, ignored)) {
     throw SetupError(fmt::format("the folder {} does not exist", target.cwd.string()),

@@ -16,7 +16,8 @@ PROGRAM = Path(os.environ.get("SHARDLENS", REPOSITORY / ".venv" / "bin" / "shard
 
 def environment(**changes):
     """The environment in which pytest's own interpreter is the active one."""
-    return {**os.environ, "VIRTUAL_ENV": sys.prefix, **changes}
+    # The name of the running test would keep each test from the cache of the others.
+    return {**os.environ, "VIRTUAL_ENV": sys.prefix, "PYTEST_CURRENT_TEST": "", **changes}
 
 
 def shardlens(*arguments, cwd, env=None, timeout=900):

@@ -68,7 +68,7 @@ class Session:
         """What `record_everything` patched; undo it before tracing the script's model."""
         self._pytree: set_up_facts.PytreeRegistrations | None = None
         self._reach: Reach | None = None
-        self.cluster.code.on_load = self.recorder.stacks.file
+        self.cluster.code.on_load = self._announce
         hide_from_dynamo(WORKER_FOLDER)
         never_compile(Recorder.__torch_dispatch__.__code__)
         self.training.follow_steps(self.cluster.patches)
@@ -140,6 +140,12 @@ class Session:
         self.writer.write("end", self.endings.describe(error))
         self.writer.flush()
         sys.stdout.flush()
+
+    def _announce(self, path: str) -> None:
+        """Sends a file before it runs, so that even an early crash can be shown at its line."""
+        self.recorder.stacks.file(path)
+        if not self.writer.ops:
+            self.writer.flush()
 
     def _simulate_the_rest(self, has_peers: bool) -> None:
         """What needs both the cluster and the recorder. An observer brings real peers."""

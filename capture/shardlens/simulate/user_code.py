@@ -36,6 +36,7 @@ class UserCode:
         self._buffers = {os.path.realpath(path): text for path, text in request.buffers.items()}
         self._paths: dict[str, str | None] = {}
         self._texts: dict[str, str] = {}
+        self._undecodable: dict[str, bytes] = {}
         self.rewrite: Rewrite | None = None
         self.on_load: Callable[[str], object] | None = None
 
@@ -59,7 +60,7 @@ class UserCode:
             text = self._buffers.get(path)
             if text is None:
                 with open(path, "rb") as file:
-                    text = importlib.util.decode_source(file.read())
+                    text = self._decode(path, file.read())
             self._texts[path] = text.removeprefix("\ufeff")
         return self._texts[path]
 
@@ -70,13 +71,23 @@ class UserCode:
             self.on_load(path)
         if path in self._buffers:
             _show_to_inspect(filename, text)
-        tree = compile(text, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        _refuse_null_bytes(filename, text)
+        # Python overlooks bad bytes in a comment, and knows the line of the others.
+        source = self._undecodable.get(path, text)
+        tree = compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
         if self.rewrite:
             tree = self.rewrite(tree, path)
         return compile(tree, filename, "exec", dont_inherit=True)
 
     def intercept_imports(self) -> None:
         sys.meta_path.insert(0, _Finder(self))
+
+    def _decode(self, path: str, data: bytes) -> str:
+        try:
+            return importlib.util.decode_source(data)
+        except (SyntaxError, UnicodeError):
+            self._undecodable[path] = data
+            return b"\n".join(data.splitlines()).decode(errors="replace")
 
     def _owns(self, path: str) -> bool:
         return not path.startswith(self._libraries) and any(
@@ -118,6 +129,15 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
 def _as_prefix(folder: str) -> str:
     return os.path.join(os.path.realpath(folder), "")
+
+
+def _refuse_null_bytes(filename: str, text: str) -> None:
+    """Python's own error has no place, and does not tell of the usual cause."""
+    before, found, _ = text.partition("\0")
+    if found:
+        line = before.count("\n") + 1
+        cause = "is saved as UTF-16; save it as UTF-8" if len(before) < 4 else "has a null byte"
+        raise SyntaxError(f"the file {cause}", (filename, line, 1, None))
 
 
 def _show_to_inspect(filename: str, text: str) -> None:

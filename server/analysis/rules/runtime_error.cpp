@@ -59,6 +59,22 @@ void explain_uneven_shard(Diagnostic& diagnostic, const Failure& failure) {
   }
 }
 
+/// What goes wrong when a script is started in another way than its author starts it.
+void explain_start(Diagnostic& diagnostic, const Failure& failure, const Capture& capture) {
+  const std::string type = failure.fact->text("type");
+  if (type == "SystemExit") {
+    const bool by_status = failure.fact->text("message").starts_with("the script exited");
+    if (by_status && failure.trace->rank == 0) diagnostic.message += last_words(capture);
+    diagnostic.help.emplace_back(
+        "give it the arguments and world size that it expects, as in `--world-size N -- ARGUMENTS` "
+        "or the target's `args` and `world-size`");
+  } else if (type == "ModuleNotFoundError") {
+    diagnostic.help.emplace_back(
+        "`shardlens doctor` shows which Python ran the script; name another with --python or the "
+        "`python` key, or give the target `env = { PYTHONPATH = \"...\" }`");
+  }
+}
+
 void find_runtime_error(const Evidence& evidence, Findings& findings) {
   for (const Failure& failure : evidence.failures()) {
     if (failure.kind != Failure::Kind::kOther) {
@@ -71,6 +87,7 @@ void find_runtime_error(const Evidence& evidence, Findings& findings) {
     add_rest_of_message(diagnostic, message);
     failure.describe_operands(diagnostic, evidence.sources());
     explain_uneven_shard(diagnostic, failure);
+    explain_start(diagnostic, failure, evidence.capture());
     if (message.find("DTensorSpec") != std::string::npos &&
         message.find("graphable") != std::string::npos) {
       diagnostic.help.emplace_back(

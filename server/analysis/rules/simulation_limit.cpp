@@ -37,6 +37,10 @@ void find_simulation_limit(const Evidence& evidence, Findings& findings) {
                             .message = first_line(fact.text("message")),
                             .location = trace->location_of_frame(fact.frame),
                             .label = "the simulation ends here"};
+      if (const std::string words = last_words(evidence.capture());
+          trace->rank == 0 && !words.empty()) {
+        diagnostic.notes.push_back("it stopped" + words);
+      }
       if (!fact.text("help").empty()) {
         diagnostic.help.push_back(fact.text("help"));
       }

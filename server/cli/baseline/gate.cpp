@@ -33,6 +33,9 @@ BaselineGate::BaselineGate(const std::filesystem::path& file, bool update)
   } else if (!update) {
     throw SetupError(fmt::format("the baseline {} does not exist", file.string()),
                      "add --update-baseline to write it");
+  } else if (!std::filesystem::is_directory(file_.parent_path())) {
+    throw SetupError(fmt::format("the folder {} does not exist", file_.parent_path().string()),
+                     "create it, or keep the baseline elsewhere");
   }
 }
 

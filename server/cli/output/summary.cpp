@@ -29,6 +29,7 @@ std::string spell_ranks(std::span<const int> ranks) {
   for (std::size_t first = 0; first < ranks.size();) {
     std::size_t last = first;
     while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    if (last == first + 1) last = first;
     runs.push_back(first == last ? fmt::to_string(ranks[first])
                                  : fmt::format("{}-{}", ranks[first], ranks[last]));
     first = last + 1;
@@ -56,6 +57,11 @@ std::string describe_run(const TargetOutcome& target) {
 }
 
 std::string describe_cost(const TargetOutcome& target) {
+  if (const Trace* trace = target.first_rank(); trace && trace->ops.empty()) {
+    return trace->ending == Trace::Ending::kFinished
+               ? "no tensor operation ran: is this the file that torchrun starts?"
+               : "no tensor operation was recorded";
+  }
   const Cost& cost = target.analysis.cost;
   const std::string traffic =
       cost.total.count == 0 ? "no collectives"

@@ -29,7 +29,14 @@ def test_help_has_examples_that_use_its_own_options(command, tmp_path):
     ("arguments", "cause"),
     [
         ("", "Usage"),
-        ("chek", "chek"),
+        ("chek", "did you mean `check`"),
+        ("train.py", "did you mean `shardlens check train.py`"),
+        ("check train.py --world_size=2", "did you mean `--world-size`"),
+        ("check --nproc-per-node 2 train.py", "did you mean `--world-size`"),
+        ("check train.py --steps 0", "--steps must be from 1"),
+        ("check train.py --baseline no/b.json --update-baseline", "/no does not exist"),
+        ("check Train.py", "did you mean `train.py`"),
+        ("check run.sh", "not a Python script"),
         ("check --format yaml", "yaml"),
         ("check train.py --size 8b", "after `--`"),
         ("check train.py --world-size 0", "world size"),
@@ -47,7 +54,7 @@ def test_help_has_examples_that_use_its_own_options(command, tmp_path):
     ],
 )
 def test_a_bad_call_names_its_cause(arguments, cause, tmp_path):
-    write_files(tmp_path, {"train.py": "pass\n"})
+    write_files(tmp_path, {"train.py": "pass\n", "run.sh": "torchrun train.py\n"})
     result = shardlens(*arguments.split(), cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr

@@ -60,7 +60,7 @@ TEST_CASE("The full format shows the source, and columns count characters") {
         "  = ranks: 0-2, 5\n"
         "\n"
         "target tiny: 2 ranks, torch 2.14.1, recorded rank 0\n"
-        "  no collectives in 1 step, peak memory 0 B on rank 0\n"
+        "  no tensor operation ran: is this the file that torchrun starts?\n"
         "\n"
         "1 error\n");
 }

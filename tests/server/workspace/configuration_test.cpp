@@ -6,6 +6,7 @@
 #include "server/workspace/interpreter.h"
 #include "server/workspace/new_target.h"
 #include "server/workspace/program.h"
+#include "server/workspace/suggestion.h"
 #include "server/workspace/trust.h"
 #include "tests/support/temporary_folder.h"
 
@@ -115,6 +116,24 @@ TEST_CASE("a mistake is named with its line and a way out") {
   const std::string whole = "[[target]]\nscript = \"a.py\"\n" + text;
   CHECK_THAT(refusal_of([&] { (void)parse_configuration(whole, "/shardlens.toml"); }),
              Catch::StartsWith(expected));
+}
+
+TEST_CASE("a mistake is underlined where it stands, also after accents and a byte-order mark") {
+  try {
+    (void)parse_configuration("\xEF\xBB\xBFtarget = [{ name = 'éé', step = 1 }]",
+                              "/shardlens.toml");
+    FAIL("accepted");
+  } catch (const SetupError& error) {
+    CHECK(error.failure().location.range == TextRange{{1, 27}, {1, 31}});
+  }
+}
+
+TEST_CASE("a missing path is told the name that it resembles") {
+  const TemporaryFolder folder;
+  folder.write("mod\u00e8le/train.py");
+  CHECK(suggest_path(folder.path / "mod\u00e8le/trian.py", "") == "did you mean `train.py`?");
+  CHECK_THAT(suggest_path(folder.path / "mode\u0300le/train.py", ""), Contains("accents"));
+  CHECK(suggest_path(folder.path / "data/train.py", "nothing like it") == "nothing like it");
 }
 
 TEST_CASE("a target outside [[target]] is told where it belongs") {
