@@ -16,15 +16,14 @@ inline constexpr Scope kWholeStep = {graph::Section::Kind::kPhase, kNone};
 
 /// One box of a diagram: a node of the graph, or a run of nodes that has a diagram of its own.
 struct DiagramBox {
-  Id begin = 0;  ///< Nodes.
-  Id end = 0;
+  std::vector<Id> nodes;
   std::vector<Scope> scopes;  ///< Empty for a single node; several for folded layers.
   Scope opens = kWholeStep;   ///< The first scope that does the same, which stands for them all.
   std::set<int> sources;      ///< The earlier boxes of its column whose results it reads.
   std::vector<Id> outside;    ///< The tensors that it reads from outside its column.
 };
 
-/// One stay of the step in a scope.
+/// One stay of the step in a scope, with what FSDP fetched for it beforehand.
 struct DiagramColumn {
   Phase phase = Phase::kForward;
   std::vector<DiagramBox> boxes;

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <iterator>
+#include <set>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -22,7 +24,17 @@ constexpr std::size_t kMaxTensors = 12;
 class DiagramWriter {
  public:
   DiagramWriter(const graph::Graph& graph, const Places& places)
-      : graph_(graph), trace_(*graph.trace), places_(places) {}
+      : graph_(graph), trace_(*graph.trace), places_(places) {
+    for (const graph::Port& port : graph.inputs) {
+      if (port.role == Role::Kind::kParameter || port.role == Role::Kind::kBuffer) {
+        state_.insert(port.tensor);
+      }
+    }
+    for (const graph::Node& node : graph.nodes) {
+      if (node.kind != graph::Node::Kind::kMachinery) continue;
+      state_.insert(node.outputs.begin(), node.outputs.end());
+    }
+  }
 
   static std::string key_of(Scope scope) {
     if (scope == kWholeStep) return "step";
@@ -33,7 +45,7 @@ class DiagramWriter {
     json data = {{"title", title_of(scope)}, {"columns", json::array()}, {"hidden", 0}};
     for (const DiagramColumn& column : columns) {
       if (data["columns"].size() < kMaxColumns) {
-        data["columns"].push_back(column_data(column));
+        data["columns"].push_back(column_data(column, title_of(scope) + '.'));
       } else {
         data["hidden"] = columns.size() - kMaxColumns;
       }
@@ -54,14 +66,17 @@ class DiagramWriter {
   [[nodiscard]] json tensors(const std::vector<Id>& ids) const {
     json list = json::array();
     for (const Id id : std::span(ids).first(std::min(ids.size(), kMaxTensors))) {
+      const TensorType& type = trace_.types[graph_.tensors[id].type];
       list.push_back({{"name", graph_.tensors[id].name},
-                      {"type", spell_type(trace_.types[graph_.tensors[id].type])}});
+                      {"type", spell_type(type)},
+                      {"brief", type.is_dtensor() ? spell_shape(type) + " " + spell_placements(type)
+                                                  : spell_shape(type)}});
     }
     return list;
   }
 
   [[nodiscard]] json node_data(const DiagramBox& box) const {
-    const graph::Node& node = graph_.nodes[box.begin];
+    const graph::Node& node = graph_.nodes[box.nodes.front()];
     const Context& context = trace_.contexts[node.context];
     std::string title = operator_name(graph_.call_of(node));
     if (node.kind == graph::Node::Kind::kImplicit) title = "implicit redistribute";
@@ -83,30 +98,43 @@ class DiagramWriter {
             {"place", place_data(trace_.location_of_frame(context.frame), places_)}};
   }
 
-  [[nodiscard]] json scope_data(const DiagramBox& box) const {
+  [[nodiscard]] json scope_data(const DiagramBox& box, const std::string& prefix) const {
     const auto [first, last] = std::ranges::minmax(box.scopes);
-    const graph::Totals totals = graph::totals_of(graph_, box.begin, box.end);
+    graph::Totals totals;
+    for (const Id node : box.nodes) {
+      const graph::Totals own = graph::totals_of(graph_, node, node + 1);
+      totals = {totals.nodes + 1, totals.collectives + own.collectives, totals.bytes + own.bytes};
+    }
+    std::vector<Id> operands;
+    std::ranges::copy_if(box.outside, std::back_inserter(operands),
+                         [&](Id tensor) { return !state_.contains(tensor); });
     json traffic = json::array();
     if (totals.collectives > 0) {
       traffic.push_back(fmt::format("{}, {}", count_of(totals.collectives, "collective"),
                                     spell_bytes(totals.bytes)));
     }
-    return {{"title", first == last ? title_of(first)
-                                    : fmt::format("{} to {}", title_of(first), title_of(last))},
-            {"detail",
-             fmt::format("{}, {}",
-                         is_module(first) ? trace_.modules[first.second].class_name : "region",
-                         count_of(totals.nodes, "op"))},
-            {"traffic", traffic},
-            {"repeats", box.scopes.size()},
-            {"opens", key_of(box.opens)}};
+    const auto name = [&](Scope scope) {
+      const std::string title = title_of(scope);
+      return title.starts_with(prefix) ? title.substr(prefix.size()) : title;
+    };
+    return {
+        {"title", first == last ? name(first) : fmt::format("{} to {}", name(first), name(last))},
+        {"detail",
+         fmt::format("{}, {}",
+                     is_module(first) ? trace_.modules[first.second].class_name : "region",
+                     count_of(totals.nodes, "op"))},
+        {"traffic", traffic},
+        {"outside", tensors(operands)},
+        {"repeats", box.scopes.size()},
+        {"opens", key_of(box.opens)}};
   }
 
-  [[nodiscard]] json column_data(const DiagramColumn& column) const {
+  /// Names of modules are shown without `prefix`.
+  [[nodiscard]] json column_data(const DiagramColumn& column, const std::string& prefix) const {
     const std::size_t shown = std::min(column.boxes.size(), kMaxBoxes);
     json boxes = json::array();
     for (const DiagramBox& box : std::span(column.boxes).first(shown)) {
-      boxes.push_back(box.scopes.empty() ? node_data(box) : scope_data(box));
+      boxes.push_back(box.scopes.empty() ? node_data(box) : scope_data(box, prefix));
       boxes.back()["sources"] = box.sources;
     }
     return {
@@ -116,6 +144,7 @@ class DiagramWriter {
   const graph::Graph& graph_;
   const Trace& trace_;
   const Places& places_;
+  std::set<Id> state_;  ///< Parameters and buffers, which a module's box does not list.
 };
 
 }  // namespace

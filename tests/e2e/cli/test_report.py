@@ -23,7 +23,7 @@ def report(tmp_path_factory):
     write_targets(
         folder,
         {
-            "decoder": {"script": "decoder.py", "world-size": 2, "args": ["--tp", "2"]},
+            "decoder": {"script": "decoder.py", "world-size": 4, "args": ["--tp", "2"]},
             NAME: {"script": FILE, "world-size": 2},
         },
     )
@@ -83,17 +83,19 @@ def test_the_memory_plot_has_the_phases_and_answers_the_pointer(page):
 def test_a_shard_picture_tells_who_holds_a_slice(page):
     open_tab(page, "shards")
     page.get_by_label("Filter by name").fill("down")
-    expect(page.locator(".parameter h3")).to_contain_text(["feed_forward.down.weight"])
-    page.locator(".cell", has_text="tp 1").hover()
+    expect(page.locator(".parameter h3")).to_contain_text(["down.weight"])
+    page.locator(".cell", has_text="dp 0, tp 1").hover()
     expect(page.locator("#tooltip")).to_contain_text("dim 1 [384:768]")
 
 
 def test_the_graph_folds_layers_and_opens_down_to_an_op(page):
     open_tab(page, "graph")
-    page.locator(".box.module", has_text="to blocks.").first.click()
+    layers = page.locator(".box.module", has_text="blocks.")
+    expect(layers).to_contain_text(["blocks.0 to blocks.4"] * 2)
+    expect(layers).to_have_count(2)
+    layers.first.click()
+    expect(page.locator(".columns h2")).to_have_text(["forward", "backward"])
     page.locator(".box.module", has_text="FeedForward").first.click()
-    expect(page.locator(".columns h2").first).to_have_text("forward")
-    expect(page.locator(".columns h2").last).to_have_text("backward")
     page.locator(".box.op", has_text="silu").first.click()
     expect(page.locator("aside")).to_contain_text("DTensor(f32[1, 128, 768], S(2))")
     page.go_back()

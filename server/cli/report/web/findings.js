@@ -39,16 +39,29 @@ function findingCard(target, finding) {
     el("h3", prose(finding.message)),
     excerpt(target, finding),
     el("dl",
-      finding.related.map((related) => footnote("also", [placeLink(related.place), " ", prose(related.message)])),
+      finding.related.map((related) => footnote("also",
+        [placeLink(related.place), " ", quotation(target, related.place), " ", prose(related.message)])),
       finding.notes.map((note) => footnote("note", prose(note))),
       finding.help.map((help) => footnote("help", prose(help))),
       finding.url && footnote("see", link),
       finding.ranks && footnote("ranks", finding.ranks)));
 }
 
+function fileAt(target, place) {
+  return place?.line && target.source?.find((each) => each.path === place.file);
+}
+
+/** The code of a place, as far as it stands on its first line. */
+function quotation(target, place) {
+  const file = fileAt(target, place);
+  if (!file || place.line > file.lines.length) return null;
+  const { from, to } = partOnLine(place, file, place.line);
+  return from < to && el("code", file.lines[place.line - 1].slice(from, to));
+}
+
 function excerpt(target, finding) {
   const { place } = finding;
-  const file = place?.line && target.source?.find((each) => each.path === place.file);
+  const file = fileAt(target, place);
   const label = finding.label && el("p.label", prose(finding.label));
   if (!file) return label;
   const last = Math.min(place.endLine, place.line + 5, file.lines.length);

@@ -10,30 +10,47 @@ function drawGraph({ graph }, parameters) {
   if (!diagram?.columns.length) return [notes, el("p.empty", "There is no graph to show.")];
 
   const addressOf = (keys) => address("graph", { path: keys.slice(1).join("/") });
-  const details = el("aside.card", el("p.muted",
-    "Click a module to open it, or an op to see its tensors and its line. Dashed boxes come from outside the column."));
+  const details = el("aside.card", { hidden: true });
   const context = { details, open: (key) => addressOf([...path, key]) };
   const columns = el("div.columns", diagram.columns.map((column) =>
     el("section", el("h2", column.phase), drawColumn(column, context),
       column.hidden > 0 && el("p.muted", prose(`and ${column.hidden} more; \`shardlens graph\` prints them all`)))));
-  const zoom = el("input", { type: "range", min: 30, max: 130, value: 100, "aria-label": "Zoom",
-    oninput: () => columns.style.setProperty("--zoom", zoom.value / 100) });
+  const zoom = el("input", { type: "range", min: 30, max: 130, value: fittingZoom(diagram.columns), "aria-label": "Zoom", oninput: scale });
+  function scale() {
+    columns.style.setProperty("--zoom", zoom.value / 100);
+  }
+  scale();
   return [
     notes,
     el("div.toolbar",
       el("div.crumbs", path.map((key, index) => el("a", { href: addressOf(path.slice(0, index + 1)) }, graph.diagrams[key].title))),
-      diagram.hidden > 0 && el("span.muted", `${countOf(diagram.hidden, "further run")} not shown`),
+      el("span.muted", diagram.hidden > 0 && `${countOf(diagram.hidden, "further run")} not shown. `,
+        "Click a module to open it, an op for its tensors. Dashed boxes come from outside."),
       el("label.muted", "zoom ", zoom)),
     el("div.stage", el("div.card.scroll", columns), details),
   ];
+}
+
+/** The percentage at which the columns fit the window, as far as their text stays legible. */
+function fittingZoom(columns) {
+  const room = innerWidth - 100 - 34 * columns.length;
+  const width = columns.reduce((total, column) => total + extentOf(column.layout).width, 0);
+  return Math.max(70, Math.min(100, Math.floor((100 * room) / width)));
+}
+
+/** dagre's own size leaves out the edges that pass around the outermost boxes. */
+function extentOf(layout) {
+  const bends = layout.edges().flatMap((edge) => layout.edge(edge).points.map((point) => point.x));
+  const left = Math.min(0, ...bends);
+  return { left, width: Math.max(layout.graph().width, ...bends) - left, height: layout.graph().height };
 }
 
 /** The lines of text in a box, each with its class. */
 function boxLines(box) {
   const outputs = box.outputs ?? [];
   const title = box.repeats > 1 ? `${box.title}  ×${box.repeats}`
-    : outputs.length === 1 ? `${outputs[0].name} = ${box.title}` : box.title;
-  const detail = box.detail ?? (outputs.length > 1 ? `${outputs.length} tensors` : outputs[0]?.type);
+    : outputs.length === 1 && outputs[0].name !== box.title ? `${outputs[0].name} = ${box.title}` : box.title;
+  const detail = box.detail ?? (outputs.length > 1 ? `${outputs.length} tensors` : outputs[0]?.brief);
   const shorten = (text) => (text.length > BOX.longest ? `${text.slice(0, BOX.longest - 1)}…` : text);
   return [["name", title], ["detail", detail], ...(box.traffic ?? []).slice(0, 3).map((text) => ["moves", `⇄ ${text}`])]
     .filter(([, text]) => text)
@@ -51,10 +68,11 @@ function layOut(column) {
   column.boxes.forEach((box, index) => {
     add(`box ${index}`, box);
     for (const source of box.sources) layout.setEdge(`box ${source}`, `box ${index}`);
-    // The operands of a foreach op or of FSDP would bury the diagram; the side panel lists them.
-    for (const { name, type } of box.outside?.length <= 4 ? box.outside : []) {
-      add(`outside ${name} ${type}`, { title: name, detail: type, foreign: true });
-      layout.setEdge(`outside ${name} ${type}`, `box ${index}`);
+    // The operands of a foreach op, or all that a module saved, would bury the diagram.
+    const most = box.opens && column.phase !== "forward" ? 0 : 2;
+    for (const { name, brief } of box.outside.length <= most ? box.outside : []) {
+      add(`outside ${name} ${brief}`, { title: name, detail: brief, foreign: true });
+      layout.setEdge(`outside ${name} ${brief}`, `box ${index}`);
     }
     // What only communicates has no edges, and still belongs where it ran.
     const previous = `box ${index - 1}`;
@@ -85,8 +103,8 @@ function drawColumn(column, context) {
   const light = (key) => edges.forEach(({ ends, path }) => path.classList.toggle("lit", ends.includes(key)));
   const boxes = layout.nodes().map((key) =>
     drawBox(layout.node(key), context, { onmouseenter: () => light(key), onmouseleave: () => light(null) }));
-  const { width, height } = layout.graph();
-  return svg("svg.diagram", { viewBox: `0 0 ${width} ${height}`, style: `width: calc(${width}px * var(--zoom, 1))` },
+  const { left, width, height } = extentOf(layout);
+  return svg("svg.diagram", { viewBox: `${left} 0 ${width} ${height}`, style: `width: calc(${width}px * var(--zoom, 1))` },
     svg("marker", { id: "arrow", viewBox: "0 0 8 8", refX: 8, refY: 4, markerWidth: 7, markerHeight: 7, markerUnits: "userSpaceOnUse", orient: "auto" },
       svg("path", { d: "M0,0L8,4L0,8Z" })),
     edges.map(({ path }) => path), boxes);
@@ -105,7 +123,9 @@ function drawBox({ box, lines, x, y, width, height }, { details, open }, handler
   function select(event) {
     document.querySelector(".box.chosen")?.classList.remove("chosen");
     event.currentTarget.classList.add("chosen");
-    details.replaceChildren(opDetails(box));
+    details.replaceChildren(
+      el("button.close", { "aria-label": "Close", onclick: () => (details.hidden = true) }, "×"), opDetails(box));
+    details.hidden = false;
   }
   const kind = box.implicit ? "implicit" : box.traffic.length > 0 ? "collective" : "local";
   return svg(`g.box.op.${kind}`, { tabindex: 0, onclick: select, onfocus: select }, content);

@@ -56,7 +56,7 @@ function memoryPlot({ samples, kinds, budget, peak }, total) {
     cursor.setAttribute("transform", `translate(${x(index + 0.5)})`);
     cursor.removeAttribute("visibility");
     showTooltip(event, [`${sample.phase}: ${spellBytes(total(sample))}`,
-      ...kinds.map((kind, each) => `${kind.padEnd(16)}${spellBytes(sample.bytes[each])}`)].join("\n"));
+      ...kinds.map((kind, each) => `${kind.padEnd(17)}${spellBytes(sample.bytes[each])}`)].join("\n"));
   }
   function leave() {
     cursor.setAttribute("visibility", "hidden");

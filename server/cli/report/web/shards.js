@@ -22,10 +22,12 @@ function drawShards({ shards }) {
 
 function parameterCard(parameter) {
   const { name, repeats, shape, placements, localBytes, bytes, dimensions } = parameter;
+  const parts = name.split(".");
   const empty = dimensions.filter((dimension) => dimension.empty > 0);
   return el("article.card.parameter",
-    el("h3", el("code", name), repeats > 1 && el("span.hint", `×${repeats}`)),
-    el("p", el("code", shape), " ", placements || "not distributed"),
+    el("p.owner", parts.slice(0, -2).join("."), repeats > 1 && ` ×${repeats}`),
+    el("h3", el("code", parts.slice(-2).join(".")), el("span.hint", shape)),
+    el("p", placements || "not distributed"),
     dimensions.length > 0 && shardPicture(dimensions),
     el("p.muted", `${spellBytes(localBytes)} of ${spellBytes(bytes)} on rank 0`,
       empty.map((dimension) => `; ${countOf(dimension.empty, "shard")} of dimension ${dimension.number} empty`)));
