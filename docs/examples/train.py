@@ -14,25 +14,24 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 TOKENS, WIDTH, HIDDEN = 8192, 4096, 16384
 
 
-class GatedMLP(nn.Module):
+class MLP(nn.Module):
     def __init__(self, mesh):
         super().__init__()
-        self.up = nn.Linear(WIDTH, 2 * HIDDEN, bias=False)
+        self.up = nn.Linear(WIDTH, HIDDEN, bias=False)
         self.down = nn.Linear(HIDDEN, WIDTH, bias=False)
         self.gain = nn.Parameter(distribute_tensor(torch.ones(1), mesh, [Replicate()]))
 
     def forward(self, x):
-        fused = self.up(x)
-        scaled = fused.to_local() * self.gain.to_local()
-        fused = DTensor.from_local(scaled, fused.device_mesh, [Shard(1)])
-        gate, value = fused.chunk(2, dim=1)
-        return self.down(F.silu(gate) * value)
+        hidden = F.silu(self.up(x))
+        self.strongest = hidden.detach().topk(8, dim=1).values  # For the logs.
+        scaled = hidden.to_local() * self.gain.to_local()
+        return self.down(DTensor.from_local(scaled, hidden.device_mesh, [Shard(1)]))
 
 
 dist.init_process_group("nccl")
 mesh = init_device_mesh("cuda", (dist.get_world_size(),), mesh_dim_names=("tp",))
 torch.manual_seed(0)
-model = GatedMLP(mesh).cuda()
+model = MLP(mesh).cuda()
 plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
 parallelize_module(model, mesh, plan)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
