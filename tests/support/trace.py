@@ -38,6 +38,14 @@ class Trace:
         found = [fact for (fact,) in self._tables["fact"] if fact["kind"] == kind]
         return [fact | {"source": self._source(fact.get("frame", -1))} for fact in found]
 
+    def stack_of(self, fact):
+        """The names of its functions, outermost first."""
+        names, frame = [], fact["frame"]
+        while frame >= 0:
+            _, name, frame = self._tables["frame"][frame]
+            names.insert(0, name)
+        return names
+
     def assert_finished(self):
         assert self.ending == "finished", self.facts("exception") + self.facts("limit")
 

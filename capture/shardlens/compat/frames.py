@@ -1,12 +1,24 @@
-"""Keeps Dynamo from compiling code that is not the model."""
+"""Keeps Dynamo from compiling code that is not the model, and recognises the code that it makes."""
 
 from __future__ import annotations
 
+import re
 from types import CodeType
 from typing import Any
 
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
+
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+)_at_\d+$")
+
+
+def resumes(code: CodeType) -> bool:
+    """Whether this is the rest of a function after a graph break, which the part before calls."""
+    return bool(_RESUMED.match(code.co_name))
+
+
+def function_name(code: CodeType) -> str:
+    return _RESUMED.sub(r"\1", code.co_qualname)
 
 
 def never_compile(code: CodeType) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch._dynamo import convert_frame, exc
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase
 
+from shardlens.compat.frames import function_name, resumes
 from shardlens.dynamo.explanations import explain
 from shardlens.dynamo.regions import CompiledRegions
 from shardlens.record.session import Session
@@ -20,9 +21,9 @@ from shardlens.simulate.patches import Function
 
 _PLACE = "__shardlens_place__"
 _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced|no tensor", re.I)
+_RAISES = re.compile("Observed exception|when making fake tensor call|with fake tensors")
 # Hooks that torch keeps out of the graph on purpose.
 _INTENDED = re.compile(r"FSDPState|_fsdp_state|fsdp_hook|_fully_shard|DistributedDataParallel")
-_RESUME_PREFIX = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 
 
 class Place(NamedTuple):
@@ -105,9 +106,8 @@ class Breaks:
         path = self._path_of(code)
         if not path:
             return
-        resumed = _RESUME_PREFIX.fullmatch(code.co_name)
-        place = stacks.line(path, code.co_firstlineno) if resumed else stacks.definition(code)
-        name = resumed[1] if resumed else code.co_qualname
+        place = stacks.line(path, code.co_firstlineno) if resumes(code) else stacks.definition(code)
+        name = function_name(code)
         frame = stacks.frame(place, name)
         self._write("frame_skipped", frame, place, [code], function=name, reason=reason)
 
@@ -121,8 +121,9 @@ class Breaks:
             stacks = self._session.recorder.stacks
             place = stacks.definition(code)
             guards = [re.sub(r"^[\d/]+: |\s+# .*", "", r, flags=re.S) for r in reasons]
-            fields = {"function": code.co_qualname, "guards": guards}
-            self._write("recompile", stacks.frame(place, code.co_qualname), place, [code], **fields)
+            name = function_name(code)
+            at = stacks.frame(place, name)
+            self._write("recompile", at, place, [code], function=name, guards=guards)
         return reasons
 
     def _write(self, kind: str, frame: int, key: Any, codes: list[CodeType], **fields: Any) -> None:
@@ -131,7 +132,8 @@ class Breaks:
         identity = (kind, key, region["compiled"])
         if frame != NONE and identity not in self._reported:
             self._reported.add(identity)
-            self._session.writer.fact(kind, frame=frame, **region, **fields)
+            raises = bool(_RAISES.search(fields.get("title") or fields.get("reason", "")))
+            self._session.writer.fact(kind, frame=frame, raises=raises, **region, **fields)
 
     def _frame(self, place: Place) -> int:
         """The user's stack, continued into what is being inlined."""

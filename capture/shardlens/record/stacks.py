@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
+from shardlens.compat.frames import function_name, resumes
 from shardlens.record.writer import Writer
 from shardlens.simulate.user_code import UserCode
 
@@ -18,6 +19,7 @@ class Stacks:
         self._code = code
         self._files: dict[str, int] = {}
         self._ranges: dict[int, int] = {}
+        self._callers: dict[int, int] = {}
         self._is_user: dict[str, bool] = {}
         # Hashing a code object walks its constants, so they are keyed by identity and kept alive.
         self._frames: dict[tuple[int, int, int], int] = {}
@@ -35,6 +37,7 @@ class Stacks:
     def frame(self, range: int, function: str, caller: int = NONE) -> int:
         frame = self._writer.intern("frame", range, function, caller)
         self._ranges[frame] = range
+        self._callers[frame] = caller
         return frame
 
     def current(self, frame: FrameType | None, stop: FrameType | None = None) -> int:
@@ -90,7 +93,9 @@ class Stacks:
             place = self.range(path, line, column, end_line, end_column)
         else:
             place = self.line(path, line or code.co_firstlineno)
-        return self.frame(place, code.co_qualname, caller)
+        if resumes(code) and caller != NONE:
+            caller = self._callers[caller]
+        return self.frame(place, function_name(code), caller)
 
     def range_of(self, frame: int) -> int:
         return self._ranges.get(frame, NONE)

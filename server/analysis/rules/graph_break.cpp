@@ -67,6 +67,9 @@ void find_graph_break(const Evidence& evidence, Findings& findings) {
   const bool script_failed =
       std::ranges::count(evidence.ranks(), Trace::Ending::kRaised, &Trace::ending) > 0;
   for (const Fact& fact : trace.facts) {
+    if (script_failed && fact.flag("raises")) {
+      continue;
+    }
     if (fact.kind == "graph_break") {
       findings.push_back(of_break(trace, fact));
     } else if (fact.kind == "frame_skipped") {

@@ -29,6 +29,7 @@ def test_each_break_has_its_place_id_and_link(record, model, compiled):
     call, branch = trace.facts("graph_break")
     assert call["source"] == 'print("here")'
     assert "x.sum() > 0" in branch["source"]
+    assert trace.stack_of(branch) == ["<module>", "Net.forward"]
     for found in (call, branch):
         assert found["compiled"] == compiled
         assert found["id"].startswith("GB") and found["id"].lower() in found["url"]
