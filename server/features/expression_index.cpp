@@ -1,7 +1,6 @@
 #include "server/features/expression_index.h"
 
 #include <algorithm>
-#include <set>
 #include <tuple>
 #include <utility>
 
@@ -52,6 +51,10 @@ class Summarizer {
   void add_sightings() {
     std::vector<Id> gradients(trace_.values.size(), kNone);
     for (const Gradient& gradient : trace_.gradients) gradients[gradient.value] = gradient.gradient;
+    std::vector<Id> roles(trace_.values.size(), kNone);
+    for (Id role = 0; std::cmp_less(role, trace_.roles.size()); ++role) {
+      if (trace_.roles[role].kind == Role::Kind::kParameter) roles[trace_.roles[role].value] = role;
+    }
     ShardSources sources(trace_);
     for (const Sighting& sighting : trace_.sightings) {
       const bool is_value = sighting.subject == Sighting::Subject::kValue;
@@ -62,6 +65,7 @@ class Summarizer {
       held.sources_differ |= source.range != held.source.range;
       if (held.gradient == kNone) held.gradient = gradient;
       if (sighting.subject == Sighting::Subject::kModule) held.modules.push_back(sighting.id);
+      if (is_value && roles[sighting.id] != kNone) held.roles.push_back(roles[sighting.id]);
       if (trace_.contexts[sighting.context].recompute && held.count > 0) continue;
       held.contexts.push_back(sighting.context);
       ++held.count;
@@ -71,6 +75,7 @@ class Summarizer {
         for (HeldInstances& held : record.held) {
           remove_repeats(held.contexts);
           remove_repeats(held.modules);
+          remove_repeats(held.roles);
         }
       }
     }
@@ -83,11 +88,13 @@ class Summarizer {
       const bool is_collective = trace_.calls[op.call].collective.has_value();
       if (context_seen[op.context] && !is_collective) continue;
       context_seen[op.context] = true;
-      for (ExpressionRecord* record : records_of_stack(trace_.contexts[op.context].frame)) {
+      const std::vector<ExpressionRecord*> records =
+          records_of_stack(trace_.contexts[op.context].frame);
+      for (ExpressionRecord* record : records) {
         if (record->first_op == kNone || (is_setup(record->first_op) && !is_setup(id))) {
           record->first_op = id;
         }
-        if (is_collective) add_collective(id, *record);
+        if (is_collective) add_collective(id, *record, record == records.front());
       }
     }
   }
@@ -126,29 +133,34 @@ class Summarizer {
     return all.back();
   }
 
-  /// Python starts the range of a call in a method chain at the method's line.
-  ExpressionRecord* record_of_frame(const Frame& frame) {
-    ExpressionRecord*& record = records_of_frames_[frame.range];
-    if (record == nullptr) {
-      const SourceRange& where = trace_.ranges[frame.range];
-      ExpressionIndex::File& file = *files_[where.file];
-      const auto call = syntax::call_at(file.document, where.range);
-      record = &file.expressions[call ? call->range : where.range];
-    }
-    return record;
-  }
-
-  /// Each once, also under recursion.
-  std::set<ExpressionRecord*> records_of_stack(Id frame) {
-    std::set<ExpressionRecord*> records;
-    for (; frame != kNone; frame = trace_.frames[frame].caller) {
-      if (trace_.frames[frame].range != kNone)
-        records.insert(record_of_frame(trace_.frames[frame]));
+  /// The expression that a frame evaluates, then the targets whose right side holds it.
+  const std::vector<ExpressionRecord*>& records_of_frame(const Frame& frame) {
+    std::vector<ExpressionRecord*>& records = records_of_frames_[frame.range];
+    if (!records.empty()) return records;
+    const SourceRange& where = trace_.ranges[frame.range];
+    ExpressionIndex::File& file = *files_[where.file];
+    // Python starts the range of a call in a method chain at the method's line.
+    const auto call = syntax::call_at(file.document, where.range);
+    records.push_back(&file.expressions[call ? call->range : where.range]);
+    for (const syntax::Binding& binding : file.bindings) {
+      if (binding.value.contains(where.range)) records.push_back(&file.expressions[binding.range]);
     }
     return records;
   }
 
-  void add_collective(Id op, ExpressionRecord& record) {
+  /// The innermost first; each once, also under recursion.
+  std::vector<ExpressionRecord*> records_of_stack(Id frame) {
+    std::vector<ExpressionRecord*> records;
+    for (; frame != kNone; frame = trace_.frames[frame].caller) {
+      if (trace_.frames[frame].range == kNone) continue;
+      for (ExpressionRecord* record : records_of_frame(trace_.frames[frame])) {
+        if (std::ranges::find(records, record) == records.end()) records.push_back(record);
+      }
+    }
+    return records;
+  }
+
+  void add_collective(Id op, ExpressionRecord& record, bool direct) {
     const Collective& collective = *trace_.calls[trace_.ops[op].call].collective;
     const Context& context = trace_.contexts[trace_.ops[op].context];
     const bool implicit = is_implicit(trace_, trace_.ops[op]);
@@ -158,13 +170,14 @@ class Summarizer {
         record.collectives.size());
     if (is_new) record.collectives.push_back({.first_op = op, .implicit = implicit});
     ++record.collectives[place->second].count;
+    record.collectives[place->second].direct |= direct;
   }
 
   const Trace& trace_;
   const ModuleTree& modules_;
   std::vector<ExpressionIndex::File*> files_;  ///< By id.
   std::vector<Id> spelling_;
-  std::vector<ExpressionRecord*> records_of_frames_;  ///< By range.
+  std::vector<std::vector<ExpressionRecord*>> records_of_frames_;  ///< By range.
   std::map<HeldKey, std::vector<std::size_t>> positions_;
   std::map<std::tuple<const ExpressionRecord*, Phase, CollectiveKind, Id, std::int64_t, bool, bool,
                       std::string_view>,

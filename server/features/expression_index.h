@@ -20,6 +20,7 @@ struct HeldInstances {
   std::string label;
   Id id = kNone;            ///< The first value, module or mesh.
   std::vector<Id> modules;  ///< Every module that was held, without repeats.
+  std::vector<Id> roles;    ///< Of the values that are parameters, without repeats.
   Id gradient = kNone;      ///< A value that autograd delivered for one of the values.
   ShardSource source;
   bool sources_differ = false;  ///< Other values were unwrapped at other places.
@@ -31,12 +32,13 @@ struct HeldInstances {
 struct CausedCollectives {
   Id first_op = kNone;
   bool implicit = false;
+  bool direct = false;  ///< For one of them, it is the innermost expression of the user's code.
   int count = 0;
 };
 
 struct ExpressionRecord {
-  std::vector<HeldInstances> held;  ///< In the order in which they were first seen.
-  std::vector<CausedCollectives> collectives;
+  std::vector<HeldInstances> held;             ///< In the order in which they were first seen.
+  std::vector<CausedCollectives> collectives;  ///< For a target, those of its right side.
   Id first_op = kNone;  ///< The first op that ran under it, outside set-up if there is one.
 };
 

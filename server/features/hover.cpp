@@ -2,17 +2,17 @@
 
 #include <algorithm>
 #include <cctype>
+#include <utility>
 
 #include <fmt/format.h>
 
-#include "server/features/run_labels.h"
 #include "server/features/shard_layout.h"
 #include "server/trace/notation.h"
 
 namespace shardlens {
 namespace {
 
-constexpr std::size_t kMostTensors = 6;
+constexpr std::size_t kMostTensors = 12;
 constexpr std::size_t kMostModules = 3;
 constexpr std::size_t kLongestExpression = 44;
 
@@ -31,24 +31,41 @@ std::string on_one_line(std::string_view text) {
   return line;
 }
 
-/// A long call loses its arguments, then its receiver; anything else loses its end.
-std::string shorten(const syntax::Node& expression) {
-  std::string text = on_one_line(expression.text());
-  if (text.size() <= kLongestExpression) return text;
-  if (const syntax::Node callee = expression.field("function")) {
-    text = on_one_line(callee.text()) + "(...)";
-    const syntax::Node method = callee.field("attribute");
-    if (text.size() > kLongestExpression && method)
-      text = fmt::format("(...).{}(...)", method.text());
-  }
-  const std::size_t cut = text.find_last_of(" .([", kLongestExpression);
-  if (text.size() <= kLongestExpression || cut == std::string::npos || text.ends_with("(...)")) {
-    return text;
-  }
-  return text.substr(0, cut + 1) + "...";
+/// The text with "(...)" for the arguments of calls that stand in `kept` or more other calls' ones.
+std::string without_arguments(const syntax::Node& expression, int kept) {
+  std::string text;
+  const char* copied = expression.text().data();
+  std::vector<TextRange> enclosing;
+  expression.walk([&](const syntax::Node& node, int /*depth*/) {
+    if (node.kind() != "argument_list" || node.text() == "()") return true;
+    std::erase_if(enclosing, [&](const TextRange& list) { return !list.contains(node.range()); });
+    if (std::cmp_less(enclosing.size(), kept)) {
+      enclosing.push_back(node.range());
+      return true;
+    }
+    text.append(copied, node.text().data()).append("(...)");
+    copied = node.text().data() + node.text().size();
+    return false;
+  });
+  return on_one_line(text.append(copied, expression.text().data() + expression.text().size()));
 }
 
-TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held) {
+/// A long expression loses its arguments, the inner ones first; then its receiver, or its end.
+std::string shorten(const syntax::Node& expression) {
+  std::string text = on_one_line(expression.text());
+  for (int kept = 1; kept >= 0 && text.size() > kLongestExpression; --kept) {
+    text = without_arguments(expression, kept);
+  }
+  if (text.size() <= kLongestExpression) return text;
+  if (const syntax::Node method = expression.field("function").field("attribute")) {
+    return fmt::format("(...).{}(...)", method.text());
+  }
+  const std::size_t cut = text.rfind(' ', kLongestExpression);
+  return cut == std::string::npos ? text : text.substr(0, cut + 1) + "...";
+}
+
+TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held, const Location& here,
+                            const LineSpeller& spell_line) {
   TensorFacts facts{.label = held.label,
                     .type = trace.type_of(held.id),
                     .local = local_type_of(trace, held.id),
@@ -63,8 +80,10 @@ TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held) {
   if (held.gradient != kNone) facts.gradient = trace.type_of(held.gradient);
   if (held.source.dtensor != kNone && !facts.type.is_dtensor()) {
     const TensorType& type = trace.type_of(held.source.dtensor);
-    facts.source = {type, trace.meshes[type.mesh], held.source.is_shard,
-                    trace.location_of_range(held.sources_differ ? kNone : held.source.range)};
+    facts.source = {type, trace.meshes[type.mesh], held.source.is_shard};
+    const Location from = trace.location_of_range(held.sources_differ ? kNone : held.source.range);
+    const bool is_here = from.file == here.file && from.range.begin.line == here.range.begin.line;
+    if (!from.file.empty() && !is_here) facts.source->unwrapped = spell_line(from);
   }
   return facts;
 }
@@ -83,7 +102,8 @@ std::vector<const HeldInstances*> held_of(const ExpressionRecord& record, Subjec
   return found;
 }
 
-void add_tensors(const Trace& trace, const ExpressionRecord& record, Hover& hover) {
+void add_tensors(const Trace& trace, const ExpressionRecord& record, const Location& here,
+                 const LineSpeller& spell_line, Hover& hover) {
   auto pending = held_of(record, Subject::kValue, kMostTensors, hover);
   while (!pending.empty()) {
     // The items of a container are no alternatives to each other.
@@ -93,10 +113,10 @@ void add_tensors(const Trace& trace, const ExpressionRecord& record, Hover& hove
     const std::vector<const HeldInstances*> alternatives(pending.begin(), others);
     pending.erase(pending.begin(), others);
 
-    const RunLabels labels = label_runs(trace, hover.path, alternatives);
+    const RunLabels labels = label_runs(trace, spell_line, alternatives);
     const bool is_first = hover.tensors.empty();
     for (std::size_t i = 0; i < alternatives.size(); ++i) {
-      hover.tensors.push_back(describe_tensor(trace, *alternatives[i]));
+      hover.tensors.push_back(describe_tensor(trace, *alternatives[i], here, spell_line));
       hover.tensors.back().where = labels.each[i];
     }
     const int count = alternatives[0]->count;
@@ -155,18 +175,19 @@ void add_collectives(const Trace& trace, const ExpressionRecord& record, Hover& 
 
 }  // namespace
 
-std::optional<Hover> hover_at(const ExpressionIndex& index, std::string_view path, Point point) {
+std::optional<Hover> hover_at(const ExpressionIndex& index, std::string_view path, Point point,
+                              const LineNow& line_now) {
   const ExpressionIndex::File* file = index.file(path);
   if (file == nullptr) return std::nullopt;
   const Trace& trace = index.trace();
-  Hover hover{.path = std::string(path), .rank = trace.rank};
+  Hover hover{.rank = trace.rank};
   // A name says what it holds, and the call or the `+=` around it adds what that does.
   for (const syntax::Node& expression : syntax::expressions_at(file->document, point)) {
     const auto found = file->expressions.find(expression.range());
     if (found == file->expressions.end()) continue;
     const ExpressionRecord& record = found->second;
     if (hover.tensors.empty() && hover.meshes.empty()) {
-      add_tensors(trace, record, hover);
+      add_tensors(trace, record, {std::string(path), expression.range()}, {path, line_now}, hover);
       for (const HeldInstances* held : held_of(record, Subject::kMesh, kMostModules, hover)) {
         hover.meshes.push_back(trace.meshes[held->id]);
       }

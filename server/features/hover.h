@@ -8,6 +8,7 @@
 
 #include "server/features/expression_index.h"
 #include "server/features/overview.h"
+#include "server/features/run_labels.h"
 
 namespace shardlens {
 
@@ -26,7 +27,7 @@ struct TensorFacts {
     TensorType type;
     Mesh mesh;
     bool is_shard = false;  ///< The tensor is its local part; else it is computed from that.
-    Location location;      ///< Where the DTensor was unwrapped, if always at one place.
+    std::string unwrapped;  ///< "line 60", if that is always at one place, and not on this line.
   };
   std::optional<Source> source;
 
@@ -57,7 +58,6 @@ struct ModuleFacts {
 struct Hover {
   TextRange range;         ///< In the text that ran.
   std::string expression;  ///< On one line, shortened.
-  std::string path;
   int rank = 0;
   /// What holds for all runs: "same in blocks.0 to blocks.31". Empty for a single run.
   std::string where;
@@ -72,7 +72,8 @@ struct Hover {
 
 /// What is known of the expression at `point` of the text that ran. None when it held no tensor,
 /// module or mesh and caused no collective, so that other servers' hovers stand alone.
-std::optional<Hover> hover_at(const ExpressionIndex& index, std::string_view path, Point point);
+std::optional<Hover> hover_at(const ExpressionIndex& index, std::string_view path, Point point,
+                              const LineNow& line_now = {});
 
 struct HoverLink {
   std::string title;  ///< "open in graph".

@@ -5,12 +5,12 @@
 #include <fmt/ranges.h>
 
 #include "server/features/hover.h"
-#include "server/features/run_labels.h"
 #include "server/trace/notation.h"
 
 namespace shardlens {
 namespace {
 
+constexpr std::size_t kMostTensorsInFull = 3;
 constexpr std::size_t kMostCollectives = 12;
 constexpr std::size_t kMostParameters = 12;
 constexpr std::string_view kStale = "stale: the code has changed since it ran";
@@ -24,6 +24,7 @@ void add_table(const std::vector<Row>& rows, Lines& lines, Row::size_type first_
   for (const Row& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
     for (std::size_t i = 0; i + 1 < row.size(); ++i) {
+      if (row[i].empty()) continue;
       widths[i] = std::max(widths[i], row[i].size() + (i == 0 && first_width > 0 ? 1 : 2));
     }
   }
@@ -70,10 +71,7 @@ std::vector<Row> plain_rows(const TensorFacts& tensor, const Hover& hover) {
         {"origin",
          fmt::format("{}the local part of {} on {}", source->is_shard ? "" : "computed from ",
                      spell_type(source->type), fmt::join(source->mesh.names, ", "))});
-    const Location& from = source->location;
-    const bool same_line =
-        from.file == hover.path && from.range.begin.line == hover.range.begin.line;
-    if (!from.file.empty() && !same_line) rows.back()[1] += ", " + spell_line(from, hover.path);
+    if (!source->unwrapped.empty()) rows.back()[1] += ", " + source->unwrapped;
   }
   return rows;
 }
@@ -91,6 +89,24 @@ void add_tensor(const TensorFacts& tensor, const Hover& hover, Lines& lines) {
   }
   add_table(rows, lines, std::string_view("gradient ").size());
   if (!tensor.where.empty()) lines.push_back(tensor.where);
+}
+
+/// A row for each tensor. Its gradient is named only where it lies differently.
+void add_tensors_in_short(const Hover& hover, Lines& lines) {
+  std::vector<Row> rows;
+  for (const TensorFacts& tensor : hover.tensors) {
+    Row row = {tensor.label, spell_type(tensor.type), "", "", tensor.where};
+    if (tensor.type.is_dtensor()) {
+      row[1] += fmt::format(" on {}", fmt::join(tensor.mesh.names, ", "));
+      row[2] = "local " + spell_shape(tensor.local);
+    }
+    if (tensor.gradient && tensor.gradient->placements != tensor.type.placements) {
+      row[3] = "gradient " + spell_placements(*tensor.gradient);
+    }
+    rows.push_back(std::move(row));
+  }
+  lines.push_back(hover.expression + ":");
+  add_table(rows, lines);
 }
 
 void add_mesh(const Mesh& mesh, const Hover& hover, Lines& lines) {
@@ -164,9 +180,13 @@ std::string render_body(const Hover& hover) {
   const auto start_paragraph = [&] {
     if (!lines.empty()) lines.emplace_back();
   };
-  for (const TensorFacts& tensor : hover.tensors) {
-    start_paragraph();
-    add_tensor(tensor, hover, lines);
+  if (hover.tensors.size() > kMostTensorsInFull) {
+    add_tensors_in_short(hover, lines);
+  } else {
+    for (const TensorFacts& tensor : hover.tensors) {
+      start_paragraph();
+      add_tensor(tensor, hover, lines);
+    }
   }
   for (const Mesh& mesh : hover.meshes) {
     start_paragraph();

@@ -55,7 +55,7 @@ std::vector<Id> modules_of(const Trace& trace, const HeldInstances& held) {
   return {modules.begin(), modules.end()};
 }
 
-std::string callers_of(const Trace& trace, const HeldInstances& held, std::string_view path,
+std::string callers_of(const Trace& trace, const HeldInstances& held, const LineSpeller& spell_line,
                        int depth) {
   std::set<Id> ranges;
   for (const Id context : held.contexts) {
@@ -65,7 +65,7 @@ std::string callers_of(const Trace& trace, const HeldInstances& held, std::strin
   }
   std::vector<std::string> lines;
   for (const Id range : ranges) {
-    std::string line = spell_line(trace.location_of_range(range), path);
+    std::string line = spell_line(trace.location_of_range(range));
     if (std::ranges::find(lines, line) == lines.end()) lines.push_back(std::move(line));
   }
   return spell_few(lines);
@@ -83,6 +83,13 @@ std::string phases_of(const Trace& trace, const HeldInstances& held) {
   std::set<Phase> phases;
   for (const Id context : held.contexts) phases.insert(trace.contexts[context].phase);
   return phases.size() == 1 ? std::string(spell(*phases.begin())) : "";
+}
+
+std::string parameters_of(const Trace& trace, const HeldInstances& held) {
+  if (held.roles.empty()) return "";
+  const std::string& first = trace.roles[held.roles.front()].name;
+  return held.roles.size() == 1 ? first
+                                : fmt::format("{} and {} more", first, held.roles.size() - 1);
 }
 
 std::size_t count_distinct(const std::vector<std::string>& texts) {
@@ -119,7 +126,7 @@ std::string spell_modules(const Trace& trace, const std::vector<Id>& modules) {
                      left > 0 ? fmt::format(" and {} more", left) : "");
 }
 
-RunLabels label_runs(const Trace& trace, std::string_view path,
+RunLabels label_runs(const Trace& trace, const LineSpeller& spell_line,
                      const std::vector<const HeldInstances*>& alternatives) {
   RunLabels labels{.each = std::vector<std::string>(alternatives.size())};
   // Adds one more way to tell them apart, if that is still needed and it helps.
@@ -144,10 +151,11 @@ RunLabels label_runs(const Trace& trace, std::string_view path,
   }
   for (int depth = 0; depth < kDeepestCaller; ++depth) {
     refine("called from ",
-           [&](const HeldInstances& held) { return callers_of(trace, held, path, depth); });
+           [&](const HeldInstances& held) { return callers_of(trace, held, spell_line, depth); });
   }
   refine("", [&](const HeldInstances& held) { return steps_of(trace, held); });
   refine("during ", [&](const HeldInstances& held) { return phases_of(trace, held); });
+  refine("", [&](const HeldInstances& held) { return parameters_of(trace, held); });
   bool first = true;
   if (count_distinct(labels.each) == 1) {
     refine("", [&](const HeldInstances& held) {
@@ -158,10 +166,10 @@ RunLabels label_runs(const Trace& trace, std::string_view path,
   return labels;
 }
 
-std::string spell_line(const Location& location, std::string_view path) {
-  if (location.file == path) return fmt::format("line {}", location.range.begin.line);
-  return fmt::format("{}:{}", location.file.substr(location.file.rfind('/') + 1),
-                     location.range.begin.line);
+std::string LineSpeller::operator()(const Location& location) const {
+  const int line = line_now ? line_now(location) : location.range.begin.line;
+  if (location.file == path) return fmt::format("line {}", line);
+  return fmt::format("{}:{}", location.file.substr(location.file.rfind('/') + 1), line);
 }
 
 }  // namespace shardlens

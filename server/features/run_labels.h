@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,12 +18,20 @@ struct RunLabels {
   std::vector<std::string> each;  ///< What tells each from the others; empty for a single one.
 };
 
-/// Tells apart the different things that one expression of the file `path` held: by the modules
-/// that ran it, else by its callers, else by step and phase, else by their order.
-RunLabels label_runs(const Trace& trace, std::string_view path,
-                     const std::vector<const HeldInstances*>& alternatives);
+/// The line, from 1, on which a place of the text that ran stands now.
+using LineNow = std::function<int(const Location&)>;
 
-/// "line 60" in the file `path`, else "model.py:60".
-std::string spell_line(const Location& location, std::string_view path);
+/// Names places for a reader of the file `path`: "line 60", or "model.py:60" in another file.
+struct LineSpeller {
+  std::string_view path;
+  LineNow line_now;  ///< Empty when no text has changed.
+
+  [[nodiscard]] std::string operator()(const Location& location) const;
+};
+
+/// Tells apart the different things that one expression held: by the modules that ran it, else by
+/// its callers, else by step and phase, else by the parameters that they are, else by their order.
+RunLabels label_runs(const Trace& trace, const LineSpeller& spell_line,
+                     const std::vector<const HeldInstances*>& alternatives);
 
 }  // namespace shardlens

@@ -6,17 +6,17 @@
 namespace shardlens {
 namespace {
 
-bool is_replicated(const TensorType& type) {
-  return std::ranges::all_of(type.placements, [](const Placement& placement) {
-    return placement.kind == Placement::Kind::kReplicate;
-  });
-}
-
 bool is_same_view(const Value& one, const Value& other) {
   return one.type == other.type && one.storage == other.storage && one.offset == other.offset;
 }
 
 }  // namespace
+
+bool is_replicated(const TensorType& type) {
+  return std::ranges::all_of(type.placements, [](const Placement& placement) {
+    return placement.kind == Placement::Kind::kReplicate;
+  });
+}
 
 ShardSources::ShardSources(const Trace& trace) : trace_(trace), sources_(trace.values.size()) {}
 

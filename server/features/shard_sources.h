@@ -13,6 +13,9 @@ struct ShardSource {
   bool is_shard = false;  ///< The tensor is its local part; else it is computed from that.
 };
 
+/// Whether a DTensor is replicated on every axis.
+bool is_replicated(const TensorType& type);
+
 /// Follows the local parts of DTensors through the ops on plain tensors, in the order of time.
 /// A collective ends the trail, since its result is no longer one rank's part.
 class ShardSources {

@@ -44,7 +44,11 @@ std::optional<FoundHover> find_hover(const Session& session, const Json& params)
   for (const auto& view : target->views().newest_first()) {
     const RanFile* ran = view->provenance.file(path);
     const std::optional<Point> then = ran != nullptr ? text->trace_back(*ran, point) : std::nullopt;
-    std::optional<Hover> hover = then ? hover_at(view->index, path, *then) : std::nullopt;
+    if (!then) continue;
+    std::optional<Hover> hover = hover_at(view->index, path, *then, [&](const Location& location) {
+      const auto place = session.sources.place(view->provenance, location);
+      return place ? place->range.start.line + 1 : location.range.begin.line;
+    });
     if (!hover) continue;
     if (const auto place = session.sources.place(view->provenance, {path, hover->range})) {
       return FoundHover{std::move(*hover), *place, target->is_outdated(view->provenance)};

@@ -100,7 +100,19 @@ TEST_CASE("runs that differ are told apart") {
   }
   SECTION("up to a limit") {
     for (int size = 1; size <= 50; ++size) run.seen("x", run.tensor(fmt::format("f32[{}]", size)));
-    CHECK_THAT(run.hover("x"), Catch::EndsWith("and 44 more"));
+    CHECK_THAT(run.hover("x"), Catch::EndsWith("and 38 more"));
+  }
+  SECTION("by the parameters that they are, a row each when there are many") {
+    for (const int size : {8, 16, 8, 24, 32}) {
+      const Id weight = run.dtensor(fmt::format("f32[{}]", size), run.tp, "S(0)");
+      run.role(weight, Role::Kind::kParameter, fmt::format("w{}", run.trace.roles.size()));
+      run.seen("x", weight);
+    }
+    CHECK(run.hover("x") == R"(x:
+DTensor(f32[8], S(0)) on tp   local f32[1]  w0 and 1 more
+DTensor(f32[16], S(0)) on tp  local f32[2]  w1
+DTensor(f32[24], S(0)) on tp  local f32[3]  w3
+DTensor(f32[32], S(0)) on tp  local f32[4]  w4)");
   }
 }
 
@@ -134,6 +146,19 @@ TEST_CASE("collectives count for the expression and for its callers") {
   CHECK(run.hover("layer") == "outer.layer(y)\n" + caused);
   CHECK(run.hover("reduce") == "reduce(z)\nbackward all_reduce on tp  8 B");
   CHECK(run.facts("@")->op == 0);
+  CHECK_THAT(run.hover("y"), Catch::StartsWith("y: DTensor") && Catch::EndsWith(caused));
+  CHECK(run.hover("z") == "z\n" + caused);
+  CHECK(run.hints() == std::vector<std::string>{"y f32[16, 16] S(0)", "a @ b all_gather on tp",
+                                                "reduce(z) backward all_reduce on tp"});
+}
+
+TEST_CASE("a returned expression has a hint, and a long one is shortened") {
+  const std::string sum = "x + self.feed_forward(self.feed_forward_norm(x), mask)";
+  Script run("def f(): return " + sum + "\ndef g(): return y\n");
+  run.seen(sum, run.tensor("f32[2]"));
+  run.seen("y", run.tensor("f32[2]"));
+  CHECK(run.hints() == std::vector{sum + " f32[2]"});
+  CHECK(run.facts("+")->expression == "x + self.feed_forward(...)");
 }
 
 TEST_CASE("a plain tensor names the DTensor that it came from") {
@@ -143,6 +168,7 @@ TEST_CASE("a plain tensor names the DTensor that it came from") {
   run.seen("shard", shard);
   const Id twice = run.op("aten.mul.Tensor", {shard}, "f32[2]");
   run.seen("twice", twice);
+  run.at("reduce(twice)");
   run.add_op({.kind = Call::Kind::kCollective,
               .writes = {0},
               .collective = Collective{.group = run.group(run.tp)}},
@@ -155,6 +181,8 @@ origin   the local part of DTensor(f32[16], S(0)) on tp)");
   CHECK_THAT(run.hover("twice"),
              Contains("computed from the local part of DTensor(f32[16], S(0)) on tp, line 1"));
   CHECK_THAT(run.hover("summed"), !Contains("DTensor"));
+  CHECK(run.hints() == std::vector<std::string>{"shard f32[2] local of S(0)", "twice f32[2] local",
+                                                "reduce(twice) barrier on tp"});
 }
 
 TEST_CASE(
