@@ -1,5 +1,7 @@
 """A real headless Neovim with the plugin, driven by keys and read from its screen."""
 
+import contextlib
+
 import pynvim
 
 from editors.tools import eventually, place_of, showing
@@ -61,7 +63,8 @@ class Neovim:
         self.api.exec_lua(INIT, str(REPOSITORY / "editors" / "neovim"))
 
     def close(self):
-        self.api.quit("qa!")
+        with contextlib.suppress(EOFError):
+            self.api.quit("qa!")
         self.api.close()
 
     def run(self, command):

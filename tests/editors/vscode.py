@@ -128,6 +128,7 @@ class VsCode:
     def answer(self, text):
         self.type_in_picker(text)
         self.page.keyboard.press("Enter")
+        expect(self.picker).to_be_hidden()
 
     def command(self, title):
         self.page.keyboard.press("F1")

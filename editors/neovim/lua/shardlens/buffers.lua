@@ -1,5 +1,6 @@
 -- What the plugin does to Python buffers. Those that no target runs are left as they are.
 
+local hints = require("shardlens.hints")
 local server = require("shardlens.server")
 
 local M = {}
@@ -23,19 +24,8 @@ local function is_among(uris, bufnr)
   end)
 end
 
----@param client vim.lsp.Client
-function M.wants_hints(client)
-  local changed = vim.tbl_get(client.settings, "shardlens", "inlayHints")
-  if changed ~= nil then
-    return changed
-  end
-  return vim.tbl_get(client.config, "init_options", "inlayHints") ~= false
-end
-
 local function show_results(client, bufnr)
-  if M.wants_hints(client) then
-    vim.lsp.inlay_hint.enable(true, { bufnr = bufnr })
-  end
+  hints.enable(client, bufnr)
   if vim.lsp.codelens.enable then
     vim.lsp.codelens.enable(true, { bufnr = bufnr })
   else
@@ -63,20 +53,6 @@ function M.follow_status(client, bufnr)
     local may_offer = status.state == "unconfigured" or status.state == "current"
     if may_offer and not is_among(scripts:totable(), bufnr) and M.starts_a_job(bufnr) then
       server.notify("capture this script with :Shardlens add")
-    end
-  end
-end
-
---- Switches this server's hints, and leaves those of other servers alone.
----@param client vim.lsp.Client
----@param shown boolean
-function M.set_hints(client, shown)
-  client.settings =
-    vim.tbl_deep_extend("force", client.settings, { shardlens = { inlayHints = shown } })
-  client:notify("workspace/didChangeConfiguration", { settings = client.settings })
-  for bufnr in pairs(client.attached_buffers) do
-    if shown and vim.b[bufnr].shardlens_captured then
-      vim.lsp.inlay_hint.enable(true, { bufnr = bufnr })
     end
   end
 end

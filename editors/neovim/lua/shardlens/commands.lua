@@ -1,7 +1,7 @@
 -- `:Shardlens`.
 
-local buffers = require("shardlens.buffers")
 local graph = require("shardlens.graph")
+local hints = require("shardlens.hints")
 local server = require("shardlens.server")
 local validation = require("shardlens.validation")
 
@@ -167,7 +167,7 @@ commands.hints = {
   end,
   run = function(client, words)
     local state = options_of(words, { state = { "on", "off" } }).state
-    buffers.set_hints(client, state == "on" or not (state or buffers.wants_hints(client)))
+    hints.switch(client, state == "on" or not (state or hints.are_wanted(client)))
   end,
 }
 

@@ -80,6 +80,7 @@ end
 
 local handlers = {
   ["shardlens/status"] = on_status,
+  ["textDocument/inlayHint"] = require("shardlens.hints").on_answer,
   ["window/showDocument"] = function(_, params, context)
     require("shardlens.documents").show(context.client_id, params.uri)
     return { success = true }
