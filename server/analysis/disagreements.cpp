@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "server/analysis/variance/operators.h"
+#include "server/trace/notation.h"
 
 namespace shardlens {
 namespace {
@@ -19,6 +20,7 @@ using Side = Disagreement::Side;
 struct Schedule {
   const Trace* trace = nullptr;
   std::vector<Id> collectives;
+  std::vector<Id> messages;
   std::map<int, std::vector<Id>> sends;     ///< By the other rank.
   std::map<int, std::vector<Id>> receives;  ///< Likewise; -1 is any rank.
   std::vector<int> groups;                  ///< For each group, a number that all ranks agree on.
@@ -43,8 +45,10 @@ Schedule schedule_of(const Trace& trace, std::map<std::vector<int>, int>& number
     }
     if (collective->kind == CollectiveKind::kSend) {
       schedule.sends[collective->peer].push_back(op);
+      schedule.messages.push_back(op);
     } else if (collective->kind == CollectiveKind::kRecv) {
       schedule.receives[collective->peer].push_back(op);
+      schedule.messages.push_back(op);
     } else {
       schedule.collectives.push_back(op);
     }
@@ -143,6 +147,59 @@ std::optional<Disagreement> compare_collectives(const Schedule& ours, const Sche
   return std::nullopt;
 }
 
+/// The other rank's call that a message's `op` pairs with; none if that is not known.
+std::optional<Side> counterpart(const Schedule& ours, Id op,
+                                const std::vector<Schedule>& schedules) {
+  const bool sends = ours.at(op).kind == CollectiveKind::kSend;
+  const int peer = ours.at(op).peer;
+  const auto theirs = std::ranges::find(
+      schedules, peer, [](const Schedule& schedule) { return schedule.trace->rank; });
+  if (theirs == schedules.end() || theirs->receives.contains(-1)) {
+    return std::nullopt;
+  }
+  const std::vector<Id>& calls = (sends ? ours.sends : ours.receives).at(peer);
+  const auto nth = std::ranges::lower_bound(calls, op) - calls.begin();
+  const auto& answers = sends ? theirs->receives : theirs->sends;
+  const auto answer = answers.find(ours.trace->rank);
+  return answer == answers.end() || nth >= std::ssize(answer->second)
+             ? std::nullopt
+             : std::optional(Side{theirs->trace, answer->second[nth]});
+}
+
+/// Lets each rank go on until a blocking `send` or `recv` holds it. `isend` and `irecv` are the
+/// same operators, so the source tells which calls block.
+std::optional<Disagreement> find_cycle(const std::vector<Schedule>& schedules,
+                                       const Sources& sources) {
+  std::map<const Trace*, std::size_t> passed;
+  std::map<const Trace*, Id> stands_at;
+  std::optional<std::pair<Side, const Trace*>> stuck;
+  for (bool moved = true; std::exchange(moved, false);) {
+    stuck.reset();
+    for (const Schedule& ours : schedules) {
+      for (std::size_t& next = passed[ours.trace]; next < ours.messages.size(); ++next) {
+        const Id op = ours.messages[next];
+        const auto [place, fresh] = stands_at.try_emplace(ours.trace, op);
+        moved = moved || fresh || std::exchange(place->second, op) != op;
+        place->second = op;
+        const auto other = counterpart(ours, op, schedules);
+        if (!other || (stands_at.contains(other->trace) && stands_at[other->trace] >= other->op)) {
+          continue;
+        }
+        const auto call = sources.call(ours.trace->location_of(ours.trace->ops[op]));
+        if (call && call->name == spell(ours.at(op).kind) &&
+            call->callee.find("dist") != std::string::npos) {
+          stuck = stuck.value_or(std::pair(Side{ours.trace, op}, other->trace));
+          break;
+        }
+      }
+    }
+  }
+  if (!stuck) {
+    return std::nullopt;
+  }
+  return Disagreement{Kind::kCycle, stuck->first, {stuck->second, stands_at[stuck->second]}};
+}
+
 /// Tags may put messages in another order, so only their number and their sizes are compared.
 std::optional<Disagreement> compare_messages(Schedule& sender, Schedule& receiver) {
   if (receiver.receives.contains(-1) || !sender.finished() || !receiver.finished()) {
@@ -171,7 +228,8 @@ std::optional<Disagreement> compare_messages(Schedule& sender, Schedule& receive
 
 }  // namespace
 
-std::vector<Disagreement> find_disagreements(const std::vector<const Trace*>& ranks) {
+std::vector<Disagreement> find_disagreements(const std::vector<const Trace*>& ranks,
+                                             const Sources& sources) {
   std::map<std::vector<int>, int> numbers;
   std::vector<Schedule> schedules;
   for (const Trace* trace : ranks) {
@@ -198,6 +256,7 @@ std::vector<Disagreement> find_disagreements(const std::vector<const Trace*>& ra
       keep(compare_collectives(schedules[first], schedules[second]));
     }
   }
+  keep(find_cycle(schedules, sources));
   for (Schedule& sender : schedules) {
     for (Schedule& receiver : schedules) {
       keep(compare_messages(sender, receiver));

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "server/analysis/sources.h"
 #include "server/trace/trace.h"
 
 namespace shardlens {
@@ -12,6 +13,7 @@ struct Disagreement {
   enum class Kind : std::uint8_t {
     kMissing,    ///< The second rank never makes the call.
     kOperation,  ///< It waits in another kind of collective, or in another group.
+    kCycle,      ///< It waits in a `send` or `recv` of its own, and so on around a cycle.
     kPayload,    ///< Size or dtype.
     kReduction,
     kRoot,
@@ -29,6 +31,7 @@ struct Disagreement {
 
 /// Compares each rank with the first recorded member of each of its groups, and sends with their
 /// receives. Calls that are missing from a rank that did not finish are no disagreement.
-std::vector<Disagreement> find_disagreements(const std::vector<const Trace*>& ranks);
+std::vector<Disagreement> find_disagreements(const std::vector<const Trace*>& ranks,
+                                             const Sources& sources);
 
 }  // namespace shardlens

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include "server/analysis/cost.h"
+
 namespace shardlens {
 namespace {
 
@@ -76,6 +78,15 @@ class Heap {
     const auto& changes = trace_.storage_changes;
     for (; changed_ < changes.size() && changes[changed_].before <= op; ++changed_) {
       resize(changes[changed_].storage, changes[changed_].bytes);
+    }
+  }
+
+  /// The first step makes the optimizer's state at its end; every later one starts with it.
+  void allocate_optimizer_state() {
+    for (Id storage = 0; storage < std::ssize(parts_); ++storage) {
+      if (parts_[storage] == &MemoryUse::optimizer) {
+        resize(storage, trace_.storages[storage].bytes);
+      }
     }
   }
 
@@ -162,6 +173,9 @@ Memory measure_memory(const Trace& trace) {
   const Id stretch = ((count - first) / kTimelineSamples) + 1;
 
   Heap heap(trace);
+  if (count_steps(trace) == 1) {
+    heap.allocate_optimizer_state();
+  }
   for (Id op = 0; op < count; ++op) {
     heap.advance(op);
     if (op == turn) {

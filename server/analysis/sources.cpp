@@ -1,6 +1,7 @@
 #include "server/analysis/sources.h"
 
 #include <cstddef>
+#include <set>
 
 #include "server/syntax/expressions.h"
 
@@ -29,7 +30,7 @@ bool within(Node node, const Test& test) {
 bool is_condition(const Node& node) {
   const Node parent = node.parent();
   return parent.field("condition") == node || parent.kind() == "if_clause" ||
-         parent.kind() == "assert_statement" || parent.kind() == "conditional_expression" ||
+         parent.kind() == "conditional_expression" ||
          (parent.kind() == "for_statement" && parent.field("right") == node);
 }
 
@@ -56,6 +57,50 @@ Node scope_of(Node node) {
     node = node.parent();
   }
   return node;
+}
+
+/// The names that the statement around `value` binds.
+std::vector<Node> targets_of(const Node& value) {
+  std::vector<Node> targets;
+  within(value, [&](const Node& outer) {
+    if (outer.kind() == "assignment" || outer.kind() == "augmented_assignment") {
+      outer.field("left").walk([&](const Node& part, int /*depth*/) {
+        const bool name = part.kind() == "identifier" || part.kind() == "attribute";
+        if (name) {
+          targets.push_back(part);
+        }
+        return !name;
+      });
+    }
+    return false;
+  });
+  return targets;
+}
+
+/// Whether `test` holds around `value`, or around a name that it is passed on to.
+template <typename Test>
+bool flows_into(const Node& value, const Test& test) {
+  std::set<std::string_view> followed;
+  for (std::vector<Node> pending{value}; !pending.empty();) {
+    const Node next = pending.back();
+    pending.pop_back();
+    if (within(next, test)) {
+      return true;
+    }
+    for (const Node& target : targets_of(next)) {
+      Node scope = scope_of(target);
+      while (target.kind() == "attribute" && scope.parent()) {
+        scope = scope.parent();
+      }
+      if (followed.insert(target.text()).second) {
+        any_mention(scope, target.text(), [&](const Node& mention) {
+          pending.push_back(mention);
+          return false;
+        });
+      }
+    }
+  }
+  return false;
 }
 
 }  // namespace
@@ -125,10 +170,13 @@ std::string Sources::assigned_name(const Location& location) const {
 }
 
 bool Sources::steers_control(const Location& location) const {
-  const auto decides = [](const Node& node) { return within(node, is_condition); };
-  const Node value = node(location);
-  const std::string name = assigned_name(location);
-  return decides(value) || (!name.empty() && any_mention(scope_of(value), name, decides));
+  return flows_into(node(location), is_condition);
+}
+
+bool Sources::is_returned(const Location& location) const {
+  return flows_into(node(location), [](const Node& outer) {
+    return outer.kind() == "return_statement" || outer.kind() == "lambda";
+  });
 }
 
 bool Sources::may_be_divided(const Location& location) const {

@@ -30,8 +30,10 @@ class Sources {
   [[nodiscard]] std::string excerpt(const Location& location) const;
   /// The target of the assignment whose value holds `location`: "x" for `x = f(y) + 1`.
   [[nodiscard]] std::string assigned_name(const Location& location) const;
-  /// Whether the value there decides a branch or a loop, at once or through the name it is given.
+  /// Whether the value there decides a branch or a loop, at once or through names.
   [[nodiscard]] bool steers_control(const Location& location) const;
+  /// Whether its function returns it, likewise.
+  [[nodiscard]] bool is_returned(const Location& location) const;
   /// Whether Python may go on to divide the value there, at once or through the name it is given.
   /// A value that is returned or stored may be.
   [[nodiscard]] bool may_be_divided(const Location& location) const;

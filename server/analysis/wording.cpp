@@ -52,6 +52,27 @@ const Role* named_role(const Trace& trace, Id value) {
   return role == trace.roles.end() ? nullptr : &*role;
 }
 
+/// "model." for a member of a module that no other holds, if its name alone says too little.
+std::string owner_prefix(const Trace& trace, const Sources& sources, const Role& role) {
+  const bool numbered = role.name.front() >= '0' && role.name.front() <= '9';
+  if (role.module == kNone || (trace.modules[role.module].parent != kNone && !numbered)) {
+    return {};
+  }
+  Id root = role.module;
+  while (trace.modules[root].parent != kNone) {
+    root = trace.modules[root].parent;
+  }
+  for (const Sighting& sighting : trace.sightings) {
+    if (sighting.subject == Sighting::Subject::kModule && sighting.id == root) {
+      const syntax::Node node = sources.node(trace.location_of_range(sighting.range));
+      if (node.kind() == "identifier" && node.text() != "self" && sighting.label.empty()) {
+        return std::string(node.text()) + ".";
+      }
+    }
+  }
+  return {};
+}
+
 }  // namespace
 
 std::string name_of(const Trace& trace, const Sources& sources, Id value,
@@ -65,7 +86,8 @@ std::string name_of(const Trace& trace, const Sources& sources, Id value,
     name = variable_of(trace, sources, value);
   }
   if (name.empty() && role != nullptr) {
-    name = role->name + (role->kind == Role::Kind::kGradient ? ".grad" : "");
+    name = owner_prefix(trace, sources, *role) + role->name +
+           (role->kind == Role::Kind::kGradient ? ".grad" : "");
   }
   return name.empty() ? std::string(otherwise) : fmt::format("`{}`", name);
 }
@@ -140,8 +162,12 @@ void relate_callers(Diagnostic& diagnostic, const Trace& trace, Id frame) {
   for (int shown = 0; frame != kNone && shown < kCallersShown; ++shown) {
     const Frame& callee = trace.frames[frame];
     frame = callee.caller;
-    relate(diagnostic, trace.location_of_frame(frame),
-           fmt::format("`{}` is called from here", callee.function));
+    // Comprehensions and what Dynamo resumes after a break are frames, but no calls.
+    if (!callee.function.ends_with("comp>") && !callee.function.ends_with("<genexpr>") &&
+        callee.function.find("torch_dynamo_resume") == std::string::npos) {
+      relate(diagnostic, trace.location_of_frame(frame),
+             fmt::format("`{}` is called from here", callee.function));
+    }
   }
 }
 

@@ -30,6 +30,14 @@ void tell_apart(std::vector<TargetOutcome>& targets, bool several_world_sizes) {
   }
 }
 
+bool needs_dynamo(const Settings& settings) {
+  const auto is_off = [&](std::string_view rule) {
+    const auto configured = settings.severities.find(rule);
+    return configured != settings.severities.end() && !configured->second;
+  };
+  return !is_off("graph-break") || !is_off("recompile");
+}
+
 }  // namespace
 
 void TargetOptions::add_to(Syntax& syntax) {
@@ -102,6 +110,7 @@ void TargetOptions::capture(std::vector<TargetOutcome>& targets,
   for (const TargetOutcome& target : targets) {
     requests.push_back({target.configured.target, target.python, stages.at(requests.size())});
     requests.back().target.name = target.name;
+    requests.back().stages.dynamo &= needs_dynamo(target.configured.settings);
   }
   ProgressLine line;
   std::vector<Capture> captures = capture_targets(

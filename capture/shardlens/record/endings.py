@@ -12,6 +12,8 @@ import torch
 
 from shardlens.record.recorder import FAILED_OP, ON_STAND_IN, Recorder
 from shardlens.record.stacks import NONE
+from shardlens.record.values import fingerprint
+from shardlens.simulate.hollow import is_large
 from shardlens.simulate.limit import SimulationLimit
 from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER
 from shardlens.simulate.peers import Peers
@@ -83,6 +85,8 @@ class Endings:
 
     def _note_read(self, tensor: torch.Tensor) -> None:
         recorder = self._recorder
+        numbers = "" if is_large(torch.int64, tensor.numel()) else fingerprint(tensor)
+        recorder.writer.fact("made_up_read", op=recorder.writer.ops - 1, hash=numbers)
         if not tensor.is_floating_point() and tensor.dtype != torch.bool:
             self._read_integers = True
             # In a model, or several at once, they are a router's counts or a message's sizes.

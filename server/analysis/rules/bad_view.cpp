@@ -102,6 +102,14 @@ Diagnostic retell_bad_view(const Failure& failure, const Sources& sources) {
   Diagnostic diagnostic = failure.diagnose("this view does not fit the way the tensor is sharded");
   const auto split = split_of(failure);
   const std::int64_t items = split ? count_items(*split) : 0;
+  if (items <= 0 && failure.shard != nullptr) {
+    diagnostic.message = fmt::format(
+        "this view asks for the sizes of the whole tensor, but each `{}` rank holds 1/{} of it",
+        split->axis, split->ranks);
+    diagnostic.help = {
+        "write -1 for the sharded size, or keep DTensors with `use_local_output=False`"};
+    return diagnostic;
+  }
   if (items <= 0) {
     diagnostic.help = {
         "redistribute first, so that the sharded dimension stays whole and outermost"};
@@ -122,9 +130,9 @@ Diagnostic retell_bad_view(const Failure& failure, const Sources& sources) {
     diagnostic.help = {fmt::format(
         "write -1 for the number of {}s, or keep DTensors with `use_local_output=False`", noun)};
   }
-  diagnostic.label = fmt::format("each rank has {:g} of {} = {} × {}",
-                                 static_cast<double>(size) / static_cast<double>(split->ranks),
-                                 size, items, size / items);
+  diagnostic.label =
+      fmt::format("{} = {} × {}, of which each rank gets {:g}", size, count_of(items, noun),
+                  size / items, static_cast<double>(size) / static_cast<double>(split->ranks));
   return diagnostic;
 }
 

@@ -115,9 +115,19 @@ Diagnostic report(const Trace& trace, const Site& site, const Sources& sources) 
                   spell_placements_on_axes(trace, trace.type_of(operand)),
                   spell_placements_on_axes(trace, result_type(trace, site.redistribution)));
   relate(diagnostic, origin_of(trace, operand), "it gets its placement here");
-  diagnostic.help = {
-      "shard it so that the operator needs no communication, or call `redistribute` to show that "
-      "this is meant"};
+  const auto& placements = trace.type_of(operand).placements;
+  if (std::ranges::count(placements, "norm", &Placement::reduce) > 0) {
+    diagnostic.label = "the norms of the shards are combined";
+    return diagnostic;
+  }
+  const bool pending_gradient =
+      site.first.phase == Phase::kOptimizer &&
+      std::ranges::count(placements, Placement::Kind::kPartial, &Placement::kind) > 0;
+  diagnostic.help = {pending_gradient && site.count > steps
+                         ? "a `Partial` gradient is reduced again for each use: `redistribute` it "
+                           "once, after the backward pass"
+                         : "shard it so that the operator needs no communication, or call "
+                           "`redistribute` to show that this is meant"};
   if (auto fix = make_explicit(trace, site, sources)) {
     diagnostic.fixes.push_back(std::move(*fix));
   }

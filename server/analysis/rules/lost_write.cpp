@@ -115,7 +115,7 @@ void check_rank(const Trace& trace, const Sources& sources, Findings& findings) 
       }
     }
   }
-  std::set<Id> reported;
+  std::set<std::pair<std::string, int>> reported;
   for (const auto& [storage, copy] : copies) {
     if (copy.write == kNone) {
       continue;
@@ -126,7 +126,8 @@ void check_rank(const Trace& trace, const Sources& sources, Findings& findings) 
     const bool ended = trace.ending == Trace::Ending::kFinished;
     const bool lost = (copy.implicit && original_used) ||
                       (ended && !copy_used && is_dropped(trace, copy, sources));
-    if (lost && reported.insert(trace.contexts[trace.ops[copy.write].context].frame).second) {
+    const Location write = trace.location_of(trace.ops[copy.write]);
+    if (lost && reported.emplace(write.file, write.range.begin.line).second) {
       findings.push_back(report(trace, copy, sources));
     }
   }

@@ -1,4 +1,5 @@
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include <fmt/format.h>
@@ -24,13 +25,16 @@ Diagnostic retell_mixed_tensor(const Failure& failure, const Sources& sources) {
     }
   }
   if (plain == kNone || distributed == kNone) {
-    return failure.diagnose(
+    Diagnostic diagnostic = failure.diagnose(
         fmt::format("{} gets both a plain tensor and a DTensor", failure.operation()));
+    diagnostic.notes.push_back("torch says: " + first_line(failure.fact->text("message")));
+    return diagnostic;
   }
   const std::string name = name_of(trace, sources, plain, "one operand");
+  const std::string other = name_of(trace, sources, distributed, "");
   Diagnostic diagnostic = failure.diagnose(
-      fmt::format("{} is a plain tensor, but {} combines it with {}, a DTensor that is {}", name,
-                  failure.operation(), name_of(trace, sources, distributed, "another"),
+      fmt::format("{} is a plain tensor, but {} combines it with {}a DTensor that is {}", name,
+                  failure.operation(), other.empty() ? "" : other + ", ",
                   spell_placements_on_axes(trace, trace.type_of(distributed))));
   diagnostic.label = fmt::format("{} meets {}", spell_type(trace.type_of(plain)),
                                  spell_type(trace.type_of(distributed)));
@@ -45,8 +49,19 @@ void find_mixed_tensor(const Evidence& evidence, Findings& findings) {
       continue;
     }
     Diagnostic diagnostic = retell_mixed_tensor(failure, evidence.sources());
-    if (failure.fact->text("message").find("_foreach_") != std::string::npos ||
-        failure.fact->text("message").find("_fused_") != std::string::npos) {
+    const std::string traceback = failure.fact->text("traceback");
+    const auto passes = [&](std::string_view name) {
+      return traceback.find(name) != std::string::npos;
+    };
+    if (passes("in load_state_dict")) {
+      diagnostic.help = {
+          "load a full checkpoint before the model is sharded, or with `set_model_state_dict` of "
+          "`torch.distributed.checkpoint.state_dict` and `full_state_dict=True`"};
+    } else if (passes("in clip_grad_norm_")) {
+      diagnostic.help = {
+          "distribute every parameter: a module that the plan leaves out can be replicated with "
+          "`distribute_module`"};
+    } else if (passes("torch/optim/")) {
       diagnostic.help = {
           "distribute every parameter, put the plain ones in a group of their own, or pass "
           "`foreach=False`"};

@@ -22,6 +22,11 @@ void find_no_sharding_rule(const Evidence& evidence, Findings& findings) {
         "if it works on each shard alone, call it on `to_local()` and wrap the result with "
         "`DTensor.from_local`, or use `local_map`",
         "or give it a rule with `torch.distributed.tensor.experimental.register_sharding`"};
+    if (failure.operation() == "`fill_`") {
+      diagnostic.help = {
+          "assigning a number to a slice ends up here: write through a mask, with "
+          "`masked_fill_`, or to this rank's part of `to_local()`"};
+    }
     findings.push_back(std::move(diagnostic));
   }
 }

@@ -58,9 +58,10 @@ Diagnostic of_pending(const Repeated& repeated, const Evidence& evidence) {
   const Contradiction& first = repeated.first();
   const Trace& trace = *first.trace;
   const TensorType& type = trace.type_of(first.value);
-  std::string use = "it is declared replicated";
-  if (first.kind == Kind::kPendingRead) {
-    use = "it is read as if it were the value";
+  std::string use = "it is read as if it were the value";
+  if (first.kind == Kind::kPendingDeclared) {
+    use = "it is declared " +
+          spell_placements_on_axes(trace, trace.type_of(trace.outputs(trace.ops[first.op])[0]));
   } else if (first.kind == Kind::kPendingNonlinear) {
     use =
         fmt::format("`{}` is applied to it", operator_name(trace.calls[trace.ops[first.op].call]));
@@ -75,7 +76,7 @@ Diagnostic of_pending(const Repeated& repeated, const Evidence& evidence) {
                    : "the sum over the ranks has not been taken"};
   relate(diagnostic, location_of_op(trace, first.state.summed_at),
          "each rank has one part from here on");
-  if (first.kind == Kind::kPendingReplicated) {
+  if (first.kind == Kind::kPendingDeclared) {
     diagnostic.help = {"declare it `Partial()`, or all-reduce it first"};
   } else if (type.is_dtensor() || first.state.sum == variance::State::Sum::kDeclared) {
     diagnostic.help = {"call `full_tensor()` first, on every rank"};
@@ -126,7 +127,7 @@ void find_partial_escape(const Evidence& evidence, Findings& findings) {
   // One missing sum shows at every later use; the first tells it all.
   std::set<Location> sums;
   for (const Repeated& repeated : contradictions_of(
-           evidence, {Kind::kPendingRead, Kind::kPendingNonlinear, Kind::kPendingReplicated})) {
+           evidence, {Kind::kPendingRead, Kind::kPendingNonlinear, Kind::kPendingDeclared})) {
     const Contradiction& first = repeated.first();
     if (first.trace->type_of(first.value).is_dtensor() ||
         sums.insert(location_of_op(*first.trace, first.state.summed_at)).second) {

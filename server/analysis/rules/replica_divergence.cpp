@@ -32,11 +32,14 @@ void find_replica_divergence(const Evidence& evidence, Findings& findings) {
        contradictions_of(evidence, {Contradiction::Kind::kReplicaDiffers})) {
     const Contradiction& first = repeated.first();
     const Trace& trace = *first.trace;
+    const std::string name = name_of(trace, sources, first.value, "a tensor");
+    const bool is_cause = name == name_of(trace, sources, first.state.witness, "a tensor");
     Diagnostic diagnostic{
         .message = fmt::format("{} differs between the ranks of {}, but it is declared replicated",
-                               name_of(trace, sources, first.value, "a tensor"), repeated.axes()),
+                               name, repeated.axes()),
         .location = repeated.location,
-        .label = "it comes from " + spell_cause(first, sources),
+        .label =
+            is_cause ? "it " + spell_reason(first) : "it comes from " + spell_cause(first, sources),
         .help = {way_out(repeated)}};
     const Context& context = trace.contexts[trace.ops[first.op].context];
     if (context.module != kNone && !trace.modules[context.module].path.empty()) {

@@ -20,17 +20,17 @@ Diagnostic report(const Trace& trace, Id value, const UnevenSplit& split, const 
   const std::int64_t full = split.size / chunk;
   const std::int64_t rest = split.size % chunk;
   const std::int64_t empty = split.ranks - full - (rest > 0 ? 1 : 0);
-  std::string label = fmt::format("{} with {}", count_of(full, "shard"), chunk);
-  label += rest > 0 ? fmt::format(", one with {}", rest) : "";
+  std::string label = fmt::format("{} of size {}", count_of(full, "shard"), chunk);
+  label += rest > 0 ? fmt::format(", 1 of size {}", rest) : "";
   label += empty > 0 ? fmt::format(", {} empty", empty) : "";
   // A library may build a DTensor with no op, as FSDP does; the op before it is on the same line.
   const Id producer = trace.values[value].producer;
   const Id op = producer != kNone ? producer : trace.values[value].before - 1;
   return {.severity = Severity::kNote,
-          .message = fmt::format("dimension {} of {} has size {}, which does not divide over {}={}",
-                                 split.dim,
-                                 name_of(trace, sources, value, spell_shape(trace.type_of(value))),
-                                 split.size, split.axis, split.ranks),
+          .message = fmt::format(
+              "dimension {} of {} has size {}, which does not divide over {}={}", split.dim,
+              name_of(trace, sources, value, "a DTensor " + spell_shape(trace.type_of(value))),
+              split.size, split.axis, split.ranks),
           .location = op < 0 ? Location{} : trace.location_of(trace.ops[op]),
           .label = label,
           .help = {fmt::format("a size of {} would divide", chunk * split.ranks)}};

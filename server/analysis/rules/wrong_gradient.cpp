@@ -2,15 +2,16 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "server/analysis/fixes.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/variance/explanation.h"
+#include "server/analysis/variance/operators.h"
 #include "server/analysis/wording.h"
 
 namespace shardlens::rules {
@@ -84,21 +85,40 @@ Diagnostic of_boundary(const Repeated& repeated, const Sources& sources) {
   return diagnostic;
 }
 
+/// The names of the first few parameters, and how many there are beyond those.
+std::string list_other_parameters(const Repeated& repeated, const Sources& sources) {
+  constexpr std::size_t kNamed = 3;
+  const Contradiction& first = repeated.first();
+  std::set<Id> others;
+  for (const Contradiction* each : repeated.all) {
+    if (each->trace == first.trace && each->value != first.value) {
+      others.insert(each->value);
+    }
+  }
+  std::vector<std::string> names;
+  for (const Id value : others) {
+    if (names.size() < kNamed) {
+      names.push_back(name_of(*first.trace, sources, value, "another parameter"));
+    }
+  }
+  if (others.size() > kNamed) {
+    names.push_back(fmt::format("and {} more", others.size() - kNamed));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+/// Whether the gradient became a pending sum as that of a layer's input, not as the parameter's.
+bool lacks_sum_for_input(const Contradiction& first) {
+  const Trace& trace = *first.trace;
+  const Op& op = trace.ops[first.op];
+  return op.output_count == 1 && !op.compound &&
+         variance::classify(trace.calls[op.call]).family == variance::Family::kProduct &&
+         trace.type_of(trace.outputs(op)[0]).elements() != trace.type_of(first.value).elements();
+}
+
 Diagnostic of_parameter(const Repeated& repeated, const Sources& sources) {
   const Contradiction& first = repeated.first();
   const Trace& trace = *first.trace;
-  std::set<Id> values;
-  for (const Contradiction* each : repeated.all) {
-    if (each->trace == &trace) {
-      values.insert(each->value);
-    }
-  }
-  std::set<std::pair<Id, std::string_view>> parameters;
-  for (const Role& role : trace.roles) {
-    if (role.kind == Role::Kind::kParameter && values.contains(role.value)) {
-      parameters.emplace(role.module, role.name);
-    }
-  }
   Diagnostic diagnostic{
       .severity = Severity::kError,
       .message = fmt::format("{} gets a different gradient on each {} rank, and nothing sums them",
@@ -106,13 +126,18 @@ Diagnostic of_parameter(const Repeated& repeated, const Sources& sources) {
       .location = repeated.location,
       .label = "the gradient here depends on " + spell_cause(first, sources),
       .notes = {"the parameter starts the same on these ranks, and will drift apart"},
-      .help = {
-          fmt::format("all-reduce the gradient over {}, or let torch do it: `SequenceParallel()` "
-                      "in the plan, a replicated DTensor, `fully_shard` or DDP",
-                      repeated.axes())}};
-  if (parameters.size() > 1) {
-    diagnostic.notes.push_back(fmt::format(
-        "the same holds for {}", count_of(std::ssize(parameters) - 1, "other parameter")));
+      .help = {fmt::format(
+          "all-reduce the gradient over {}, or let torch do it: {}", repeated.axes(),
+          first.state.guessed() ? "`fully_shard` or DDP around all of the model"
+                                : "`SequenceParallel()` in the plan, or a replicated DTensor")}};
+  if (lacks_sum_for_input(first)) {
+    diagnostic.help = {fmt::format(
+        "each rank has one term of the gradient of this layer's input: pass the input through a "
+        "function that all-reduces over {} in its backward",
+        repeated.axes())};
+  }
+  if (const std::string others = list_other_parameters(repeated, sources); !others.empty()) {
+    diagnostic.notes.push_back("the same holds for " + others);
   }
   relate_cause(diagnostic, first);
   relate_callers(diagnostic, trace, trace.contexts[trace.ops[first.op].context].frame);

@@ -18,7 +18,7 @@ void Interpreter::check_read(Id op) {
   for (const Id value : trace_.inputs(trace_.ops[op])) {
     const State state = store_.read(value);
     const TensorType& type = trace_.type_of(value);
-    if (trace_.values[value].stand_in && !state.differs() && call_of(op).name != "python.repr") {
+    if (made_up_reads_.contains(op) && !state.differs()) {
       const bool floating = type.dtype.starts_with('f') || type.dtype.starts_with("bf");
       made_up_floats_ = true;
       made_up_integers_ = made_up_integers_ || (!floating && type.dtype != "b8");
@@ -35,8 +35,11 @@ void Interpreter::check_read(Id op) {
 
 void Interpreter::check_linearity(const Step& step) {
   const Family family = step.known.family;
-  if ((family != Family::kNonlinear && family != Family::kLoss && family != Family::kStatistic) ||
-      step.backward || !hand_written(step.op)) {
+  const bool squares = family == Family::kMultiply && step.operands.size() == 2 &&
+                       step.operands[0].state.incomplete() && step.operands[1].state.incomplete();
+  const bool nonlinear = squares || family == Family::kNonlinear || family == Family::kLoss ||
+                         family == Family::kStatistic;
+  if (!nonlinear || step.backward || !hand_written(step.op)) {
     return;
   }
   for (const Operand& source : step.operands) {
@@ -54,7 +57,8 @@ void Interpreter::check_linearity(const Step& step) {
 /// about the sum.
 Id Interpreter::check_sum(Id op, const Operand& summand, bool declared) {
   const State& state = summand.state;
-  if (state.full_term != kNone && (state.incomplete() || (declared && state.differs()))) {
+  const bool of_layer = state.pending() && state.sum >= State::Sum::kLikely;
+  if (state.full_term != kNone && (of_layer || (declared && state.differs()))) {
     return suspect(Kind::kFullTermSummed, op, summand.value, state);
   }
   if (state.same() && (state.whole || state.whole_gradient) && !state.fraction && !state.zero &&
@@ -62,6 +66,30 @@ Id Interpreter::check_sum(Id op, const Operand& summand, bool declared) {
     return suspect(Kind::kSummedAgain, op, summand.value, state);
   }
   return kNone;
+}
+
+/// An op on DTensors takes a plain operand to be replicated, and trusts the placements of one that
+/// a library built or that was written to through its shard.
+void Interpreter::check_operands(Id op) {
+  const auto inputs = trace_.inputs(trace_.ops[op]);
+  const auto placement_of = [&](Id value) { return axis_.placement(trace_.type_of(value)); };
+  if (!hand_written(op) || context_of(op).phase == Phase::kBackward ||
+      std::ranges::none_of(inputs, placement_of)) {
+    return;
+  }
+  for (const int position : operators_[trace_.ops[op].call].reads) {
+    const Id value = inputs[position];
+    const State state = store_.read(value);
+    const Placement* placement = placement_of(value);
+    const bool claimed = trace_.type_of(value).is_dtensor()
+                             ? placement != nullptr &&
+                                   placement->kind == Placement::Kind::kReplicate &&
+                                   state.varying() && state.guessed() && !state.from_backward
+                             : state.differs() && !trace_.type_of(value).shape.empty();
+    if (claimed && !state.blank && !state.nominal && state.doubt == kNone) {
+      attach(value, suspect(Kind::kReplicaDiffers, op, value, state));
+    }
+  }
 }
 
 /// `op` has wrapped a tensor in `state` as a DTensor.
@@ -75,13 +103,19 @@ void Interpreter::check_declaration(Id op, const State& state) {
   }
   const bool backward = context_of(op).phase == Phase::kBackward;
   if (placement->kind == Placement::Kind::kPartial) {
-    doubts_.note(state.doubt, Doubts::Event::kExchanged);
+    doubts_.note(state.doubt, Doubts::Event::kReduced);
     if (placement->reduce == "sum" && call_of(op).name == "dtensor.from_local") {
       attach(output, check_sum(op, {input, &trace_.type_of(input), state}, /*declared=*/true));
     }
     return;
   }
-  if (placement->kind != Placement::Kind::kReplicate) {
+  if (placement->kind == Placement::Kind::kShard) {
+    // Terms may be stacked along a dimension of their own, to be summed as a DTensor.
+    const std::vector<std::int64_t>& shape = trace_.type_of(input).shape;
+    if (state.incomplete() && !backward && placement->dim < std::ssize(shape) &&
+        shape[placement->dim] > 1) {
+      attach(output, suspect(Kind::kPendingDeclared, op, input, state));
+    }
     return;
   }
   if (state.same() && !backward) {
@@ -95,8 +129,7 @@ void Interpreter::check_declaration(Id op, const State& state) {
   if (!backward) {
     const bool sum =
         state.incomplete() || (state.pending() && state.source == State::Source::kPlacement);
-    attach(output,
-           suspect(sum ? Kind::kPendingReplicated : Kind::kReplicaDiffers, op, input, state));
+    attach(output, suspect(sum ? Kind::kPendingDeclared : Kind::kReplicaDiffers, op, input, state));
     return;
   }
   // Each rank keeps only its own part of a gathered tensor's gradient, and that part may be right.
@@ -120,7 +153,8 @@ void Interpreter::check_parameter(const Gradient& gradient) {
   const TensorType& type = trace_.type_of(gradient.gradient);
   const State state = store_.read(gradient.gradient);
   if ((type.is_dtensor() && axis_.declared(type)) || !state.pending() || state.mixed ||
-      !store_.read(gradient.value).same() || (state.guessed() && guesses_refuted_)) {
+      !store_.read(gradient.value).same() || (state.guessed() && guesses_refuted_) ||
+      (state.presumed && !presumption_confirmed_)) {
     return;
   }
   attach(gradient.gradient,

@@ -39,7 +39,8 @@ void Interpreter::communicate(Id op) {
   }
   if (relation != Relation::kCrosses && trace_.ops[op].parent == kNone) {
     for (const Operand& tensor : sent) {
-      doubts_.note(tensor.state.doubt, Doubts::Event::kExchanged);
+      doubts_.note(tensor.state.doubt,
+                   collective.reduce.empty() ? Doubts::Event::kSent : Doubts::Event::kReduced);
       if (collective.reduce == "avg" || collective.reduce == "premul_sum") {
         doubts_.note(tensor.state.doubt, Doubts::Event::kAveraged);
       }
@@ -117,8 +118,9 @@ State Interpreter::reduced(Id op, const Operand& sent, State result) {
     result.doubt = check_sum(op, sent, /*declared=*/false);
   }
   if (hand_written(op) && context_of(op).phase == Phase::kForward && state.computed &&
-      sent.type->shape.size() > 1 && state.sharded() && state.guessed()) {
-    guesses_refuted_ = true;
+      sent.type->shape.size() > 1) {
+    guesses_refuted_ = guesses_refuted_ || (state.sharded() && state.guessed());
+    presumption_confirmed_ = presumption_confirmed_ || (state.pending() && state.presumed);
   }
   if (result.same() && (state.differs() || state.whole)) {
     result.whole = !backward;

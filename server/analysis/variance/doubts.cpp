@@ -27,34 +27,45 @@ Id Doubts::join(Id first, Id second) {
 }
 
 void Doubts::note(Id doubt, Event event) {
-  if (doubt != kNone && !(event == Event::kOverwritten && happened(doubt, Event::kUsed))) {
-    suspicions_[root(doubt)].events |= bit(event);
+  if (doubt == kNone) {
+    return;
   }
+  const bool too_late = (event == Event::kOverwritten && happened(doubt, Event::kUsed)) ||
+                        (event == Event::kSent && happened(doubt, Event::kStepped));
+  suspicions_[root(doubt)].events |= too_late ? 0 : bit(event);
 }
 
 void Doubts::note_exchange_through_python() {
   exchanged_through_python_ = static_cast<Id>(suspicions_.size());
 }
 
-std::vector<Contradiction> Doubts::remaining(bool whole_run, bool whole_loops) {
+std::vector<Contradiction> Doubts::remaining(Coverage coverage) {
   const auto stands = [&](Id doubt) {
-    const bool alone = whole_run && !happened(doubt, Event::kExchanged);
-    switch (suspicions_[doubt].contradiction.kind) {
+    const Contradiction& contradiction = suspicions_[doubt].contradiction;
+    const bool alone =
+        coverage.ended && !happened(doubt, Event::kReduced) && !happened(doubt, Event::kSent);
+    const bool stepped = happened(doubt, Event::kStepped);
+    switch (contradiction.kind) {
       case Contradiction::Kind::kReplicaDiffers:
-      case Contradiction::Kind::kPendingReplicated:
+      case Contradiction::Kind::kPendingDeclared:
         return !happened(doubt, Event::kOverwritten) &&
-               (whole_run || happened(doubt, Event::kUsed));
-      case Contradiction::Kind::kGradientDiffers:
+               (coverage.ended || happened(doubt, Event::kUsed));
       case Contradiction::Kind::kParameterDiffers:
+        // A gradient from a rank's own data is a fault only once it trains a replica.
+        if (contradiction.state.guessed()) {
+          return alone && stepped && !coverage.may_average_parameters;
+        }
+        [[fallthrough]];
+      case Contradiction::Kind::kGradientDiffers:
         // A loop that was left early may have been accumulating gradients.
-        return alone && (whole_loops || happened(doubt, Event::kStepped));
+        return alone && (coverage.whole_loops || stepped);
       case Contradiction::Kind::kPendingRead:
         return alone && doubt >= exchanged_through_python_;
       case Contradiction::Kind::kPendingNonlinear:
         return alone;
       case Contradiction::Kind::kFullTermSummed:
       case Contradiction::Kind::kSummedAgain:
-        return whole_run && !happened(doubt, Event::kAveraged);
+        return coverage.ended && !happened(doubt, Event::kAveraged);
     }
     return false;
   };

@@ -13,9 +13,10 @@ namespace shardlens::variance {
 class Doubts {
  public:
   enum class Event : std::uint8_t {
-    kExchanged,    ///< It went into a collective on the axis.
+    kReduced,      ///< It went into a reduction over the axis.
+    kSent,         ///< It went into another collective there, before it changed a parameter.
     kAveraged,     ///< It was divided by the number of ranks, or may have been.
-    kStepped,      ///< An optimizer used it.
+    kStepped,      ///< It changed a parameter.
     kUsed,         ///< Something was computed from it.
     kOverwritten,  ///< It got new numbers before that.
   };
@@ -29,9 +30,15 @@ class Doubts {
   /// Numbers that Python held went into a collective: they may be those of any tensor so far.
   void note_exchange_through_python();
 
-  /// Those that nothing put right. `whole_run` says that the script reached its end, and
-  /// `whole_loops` that it left no loop early.
-  [[nodiscard]] std::vector<Contradiction> remaining(bool whole_run, bool whole_loops);
+  /// How much of the script the run has shown.
+  struct Coverage {
+    bool ended = false;
+    bool whole_loops = false;             ///< It left no loop early.
+    bool may_average_parameters = false;  ///< In code that it did not reach.
+  };
+
+  /// Those that nothing put right.
+  [[nodiscard]] std::vector<Contradiction> remaining(Coverage coverage);
 
  private:
   struct Suspicion {

@@ -11,11 +11,9 @@
 #include "server/analysis/wording.h"
 
 namespace shardlens {
-namespace {
 
-using Source = variance::State::Source;
-
-std::string reason(const Contradiction& contradiction) {
+std::string spell_reason(const Contradiction& contradiction) {
+  using Source = variance::State::Source;
   const std::string& axis = contradiction.axis;
   switch (contradiction.state.source) {
     case Source::kPlacement:
@@ -32,8 +30,6 @@ std::string reason(const Contradiction& contradiction) {
   }
   return {};
 }
-
-}  // namespace
 
 std::string Repeated::axes() const {
   std::vector<std::string> names;
@@ -67,13 +63,13 @@ std::vector<Repeated> contradictions_of(const Evidence& evidence,
 
 std::string spell_cause(const Contradiction& contradiction, const Sources& sources) {
   const std::string name = name_of(*contradiction.trace, sources, contradiction.state.witness, "");
-  return name.empty() ? "a tensor that " + reason(contradiction)
-                      : fmt::format("{}, which {}", name, reason(contradiction));
+  return name.empty() ? "a tensor that " + spell_reason(contradiction)
+                      : fmt::format("{}, which {}", name, spell_reason(contradiction));
 }
 
 void relate_cause(Diagnostic& diagnostic, const Contradiction& contradiction) {
   relate(diagnostic, location_of_op(*contradiction.trace, contradiction.state.cause),
-         "this " + reason(contradiction));
+         "this " + spell_reason(contradiction));
 }
 
 Location location_of_op(const Trace& trace, Id op) {

@@ -22,7 +22,9 @@ struct Repeated {
 std::vector<Repeated> contradictions_of(const Evidence& evidence,
                                         std::initializer_list<Contradiction::Kind> kinds);
 
-/// Why the tensor differs: "`x`, which is sharded on `tp`".
+/// Why the tensor differs: "is sharded on `tp`".
+std::string spell_reason(const Contradiction& contradiction);
+/// The same with the tensor at which it began: "`x`, which is sharded on `tp`".
 std::string spell_cause(const Contradiction& contradiction, const Sources& sources);
 /// Adds the place at which it began to differ.
 void relate_cause(Diagnostic& diagnostic, const Contradiction& contradiction);

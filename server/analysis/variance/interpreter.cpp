@@ -3,6 +3,34 @@
 #include <algorithm>
 
 namespace shardlens::variance {
+namespace {
+
+/// Local SGD lets replicas drift on purpose, and averages them in a step that the run did not
+/// reach.
+bool may_average_parameters_later(const Trace& trace, const Sources& sources) {
+  return std::ranges::any_of(trace.facts, [&](const Fact& fact) {
+    const Location block = trace.location_of_frame(fact.frame);
+    const syntax::Document* document =
+        fact.kind == "unreached" ? sources.document(block.file) : nullptr;
+    const std::string_view code = document == nullptr ? "" : document->slice(block.range);
+    const auto has = [&](std::string_view word) { return code.find(word) != std::string::npos; };
+    return has("param") && (has("reduce") || has("averag"));
+  });
+}
+
+/// The DTensor whose shard `to_local` returns. The backward of `from_local` redistributes first.
+Id unwrapped_by(const Trace& trace, Id to_local) {
+  Id dtensor = trace.inputs(trace.ops[to_local])[0];
+  for (Id inner = to_local + 1; inner < trace.ops[to_local].end; ++inner) {
+    const Op& op = trace.ops[inner];
+    if (op.compound && op.output_count == 1 && trace.type_of(trace.outputs(op)[0]).is_dtensor()) {
+      dtensor = trace.outputs(op)[0];
+    }
+  }
+  return dtensor;
+}
+
+}  // namespace
 
 Interpreter::Interpreter(const Trace& trace, std::span<const Operator> operators, const Axis& axis,
                          const Pairing& pairing, const Sources& sources)
@@ -20,6 +48,11 @@ Interpreter::Interpreter(const Trace& trace, std::span<const Operator> operators
   for (const Role& role : trace.roles) {
     if (role.kind == Role::Kind::kParameter) {
       parameters_.insert(role.value);
+    }
+  }
+  for (const Fact& fact : trace.facts) {
+    if (fact.kind == "made_up_read") {
+      made_up_reads_.insert(fact.op);
     }
   }
 }
@@ -41,8 +74,10 @@ std::vector<Contradiction> Interpreter::run() {
     }
   }
   catch_up(static_cast<Id>(trace_.ops.size()));
-  return doubts_.remaining(trace_.ending == Trace::Ending::kFinished,
-                           std::ranges::count(trace_.facts, "loop_left", &Fact::kind) == 0);
+  return doubts_.remaining(
+      {.ended = trace_.ending == Trace::Ending::kFinished,
+       .whole_loops = std::ranges::count(trace_.facts, "loop_left", &Fact::kind) == 0,
+       .may_average_parameters = may_average_parameters_later(trace_, sources_)});
 }
 
 /// Applies all that was recorded between the previous op and `op`.
@@ -88,6 +123,7 @@ void Interpreter::apply_digest(const Digest& digest, Pairing::Verdict verdict) {
 
 void Interpreter::enter(Id op) {
   open_.push_back(op);
+  check_operands(op);
   for (const Id input : trace_.inputs(trace_.ops[op])) {
     adopt_placement(input, op);
   }
@@ -116,13 +152,15 @@ void Interpreter::leave(Id op) {
   if (call.name == "dtensor.from_local" || call.name == "dtensor.distribute") {
     check_declaration(op, before);
   } else if (call.name == "dtensor.to_local") {
-    State state = store_.read(inputs[0]);
-    const Placement* placement = axis_.placement(trace_.type_of(inputs[0]));
+    const Id dtensor = unwrapped_by(trace_, op);
+    State state = store_.read(dtensor);
+    const Placement* placement = axis_.placement(trace_.type_of(dtensor));
     if (placement != nullptr && state.differs()) {
       state.cause = state.summed_at = op;
       state.witness = outputs[0];
       state.from_backward = context_of(op).phase == Phase::kBackward;
-      state.sum = placement->reduce == "sum" ? State::Sum::kDeclared : State::Sum::kReduction;
+      const bool adds = placement->reduce == "sum" || placement->reduce == "avg";
+      state.sum = adds ? State::Sum::kDeclared : State::Sum::kReduction;
     }
     store_.describe(outputs[0], state);
   }

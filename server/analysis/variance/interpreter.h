@@ -63,6 +63,7 @@ class Interpreter {
   void check_read(Id op);
   void check_linearity(const Step& step);
   Id check_sum(Id op, const Operand& summand, bool declared);
+  void check_operands(Id op);
   void check_declaration(Id op, const State& state);
   void check_parameter(const Gradient& gradient);
   Id suspect(Kind kind, Id op, Id value, const State& state);
@@ -82,6 +83,7 @@ class Interpreter {
   std::size_t next_disturbance_ = 0;
   std::unordered_map<Id, Pairing::Verdict> draws_;  ///< By random op.
   std::unordered_set<Id> parameters_;
+  std::unordered_set<Id> made_up_reads_;
   /// By storage, the parameters that FSDP has packed into it.
   std::unordered_map<Id, std::vector<State>> packed_;
 
@@ -91,6 +93,8 @@ class Interpreter {
   /// A forward pass summed what was guessed to be different samples, or equal: weights that look
   /// the same on all ranks may well be shards.
   bool guesses_refuted_ = false;
+  /// A forward pass summed a product with weights that differ: they are shards indeed.
+  bool presumption_confirmed_ = false;
 };
 
 }  // namespace shardlens::variance

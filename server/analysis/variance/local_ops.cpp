@@ -243,7 +243,7 @@ Id Interpreter::carry_doubts(const Step& step, Id target) {
     if (inherited == kNone) {
       continue;
     }
-    if (phase == Phase::kOptimizer) {
+    if (!step.call.writes.empty() && store_.holds_parameter(target)) {
       doubts_.note(inherited, Doubts::Event::kStepped);
     }
     if (step.call.kind != Call::Kind::kView && family != Family::kCopy) {

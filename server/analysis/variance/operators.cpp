@@ -2,11 +2,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstddef>
 #include <utility>
 
 namespace shardlens::variance {
 namespace {
+
+constexpr double kEpsilon = 1e-3;
 
 using Members = std::pair<Family, std::string_view>;
 
@@ -142,6 +145,7 @@ Operator classify(const Call& call) {
   } else if (number && *number != 0 && known.family == Family::kDivide) {
     known.factor = 1 / *number;
   }
+  known.adds_constant = number && known.family == Family::kAdd && std::abs(*number) > kEpsilon;
   return known;
 }
 

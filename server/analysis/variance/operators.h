@@ -45,6 +45,7 @@ struct Operator {
   Family family = Family::kOther;
   bool elementwise_lists = false;  ///< `_foreach_` or fused: one call for each item of its lists.
   bool draws = false;              ///< Its result depends on a generator.
+  bool adds_constant = false;      ///< A plain number that is larger than an epsilon.
   std::vector<int> reads;          ///< The inputs whose numbers matter.
   std::optional<double> factor;    ///< The plain number that it multiplies by.
 };

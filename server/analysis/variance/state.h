@@ -25,8 +25,9 @@ struct State {
   /// How it became a pending sum.
   enum class Sum : std::uint8_t {
     kReduction,    ///< Over a sharded dimension. It also has a meaning alone, as a local loss has.
+    kLikely,       ///< As the next, if weights that differ between the ranks are shards.
     kContraction,  ///< A product with a weight that is sharded along the input's features.
-    kDeclared,     ///< `to_local` of `Partial(sum)`.
+    kDeclared,     ///< `to_local` of a `Partial` sum or average.
   };
 
   Kind kind = Kind::kUnknown;
@@ -49,6 +50,7 @@ struct State {
   bool own_part : 1 = false;       ///< Zero outside this rank's slice.
   bool nominal : 1 = false;        ///< A shard of a gradient whose numbers are equal so far.
   bool computed : 1 = false;       ///< Has been through a matrix product: it is no weight.
+  bool presumed : 1 = false;       ///< `dim` rests on taking an `own_weight` for a shard.
   bool from_backward : 1 = false;  ///< `cause` is in the backward pass.
   // Of any.
   bool combined : 1 = false;  ///< The ranks worked on it together, so it is no rank's own.
@@ -67,8 +69,12 @@ struct State {
   [[nodiscard]] bool sharded() const { return varying() && dim != kNoDim; }
   /// Whether `dim` is only the guess that ranks hold different samples.
   [[nodiscard]] bool guessed() const { return source < Source::kSlice; }
+  /// Whether it is a weight that differs between the ranks, and so may be a shard of any layout.
+  [[nodiscard]] bool own_weight() const {
+    return varying() && dim == kNoDim && guessed() && weighty && !computed;
+  }
   /// Whether it is a pending sum that means nothing until it is summed.
-  [[nodiscard]] bool incomplete() const { return pending() && sum != Sum::kReduction; }
+  [[nodiscard]] bool incomplete() const { return pending() && sum >= Sum::kContraction; }
 
   /// This, varying along `new_dim`.
   [[nodiscard]] State along(int new_dim) const {

@@ -75,6 +75,11 @@ State Store::read(Id value) const {
   return state;
 }
 
+bool Store::holds_parameter(Id value) const {
+  const Id storage = trace_.values[value].storage;
+  return storage != kNone && storages_[storage].parameter;
+}
+
 void Store::write(Id value, const State& state) {
   value = plain(value);
   if (const Id storage = trace_.values[value].storage; storage != kNone) {

@@ -17,6 +17,7 @@ class Store {
   Store(const Trace& trace, const std::vector<bool>& displaced, Doubts& doubts);
 
   [[nodiscard]] State read(Id value) const;
+  [[nodiscard]] bool holds_parameter(Id value) const;
   /// The value has new numbers.
   void write(Id value, const State& state);
   /// The numbers are as they were, but this is what is known about them.

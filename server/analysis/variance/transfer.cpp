@@ -32,6 +32,7 @@ State best_explanation(Operands operands) {
   state.own_part =
       !any(operands, [](const State& other) { return other.differs() && !other.own_part; });
   state.computed = any(operands, [](const State& other) { return other.computed; });
+  state.presumed = any(operands, [](const State& other) { return other.presumed; });
   state.full_term = kNone;
   return state;
 }
@@ -65,8 +66,9 @@ State of_same(const Step& step) {
   return state;
 }
 
-bool is_full_term(const State& state) {
-  return state.same() && state.weighty && !state.zero && !state.fraction;
+/// A constant may be meant for each rank, as a count is, but not in the result of a layer.
+bool is_full_term(const State& term, const State& sum) {
+  return term.same() && (term.weighty || sum.incomplete()) && !term.zero && !term.fraction;
 }
 
 /// Whether the result is a pending sum, given that some operand is and none varies otherwise.
@@ -94,7 +96,9 @@ State along_common_dim(const Step& step, Operands operands, const TensorType& ou
   bool first = true;
   bool known = false;
   for (const Operand& operand : operands) {
-    if (!operand.state.differs() || (operand.type->elements() <= 1 && output.elements() > 1)) {
+    const bool conforms = (operand.type->elements() <= 1 && output.elements() > 1) ||
+                          (state.presumed && operand.state.own_weight());
+    if (!operand.state.differs() || conforms) {
       continue;
     }
     const State moved =
@@ -112,6 +116,15 @@ State along_common_dim(const Step& step, Operands operands, const TensorType& ou
   return state;
 }
 
+/// Hand-written tensor parallelism may draw each rank's shard of a weight by itself. How the weight
+/// is used then tells how it is cut.
+State of_product_with_own_weight(const Step& step, const Operand& input, const State& weight) {
+  State state = weight;
+  state.computed = state.presumed = true;
+  return input.state.same() ? state.along(rank_of(input) - 1)
+                            : state.summed(State::Sum::kLikely, step.op);
+}
+
 State of_product(const Step& step, const Operand& left, const Operand& right) {
   const std::array both{left, right};
   State state = best_explanation(both).along(kNoDim);
@@ -120,6 +133,9 @@ State of_product(const Step& step, const Operand& left, const Operand& right) {
   const State& b = right.state;
   const bool left_inner = a.sharded() && a.dim == rank_of(left) - 1;
   const bool right_inner = b.sharded() && b.dim == std::max(rank_of(right) - 2, 0);
+  if (b.own_weight() && (a.same() || (left_inner && a.presumed))) {
+    return of_product_with_own_weight(step, left, b);
+  }
   if (left_inner && right_inner) {
     // Statistics over local samples, and attention within one head, also contract sharded
     // dimensions. A row-parallel layer contracts the innermost one, with a weight.
@@ -157,16 +173,28 @@ State of_addition(const Step& step, Operands operands, const TensorType& output)
   for (const Operand& operand : operands) {
     if (operand.state.differs() && operand.state.full_term != kNone) {
       state.full_term = operand.state.full_term;
-    } else if (is_full_term(operand.state) && state.full_term == kNone && !step.backward &&
+    } else if (is_full_term(operand.state, state) && state.full_term == kNone && !step.backward &&
                !state.sharded()) {
       state.full_term = step.op;
     }
   }
+  if (step.known.adds_constant && state.incomplete() && state.full_term == kNone) {
+    state.full_term = step.op;
+  }
   return state;
 }
 
+State with_bias(const Step& step, const Operand& product, const Operand& bias) {
+  if (bias.state.unknown()) {
+    return {};
+  }
+  const Operator add{.family = Family::kAdd};
+  const std::array terms{bias, product};
+  return of_addition({step.op, step.call, add, terms, step.backward, step.ranks}, terms,
+                     *product.type);
+}
+
 State of_affine(const Step& step, const TensorType& output) {
-  const Operand& bias = step.operands[0];
   const Operands factors = step.operands.subspan(1);
   Operand product{.type = &output, .state = same_state()};
   if (any(factors, [](const State& state) { return state.differs(); })) {
@@ -174,12 +202,22 @@ State of_affine(const Step& step, const TensorType& output) {
   } else if (any(factors, [](const State& state) { return state.unknown(); })) {
     return {};
   }
-  if (bias.state.unknown()) {
-    return {};
-  }
-  const Operator add{.family = Family::kAdd};
-  const std::array terms{bias, product};
-  return of_addition({step.op, step.call, add, terms, step.backward, step.ranks}, terms, output);
+  return with_bias(step, product, step.operands[0]);
+}
+
+bool convolves_channel_shards(const Step& step) {
+  const auto by_channel = [](const Operand& operand) {
+    return operand.state.sharded() && !operand.state.guessed() && operand.state.dim == 1;
+  };
+  return step.known.name == "convolution" && step.operands.size() > 1 &&
+         std::ranges::all_of(step.operands.first(2), by_channel);
+}
+
+State of_channel_convolution(const Step& step, const TensorType& output) {
+  Operand product{.type = &output, .state = best_explanation(step.operands.first(2))};
+  product.state = product.state.summed(State::Sum::kContraction, step.op);
+  product.state.computed = true;
+  return step.operands.size() > 2 ? with_bias(step, product, step.operands[2]) : product.state;
 }
 
 /// The gradient of a weight is a sum over the samples, so it is pending when they are sharded.
@@ -233,6 +271,9 @@ State of_differing(const Step& step, const TensorType& output, int index) {
   if (family == Family::kAffine && operands.size() == 3) {
     return of_affine(step, output);
   }
+  if (convolves_channel_shards(step)) {
+    return of_channel_convolution(step, output);
+  }
   // What is unknown may be just the part that is missing, but it is hardly a factor of zero.
   if (any(operands, [](const State& state) { return state.unknown(); })) {
     return family == Family::kMultiply ? best_explanation(operands).along(kNoDim) : State{};
@@ -264,6 +305,10 @@ State of_differing(const Step& step, const TensorType& output, int index) {
     state.full_term = is_rearrangement(family) ? operands[0].state.full_term : kNone;
   }
   if (family == Family::kConcat) {
+    // A stack of numbers that were picked by rank, such as labels, is a batch.
+    if (state.varying() && state.source == State::Source::kData && rank_of(operands[0]) == 0) {
+      state = state.along(0);
+    }
     state.mixed = state.mixed || any(operands, [](const State& other) { return other.same(); });
   }
   if (step.averages() || (family == Family::kDivide && operands.size() > 1)) {

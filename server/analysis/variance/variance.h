@@ -13,14 +13,14 @@ namespace shardlens {
 /// A place where the program claims something about a tensor that its history contradicts.
 struct Contradiction {
   enum class Kind : std::uint8_t {
-    kReplicaDiffers,     ///< `op` declares `value` replicated.
-    kGradientDiffers,    ///< `op`, the backward of `to_local`, declares a gradient replicated.
-    kParameterDiffers,   ///< The gradient of `value`, a parameter, is never summed; `op` made it.
-    kPendingRead,        ///< Python reads `value`, a pending sum, in `op`.
-    kPendingNonlinear,   ///< `op` is not linear in `value`, a pending sum.
-    kPendingReplicated,  ///< `op` declares `value`, a pending sum, replicated.
-    kFullTermSummed,     ///< `op` sums `value`, which has a term that every rank holds in full.
-    kSummedAgain,        ///< `op` sums `value`, which every rank holds in full.
+    kReplicaDiffers,    ///< `op` declares `value` replicated.
+    kGradientDiffers,   ///< `op`, the backward of `to_local`, declares a gradient replicated.
+    kParameterDiffers,  ///< The gradient of `value`, a parameter, is never summed; `op` made it.
+    kPendingRead,       ///< Python reads `value`, a pending sum, in `op`.
+    kPendingNonlinear,  ///< `op` is not linear in `value`, a pending sum.
+    kPendingDeclared,   ///< `op` declares `value`, a pending sum, replicated or sharded.
+    kFullTermSummed,    ///< `op` sums `value`, which has a term that every rank holds in full.
+    kSummedAgain,       ///< `op` sums `value`, which every rank holds in full.
   };
 
   Kind kind = Kind::kReplicaDiffers;

@@ -1,0 +1,210 @@
+from header import *
+
+mesh = line("tp")
+x = sharded(mesh, 0, 4, 8)
+
+# %% evaluation_on_one_rank slow
+model = fully_shard(mlp(), mesh=mesh)
+if rank == 0:
+    model(torch.randn(4, 8))  # expect: collective-mismatch "never calls it"
+
+# %% implicit_collective_on_one_rank slow
+if rank == 1:
+    print(x.square().sum().sqrt())  # expect: collective-mismatch "rank 1 waits in all_reduce"
+dist.barrier()
+
+# %% metric_on_one_rank slow
+model = fully_shard(mlp(), mesh=mesh)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(100):
+    loss = model(torch.randn(4, 8)).sum()
+    loss.backward()
+    optimizer.step()
+    if rank == 0:
+        print(loss.item())
+        dist.all_reduce(loss.detach())  # expect: collective-mismatch
+
+# %% clipping_on_one_rank slow
+model = parallel_mlp(mesh)
+model(torch.randn(4, 8)).sum().backward()
+if rank == 0:
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # expect: collective-mismatch
+
+# %% sizes
+dist.all_reduce(torch.ones(4 + rank))  # expect: collective-mismatch "16 B of f32"
+
+# %% dtypes slow
+dist.all_reduce(torch.tensor(1.5 if rank else 0))  # expect: collective-mismatch "i64"
+
+# %% roots slow
+dist.broadcast(torch.ones(4), src=rank)  # expect: collective-mismatch "root"
+
+# %% order slow
+a, b = torch.ones(4), torch.ones(4)
+if rank == 0:
+    dist.all_reduce(a)  # expect: collective-mismatch
+    dist.broadcast(b, 0)
+else:
+    dist.broadcast(b, 0)
+    dist.all_reduce(a)
+
+# %% same_calls_in_both_branches slow
+if rank == 0:
+    dist.broadcast(torch.ones(4), 0)
+    print(x.full_tensor())
+    dist.barrier()
+else:
+    dist.broadcast(torch.empty(4), 0)
+    x.full_tensor()
+    dist.barrier()
+
+# %% first_rank_goes_first slow
+if rank != 0:
+    dist.barrier()
+rows = torch.arange(8)
+if rank == 0:
+    dist.barrier()
+
+# %% loop_length_by_rank slow
+for _ in range(2 + rank):
+    dist.all_reduce(torch.ones(1))  # expect: collective-mismatch
+
+# %% uneven_number_of_batches slow
+model = DistributedDataParallel(mlp())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.randn(5, 4, 8)[rank::world]:
+    model(batch).sum().backward()
+    optimizer.step()
+
+# %% early_exit slow
+import sys
+
+if rank != 0:
+    sys.exit(0)
+print(x.full_tensor())  # expect: collective-mismatch
+
+# %% backward_on_one_rank slow
+loss = fully_shard(mlp(), mesh=mesh)(torch.randn(4, 8)).sum()  # expect: collective-mismatch
+if rank == 0:
+    loss.backward()
+dist.barrier()
+
+# %% branch_on_own_data slow
+if torch.tensor([1.0, -1.0])[rank].item() > 0:
+    dist.all_reduce(torch.ones(2))  # expect: collective-mismatch
+
+# %% hang_after_an_unrelated_branch slow
+loss = parallel_mlp(mesh)(torch.randn(4, 8)).square().mean()
+if not torch.isfinite(loss):
+    print("diverged")
+if rank == 0:
+    print(x.full_tensor())  # expect: collective-mismatch
+
+# %% both_receive_first
+buffer = torch.empty(4)
+dist.recv(buffer, 1 - rank)  # expect: collective-mismatch
+dist.send(torch.ones(4), 1 - rank)
+
+# %% exchange_in_turn slow
+buffer = torch.empty(4)
+if rank == 0:
+    dist.send(torch.ones(4), 1)
+    dist.recv(buffer, 1)
+else:
+    dist.recv(buffer, 0)
+    dist.send(torch.ones(4), 0)
+
+# %% batched_exchange slow
+operations = [
+    dist.P2POp(dist.irecv, torch.empty(4), 1 - rank),
+    dist.P2POp(dist.isend, torch.ones(4), 1 - rank),
+]
+for work in dist.batch_isend_irecv(operations):
+    work.wait()
+
+# %% send_without_receive slow
+if rank == 0:
+    dist.send(torch.ones(4), 1)  # expect: collective-mismatch
+
+# %% objects_and_roots slow
+names = [None] * world
+dist.all_gather_object(names, "rank" * (rank + 1))
+box = [{"seed": 1} if rank == 0 else None]
+dist.broadcast_object_list(box, 0)
+dist.gather(torch.ones(2), [torch.empty(2) for _ in range(world)] if rank == 0 else None)
+dist.scatter(torch.empty(2), [torch.ones(2) for _ in range(world)] if rank == 0 else None)
+
+# %% uneven_shards_gathered slow
+print(sharded(mesh, 0, 5, 3).full_tensor())
+
+# %% uneven_shards_wrapped slow
+y = DTensor.from_local(sharded(mesh, 0, 5, 3).to_local(), mesh, [Shard(0)])
+print(y.full_tensor())  # expect: collective-mismatch
+
+# %% checkpoint_on_one_rank slow
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+model, options = fully_shard(mlp(), mesh=mesh), StateDictOptions(full_state_dict=True)
+if rank == 0:
+    get_model_state_dict(model, options=options)  # expect: collective-mismatch
+
+# %% distributed_checkpoint_on_one_rank slow
+import torch.distributed.checkpoint as dcp
+
+if rank == 0:
+    dcp.save({"x": x}, checkpoint_id="saved")  # expect: collective-mismatch
+dist.barrier()
+
+# %% one_group_logs ranks=4 slow
+mesh = grid()
+y = sharded(mesh["tp"], 0, 4, 8)
+if mesh["dp"].get_local_rank() == 0:
+    print(y.full_tensor())
+dist.barrier()
+
+# %% wrong_axis_logs ranks=4 slow
+mesh = grid()
+y = sharded(mesh["tp"], 0, 4, 8)
+if mesh["tp"].get_local_rank() == 0:
+    print(y.full_tensor())  # expect: collective-mismatch "all_gather on `tp`"
+dist.barrier()
+
+# %% last_rank_of_many ranks=16 slow
+if rank != world - 1:
+    dist.all_reduce(torch.ones(1))  # expect: collective-mismatch "rank 15"
+
+
+# %% branch_on_a_reduced_flag
+def should_save():
+    flag = torch.tensor(int(rank == 0))
+    dist.all_reduce(flag, dist.ReduceOp.MAX)
+    return bool(flag.item())
+
+
+saves = should_save()
+if saves:
+    print(x.full_tensor())
+
+# %% branch_on_a_reduced_loss slow
+total = torch.tensor(4.0 * rank)
+dist.all_reduce(total)
+mean = total.item() / world
+improved = mean < 1
+if improved:
+    dist.barrier()
+
+# %% padded_to_the_longest slow
+longest = torch.tensor(2 + rank)
+dist.all_reduce(longest, dist.ReduceOp.MAX)
+padded = torch.zeros(int(longest))
+dist.all_gather([torch.empty_like(padded) for _ in range(world)], padded)
+
+# %% best_model_saved_on_one_rank slow
+model, best = parallel_mlp(mesh), float("inf")
+loss = model(torch.randn(4, 8)).square().mean()
+if loss.item() < best and rank == 0:
+    print(model[0].weight.full_tensor())  # expect: collective-mismatch
+
+# %% ring_of_sends ranks=4 slow
+dist.send(torch.ones(4), (rank + 1) % world)  # expect: collective-mismatch
+dist.recv(torch.empty(4), (rank - 1) % world)
