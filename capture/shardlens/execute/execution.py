@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from shardlens.execute import native
 from shardlens.execute.process_groups import Store
 from shardlens.execute.processes import Process, call_all
-from shardlens.execute.program import Check, Probe, Program
+from shardlens.execute.program import Check, InstructionKind, Probe, Program
 
 
 class Execution:
@@ -17,6 +18,8 @@ class Execution:
         self, processes: list[Process], programs: list[Program], backend: str, store: Store
     ) -> None:
         self._processes = processes
+        self._programs = programs
+        self._backend = backend
         self._lockstep = backend == "lockstep"
         self.cuda_graph = False
         if self._lockstep:
@@ -50,6 +53,17 @@ class Execution:
             first.call("judge", checks, shown) if checks else [],
             [peak for part in parts for peak in part.peak_bytes],
         )
+
+    def describe(self, executed: native.Executed) -> dict[str, Any]:
+        """Fields of the fact `execution`."""
+        instructions = (i for program in self._programs for i in program.instructions)
+        return {
+            "backend": self._backend,
+            "cuda_graph": self.cuda_graph,
+            "ranks": len(self._programs),
+            "operations": sum(i.kind != InstructionKind.PROBE for i in instructions),
+            "peak_bytes": max(executed.peak_bytes),
+        }
 
 
 def _probes_of(checks: Sequence[Check]) -> Iterable[Probe]:

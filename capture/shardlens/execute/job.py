@@ -1,15 +1,18 @@
-"""The job `validate`. This process coordinates: it runs no code of the user's, and never uses CUDA."""
+"""The job `validate`. This process coordinates: it runs no user's code, and never uses CUDA."""
 
 from __future__ import annotations
 
 import os
+import signal
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 from shardlens.execute import build, native
 from shardlens.execute.errors import Limit
+from shardlens.execute.exported_oracle import judge_exported
 from shardlens.execute.launcher import Launcher
 from shardlens.execute.processes import Processes
 from shardlens.execute.rendezvous import Captured, Mismatch, RankFailed
@@ -22,11 +25,25 @@ def run(request: Request, send: Send) -> None:
     # A pool of threads would not survive the forks.
     torch.set_num_threads(1)
     report = Report(request, send)
+
+    def time_out(*_: object) -> None:
+        raise Limit(
+            f"the validation did not end within {request.timeout:g} s; it was {report.activity}",
+            "raise the target's `timeout`, or select a smaller model with `validate-args`",
+        )
+
+    signal.signal(signal.SIGALRM, time_out)
     ending = "finished"
     try:
-        load_backend(request, report)
+        _load_backend(request, report)
         with Processes() as processes:
-            _validate(Launcher(request, processes), request, report)
+            if request.options.get("torchrun"):
+                report.progress("waiting for torchrun's other ranks", 0.08)
+            launcher = Launcher(request, processes)
+            if launcher.torchrun and launcher.torchrun.rank > 0:
+                launcher.lend_processes()
+            else:
+                _validate(launcher, request, report)
     except Limit as limit:
         report.fact("limit", message=limit.message, help=limit.help)
         ending = "stopped"
@@ -41,25 +58,33 @@ def run(request: Request, send: Send) -> None:
     report.end(ending)
 
 
-def load_backend(request: Request, report: Report) -> None:
+def _load_backend(request: Request, report: Report) -> None:
     cache = request.options.get("cache") or Path(tempfile.gettempdir(), f"shardlens-{os.getuid()}")
     message = f"building the backend for torch {torch.__version__} (only once)"
     native.load(build.library(Path(cache), lambda: report.progress(message, 0.05)))
 
 
 def _validate(launcher: Launcher, request: Request, report: Report) -> None:
-    def capture(dropout: bool) -> list[Captured]:
-        size = request.world_size
-        message = f"running {size} ranks with {'dropout' if dropout else 'real numbers'}"
-        report.progress(message, 0.1)
-        return launcher.capture(
-            dropout, lambda done: report.progress(message, 0.1 + 0.6 * done / size)
-        )
+    size = request.world_size
 
-    ranks = capture(dropout=False)
-    agrees = Validation(ranks, launcher, report).judge()
-    if agrees and (calls := max(rank.outline.dropouts for rank in ranks)):
-        for rank in ranks:
-            rank.process.end()
-        if Validation(capture(dropout=True), launcher, report).judge_replicas():
-            report.fact("dropout", calls=calls)
+    def announce(message: str) -> Callable[[int], None]:
+        report.progress(message, 0.1)
+        return lambda done: report.progress(message, 0.1 + 0.6 * done / size)
+
+    ranks = launcher.capture(announce("running the ranks with real numbers"))
+    if not Validation(ranks, launcher, report).judge():
+        return
+    _end(ranks)
+    if calls := max(rank.outline.dropouts for rank in ranks):
+        ranks = launcher.capture(announce("running the ranks with dropout"), dropout=True)
+        if not Validation(ranks, launcher, report).judge_replicas():
+            return
+        report.fact("dropout", calls=calls)
+        _end(ranks)
+    if launcher.options.exported:
+        judge_exported(launcher, report, announce("exporting each rank's graph"))
+
+
+def _end(ranks: list[Captured]) -> None:
+    for rank in ranks:
+        rank.process.end()

@@ -14,7 +14,7 @@ from shardlens.execute.program import Axis, AxisKind, Comparison, Outcome, Probe
 
 Holdings = dict[int, Held]
 """One value, as each rank holds it."""
-_DISTURBED_RUNS = 4
+DISTURBED_RUNS = 4
 
 
 class Reference(NamedTuple):
@@ -29,7 +29,7 @@ class Reference(NamedTuple):
         return dict(zip(probes, values, strict=True))
 
     def disturbed(self, probes: Sequence[int]) -> list[dict[int, torch.Tensor]]:
-        return [self.values(probes, noisy=True) for _ in range(_DISTURBED_RUNS)]
+        return [self.values(probes, noisy=True) for _ in range(DISTURBED_RUNS)]
 
 
 class Match(NamedTuple):

@@ -24,6 +24,11 @@ from shardlens.simulate.patches import Function, Patches
 Communicate = Callable[[Transfer, int], None]
 """Fills a transfer's `receives` with what the other ranks send. It also gets the context."""
 
+_WITHOUT_EFFECT_ON_NUMBERS = (
+    "_c10d_functional._wrap_tensor_autograd.default",
+    "aten.record_stream.default",
+)
+
 
 class Observer:
     """The recorder's observer (`shardlens.record.recorder.Observer`)."""
@@ -65,9 +70,9 @@ class Observer:
 
         patches.wrap(dist.ProcessGroup, "recv", receive)
 
-    def start_again(self) -> None:
-        """Begins a second program, for a reference."""
-        self.lineage = Lineage(0)
+    def start_again(self, rank: int) -> None:
+        """Begins another program: a reference, or an exported graph."""
+        self.lineage = Lineage(rank)
         self._claims = Claims(self.lineage)
         self._writes_to_copies = []
 
@@ -89,7 +94,7 @@ class Observer:
             self.await_receives(operands)
         if operator.kind == "wait":
             return args[0]
-        if operator.name == "_c10d_functional._wrap_tensor_autograd.default":
+        if operator.name in _WITHOUT_EFFECT_ON_NUMBERS:
             return function(*args)
         if operator.collective:
             return self._run_collective(operator, arguments, context)

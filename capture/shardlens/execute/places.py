@@ -24,7 +24,7 @@ class Places:
     def by_context(self) -> list[Place]:
         paths = {module["id"]: module["path"] for _, module in self._tables["module"]}
         return [
-            Place(self._stack(frame), paths.get(module), module, phase, agent)
+            Place(self.stack(frame), paths.get(module), module, phase, agent)
             for _, frame, module, _, phase, _, agent, _ in self._tables["context"]
         ]
 
@@ -35,15 +35,15 @@ class Places:
         """The exception or the limit that ended the run, if one did."""
         return [
             {key: value for key, value in fact.items() if key not in ("frame", "op")}
-            | {"stack": self._stack(fact.get("frame", -1))}
+            | {"stack": self.stack(fact.get("frame", -1))}
             for _, fact in self._tables["fact"]
             if fact["kind"] in ("exception", "limit")
         ]
 
-    def _stack(self, frame: int) -> tuple[Frame, ...]:
+    def stack(self, frame: int) -> tuple[Frame, ...]:
         if frame not in self._stacks:
             _, position, function, caller = self._tables["frame"][frame]
             _, file, *points = self._tables["range"][position]
             path = self._tables["file"][file][1]["path"]
-            self._stacks[frame] = (*self._stack(caller), Frame(path, tuple(points), function))
+            self._stacks[frame] = (*self.stack(caller), Frame(path, tuple(points), function))
         return self._stacks[frame]

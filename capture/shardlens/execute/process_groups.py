@@ -20,12 +20,13 @@ Tensors = list[torch.Tensor]
 
 
 class Store(NamedTuple):
-    """Where ranks find each other: in a file on one host, else in a TCP store."""
+    """Where ranks find each other: in a file, or in torchrun's store."""
 
     path: str = ""
     host: str = ""
     port: int = 0
     prefix: str = ""
+    one_host: bool = True
 
     def open(self) -> Any:
         if self.path:
@@ -39,7 +40,7 @@ class ProcessGroups:
     def __init__(self, backend: str, store: Store, rank: int, device: str, timeout: float) -> None:
         if not (dist.is_nccl_available() if backend == "nccl" else dist.is_gloo_available()):
             raise Limit(f"this torch is built without {backend}", "use `--backend lockstep`")
-        if store.path:
+        if store.one_host:
             loopback = "lo" if os.uname().sysname == "Linux" else "lo0"
             os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = loopback
         self._backend = backend
@@ -58,7 +59,7 @@ class ProcessGroups:
         """Messages get a group for each direction, as NCCL would queue a receive behind a send."""
         for key in dict.fromkeys(_key(c.kind, c.ranks) for c in collectives):
             is_message, ranks = key
-            if self._rank not in ranks:
+            if self._rank not in ranks or key in self._groups:
                 continue
             self._groups[key] = self._create(dist.PrefixStore(repr(key), self._store), ranks)
             # NCCL connects on first use, and blocks until the other ranks do.

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from shardlens import guard
 from shardlens.execute import native, one_rank, randomness, reference
 from shardlens.execute.channel import Channel
 from shardlens.execute.claims import gpu_epsilon
 from shardlens.execute.errors import Incomparable, Limit, first_line
+from shardlens.execute.fx_graphs import RunOrder
 from shardlens.execute.observer import Observer
 from shardlens.execute.outline import Outline, Place
 from shardlens.execute.places import Places
@@ -36,18 +36,13 @@ class Role(NamedTuple):
     memory: int
     device: str = "cpu"
     """Takes the place of the script's GPUs."""
+    shares_gpu: bool = False
     dropout: bool = False
     alone: bool = False
     """With its meshes rewritten to ones."""
-
-
-def serve(role: Role, channel: Channel) -> None:
-    # A job that is run by hand has no folder for the guard, and no cache.
-    if "cache" in role.request.options:
-        guard.install(role.request)
-    rank = Rank(role, channel)
-    answer(channel, rank.capture)
-    rank.serve_until_received()
+    exported: bool = False
+    order: RunOrder | None = None
+    """Of the exported graph, after a pass."""
 
 
 class Rank:
@@ -69,8 +64,7 @@ class Rank:
 
     def capture(self) -> tuple[Outline, Program]:
         role, session, observer = self._role, self._session, self._observer
-        if role.device != "cpu":
-            self._runner.take_gpu(session.cluster.patches)
+        self._take_device()
         session.record_everything(see_values=False)
         patches = session.details
         for part in (observer, self._journal, self._roots):
@@ -83,12 +77,7 @@ class Rank:
         self._budget.watch_parameters()
         error = session.run_script()
         self._roots.end_step()
-        session.finish(error)
-        outline = self._outline()
-        outline.facts = self._places.endings()
-        outline.too_large = self._budget.exceeded
-        self._graphs.append(observer.lineage.builder.program())
-        return outline, self._graphs[0]
+        return self._finish(error)
 
     def serve_until_received(self) -> list[torch.Tensor]:
         while True:
@@ -109,7 +98,7 @@ class Rank:
     ) -> list[list[reference.Shown]]:
         """`source` is "module", "script_module" or "function". Members come when they change."""
         followed = list(self._roots.followed.values())[root]
-        self._observer.start_again()
+        self._observer.start_again(0)
         self._role = self._role._replace(alone=True)
         with self._recording():
             module = followed.module
@@ -138,6 +127,18 @@ class Rank:
         devices = Devices(self._role.device)
         values = native.execute([self._graphs[graph]], [], kept, devices, noisy=noisy).values
         return [values[probe] for probe in kept]
+
+    def _take_device(self) -> None:
+        if self._role.device != "cpu":
+            self._runner.take_gpu(self._session.cluster.patches, self._role.shares_gpu)
+
+    def _finish(self, error: BaseException | None) -> tuple[Outline, Program]:
+        self._session.finish(error)
+        outline = self._outline()
+        outline.facts = self._places.endings()
+        outline.too_large = self._budget.exceeded
+        self._graphs.append(self._observer.lineage.builder.program())
+        return outline, self._graphs[0]
 
     def _outline(self) -> Outline:
         self._session.writer.flush()

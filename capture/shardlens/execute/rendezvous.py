@@ -39,6 +39,11 @@ class RankFailed(Exception):
         super().__init__(outline.facts[0]["message"])
         self.outline = outline
 
+    def clause(self) -> str:
+        fact = self.outline.facts[0]
+        message = fact["message"].partition("\n")[0]
+        return f"it raises {fact['type']}: {message}" if "type" in fact else message
+
 
 class _Waiting(NamedTuple):
     collective: Collective

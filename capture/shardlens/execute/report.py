@@ -1,4 +1,4 @@
-"""Writes the trace that a validation answers with (docs/validation.md, "Facts")."""
+"""Writes the trace that a validation answers with (docs/protocol.md, "Validation")."""
 
 from __future__ import annotations
 
@@ -36,12 +36,14 @@ class Report:
     def __init__(self, request: Request, send: Send) -> None:
         self.texts: dict[str, str] = {}
         """Of the user's files, by path."""
+        self.activity = "starting"
         self._writer = Writer(send)
         self._files: dict[str, int] = {}
         begin = {"rank": 0, "world_size": request.world_size, "torch": str(torch.__version__)}
         self._writer.write("begin", begin)
 
     def progress(self, message: str, fraction: float) -> None:
+        self.activity = message
         self._writer.fact("progress", message=message, fraction=fraction)
         self._writer.mark("step")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,13 +27,18 @@ class Runner:
         self._programs: list[Program] = []
         self._groups: ProcessGroups | None = None
 
-    def take_gpu(self, patches: Patches) -> None:
+    def take_gpu(self, patches: Patches, shared: bool) -> None:
         """Whichever GPU the script selects, it gets this rank's."""
         if not torch.cuda.is_available():
             build = (
                 "this torch is built without CUDA" if not torch.version.cuda else "none is found"
             )
             raise Limit(f"`--device cuda` needs a GPU, and {build}", "use `--device cpu`")
+        if shared:
+            # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+            os.environ["NCCL_HOSTID"] = f"shardlens-{self._request.rank}"
+        # The observer follows one thread.
+        torch.autograd.set_multithreading_enabled(False)
         torch.cuda.init()
         torch.cuda.set_device(self._device)
 
@@ -49,7 +55,9 @@ class Runner:
     def connect(self, backend: str, store: Store, collectives: list[Collective]) -> None:
         """Joins the groups that `collectives`, which all ranks list in one order, need."""
         request = self._request
-        self._groups = ProcessGroups(backend, store, request.rank, self._device, request.timeout)
+        if self._groups is None:
+            rank, timeout = request.rank, request.timeout
+            self._groups = ProcessGroups(backend, store, rank, self._device, timeout)
         self._groups.join(collectives)
 
     def execute(self, checks: list[Check], kept: list[Probe], graph: bool) -> native.Executed:
@@ -68,6 +76,10 @@ class Runner:
         except torch.OutOfMemoryError as error:
             way_out = "select a smaller model with `validate-args`"
             raise Limit(f"the GPU ran out of memory: {first_line(error)}", way_out) from error
+
+    def disturb(self, programs: list[Program], kept: list[Probe]) -> native.Values:
+        """Executes in lockstep, with errors of the size of rounding."""
+        return native.execute(programs, [], kept, self._devices, noisy=True).values
 
     def judge(self, checks: list[Check], values: native.Values) -> list[Verdict]:
         values = {probe: value.to(device=self._device) for probe, value in values.items()}

@@ -68,9 +68,9 @@ class Budget:
             raise TooLarge("the model is too large to validate on this machine")
 
 
-def available_memory() -> int:
-    """What is free now, within the container's limit."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+def available_memory(request: Request) -> int:
+    """What is free now, within the limits of the run and of the container."""
+    sizes = [request.memory_limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
     for path, label, unit in (
         ("/proc/meminfo", "MemAvailable:", 1024),
         ("/sys/fs/cgroup/memory.max", "", 1),
@@ -109,7 +109,7 @@ def refusal(needed: int, available: int, ranks: int) -> Limit:
     amount = f"at least {_spell(needed)}" if needed > available else "more"
     return Limit(
         f"validating {ranks} ranks of this model with real numbers needs {amount} of memory, "
-        f"and {_spell(available)} are free",
+        f"and {_spell(available)} may be used",
         _WAY_OUT if ranks * PROCESS_BYTES < available else f"lower `--world-size`, and {_WAY_OUT}",
     )
 

@@ -11,7 +11,7 @@ from shardlens.execute.lineage import norm_of
 from shardlens.execute.matching import Matcher
 from shardlens.execute.module_oracle import needed_probes
 from shardlens.execute.outline import Outline
-from shardlens.execute.program import InstructionKind, Probe
+from shardlens.execute.program import Probe
 from shardlens.execute.rendezvous import Captured
 from shardlens.execute.replicas import find_families
 from shardlens.execute.report import Gap, Report
@@ -108,17 +108,8 @@ class Validation:
         return executed
 
     def _describe(self, executed: native.Executed) -> None:
-        instructions = (i for rank in self._ranks for i in rank.program.instructions)
-        self._report.fact(
-            "execution",
-            backend=self._options.backend,
-            device=self._options.device,
-            graph="the recorded graph",
-            cuda_graph=self._execution.cuda_graph,
-            ranks=len(self._ranks),
-            operations=sum(i.kind != InstructionKind.PROBE for i in instructions),
-            peak_bytes=max(executed.peak_bytes),
-        )
+        fields = self._execution.describe(executed) | {"device": self._options.device}
+        self._report.fact("execution", graph="the recorded graph", **fields)
 
 
 def _check_reproduced(outline: Outline, values: native.Values, tolerance: float) -> None:

@@ -1,0 +1,38 @@
+"""Validation in tests. All of them share one build of the backend, which outlasts the test run."""
+
+import os
+from pathlib import Path
+
+from support.program import REPOSITORY, check_targets
+
+LIBRARIES = REPOSITORY / "build" / "backend"
+
+
+def share_backend():
+    """Links the private cache of this pytest worker to the shared build."""
+    link = Path(os.environ["XDG_CACHE_HOME"], "shardlens", "backend")
+    if not link.is_symlink():
+        LIBRARIES.mkdir(parents=True, exist_ok=True)
+        link.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        link.symlink_to(LIBRARIES)
+
+
+def validate_targets(folder, targets, *arguments):
+    """`check_targets` for `shardlens validate`."""
+    share_backend()
+    return check_targets(folder, targets, *arguments, command="validate")
+
+
+def verdict_of(checked):
+    return checked.target["validation"]["verdict"]
+
+
+def assert_passed(checked):
+    assert verdict_of(checked) == "passed", (checked.target["validation"], checked.diagnostics)
+    assert checked.complete and not checked.diagnostics
+
+
+def assert_diverges(checked, lines):
+    assert verdict_of(checked) == "failed", checked.target["validation"]
+    (found,) = checked.diagnostics
+    assert found["rule"] == "wrong-result" and found["line"] in lines, found
