@@ -138,7 +138,7 @@ VARIANTS = {
             def forward(self, x):
                 hidden = self.up(x)
                 scale = hidden.square().mean(-1, keepdim=True)  # here
-                return self.down(hidden * scale.rsqrt())
+                return self.down(hidden * scale.rsqrt())  # here
 
         model = Block().to(DEVICE)
         grid = init_device_mesh(DEVICE, (1, size), mesh_dim_names=("dp", "tp"))
@@ -208,7 +208,7 @@ VARIANTS = {
                 router = self.router.weight.to_local(grad_placements=[Partial()])
                 x = x.to_local()
                 scores, chosen = (x @ router.T).softmax(-1).max(-1)
-                order = chosen.argsort(stable=True)
+                order = chosen.argsort(stable=True)  # here
                 counts = torch.bincount(chosen, minlength=4)
                 arriving = torch.empty_like(counts)
                 dist.all_to_all_single(arriving, counts)
@@ -216,7 +216,7 @@ VARIANTS = {
                 group = mesh.get_group()
                 routed = funcol.all_to_all_single_autograd(x[order], received, sent, group)
                 owners = (torch.arange(4, device=x.device) % len(weights)).repeat_interleave(arriving)
-                results = torch.einsum("td,tde->te", routed, weights[owners])  # here
+                results = torch.einsum("td,tde->te", routed, weights[owners])
                 back = funcol.all_to_all_single_autograd(results, sent, received, group)
                 unsorted = back[order.argsort() if OK else order]  # here
                 return DTensor.from_local(unsorted * scores[:, None], mesh, [Shard(0)])

@@ -70,7 +70,7 @@ def about_script(
         if _takes_its_own_way(alignment, index):
             return f"its data depends on the rank at {home.place(index).line()}"
     for index in sorted(suspects):
-        if _brings_other_data(alignment, index):
+        if _brings_other_data(alignment, index) and not _is_table(alignment, index, suspects):
             return f"its data depends on the rank or their number at {home.place(index).line()}"
     sums = [index for index in sorted(suspects) if _sums_by_hand(home, index)]
     sizes = {len(alignment.outlines), *_axis_sizes(home)} - {1}
@@ -87,7 +87,10 @@ def about_script(
             if size := _scale_by(theirs, sizes):
                 return f"the factor {size} at {home.place(index).line()} may be the number of ranks"
     comparison = result.comparison
-    if sums and not gradient and math.prod(result.spread.shape) <= _METRIC_ELEMENTS:
+    is_metric = sums and not gradient and math.prod(result.spread.shape) <= _METRIC_ELEMENTS
+    if is_metric and (
+        any(home.steps[i].kind == "collective" for i in sums) or _is_read(home, sums)
+    ):
         ratio = comparison.found / comparison.expected if comparison.expected else 0
         if any(math.isclose(ratio, size, rel_tol=0.02) for size in sizes):
             return "it is a sum over the ranks, which the script may divide in Python"
@@ -129,6 +132,32 @@ def _brings_other_data(alignment: Alignment, index: int) -> bool:
         else math.prod(ours.shape) > math.prod(other.shape)
         for ours, other in zip(step.outputs, theirs.outputs, strict=False)
     )
+
+
+def _is_table(alignment: Alignment, index: int, suspects: set[int]) -> bool:
+    """Positions or a mask, made for the size of a shard and then combined with that shard."""
+    home = alignment.home
+    step = home.steps[index]
+    if step.inputs or step.digest or not step.outputs or index not in alignment.in_reference:
+        return False
+    theirs = alignment.reference.steps[alignment.in_reference[index]]
+    if math.prod(step.outputs[0].shape) >= math.prod(theirs.outputs[0].shape):
+        return False
+
+    def is_boundary(other: int) -> bool:
+        return home.steps[other].kind == "dtensor"
+
+    for user in suspects:
+        plain = home.ancestors([user], stop=is_boundary)
+        sources = (home.steps[parent].name for i in plain for parent in home.steps[i].parents)
+        if index in plain and "dtensor.to_local" in sources:
+            return True
+    return False
+
+
+def _is_read(outline: Outline, steps: list[int]) -> bool:
+    reads = (index for index, step in enumerate(outline.steps) if step.kind == "read")
+    return not outline.ancestors(reads).isdisjoint(steps)
 
 
 def _on_ranks(alignment: Alignment, index: int) -> list[Step]:

@@ -54,6 +54,11 @@ class Matcher:
         self._epsilon = max(outline.epsilon for outline in outlines)
         self._terms = max(outline.terms for outline in outlines)
 
+    @property
+    def rounding(self) -> float:
+        """Next to a number, one that is smaller by this factor may be a rounding error."""
+        return native.compare(torch.ones(1), torch.ones(1), self._epsilon, self._terms).tolerance
+
     def pieces(self, holdings: Holdings, ranks: Sequence[int]) -> list[torch.Tensor]:
         return [self.values[Probe(rank, holdings[rank].probe)] for rank in ranks]
 

@@ -62,6 +62,12 @@ def judge(judgement: Judgement, results: list[Result], matcher: Matcher, explain
         runs = [[run[p] for run in disturbed_terms(reference)] for reference, p, _ in result.terms]
         return [_total(list(terms), result.divisor) for terms in zip(*runs, strict=True)]
 
+    def vanishes(result: Result, expected: torch.Tensor, match: Match) -> bool:
+        """The gradient of a bias that a softmax ignores is zero, but for its rounding error."""
+        gradients = [term for other in results if other.gradient for *_, term in other.terms]
+        floor = matcher.rounding * max(map(_largest, gradients), default=0)
+        return result.gradient and _largest(expected) + abs(match.comparison.found) <= floor
+
     open_results: dict[str, list[Result]] = {}
     for result in results:
         expected = _total([value for *_, value in result.terms], result.divisor)
@@ -74,6 +80,9 @@ def judge(judgement: Judgement, results: list[Result], matcher: Matcher, explain
         if match is None:
             reason = f"it has the shape {list(expected.shape)} in the reference"
         elif match.comparison.outcome == Outcome.UNDECIDED:
+            if vanishes(result, expected, match):
+                judgement.gradients += 1
+                continue
             reason = "it is not a number, or no larger than its rounding error"
         elif match.differs:
             explanation = explain(result, match)
@@ -91,6 +100,10 @@ def judge(judgement: Judgement, results: list[Result], matcher: Matcher, explain
         more = len({other.subject for other in others} - {first.subject})
         subject = f"{first.subject} and {more} more" if more else first.subject
         judgement.gaps.append(Gap(subject, reason, first.place))
+
+
+def _largest(value: torch.Tensor) -> float:
+    return float(value.abs().max()) if value.numel() else 0.0
 
 
 def _total(terms: list[torch.Tensor], divisor: float) -> torch.Tensor:

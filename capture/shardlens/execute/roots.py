@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -79,6 +81,8 @@ class Roots:
         in_backward = self._recorder.contexts.backward_frame is not None
         if self._inside or self._ended or in_backward or not self._recorder.is_live():
             return original(module, *args, **kw)
+        if _infers_shapes():
+            return original(module, *args, **kw)
         self._inside = True
         try:
             return self._follow(module, (args, kw), lambda: original(module, *args, **kw))
@@ -149,7 +153,9 @@ class Roots:
         if not kwargs.get("accumulate_grad"):
             return original(roots, *args, **kwargs)
         context = recorder.contexts.current()
-        if list(self._hold(self._named_leaves(), context)) != self._gradients:
+        if _of_parameters(self._hold(self._named_leaves(), context)) != _of_parameters(
+            self._gradients
+        ):
             # The script has used and cleared the gradients without an optimizer.
             self._ended = True
             return original(roots, *args, **kwargs)
@@ -184,6 +190,23 @@ class Roots:
         for name, tensor in tensors.items():
             if tensor.is_leaf and tensor.grad is not None and holds_numbers(tensor.grad):
                 yield name, self._lineage.witness(tensor.grad, context)
+
+
+def _of_parameters(gradients: Iterable[tuple[str, Held]]) -> dict[str, Held]:
+    """All of them, if no module has one. A pipeline clears those of its inputs at once."""
+    every = dict(gradients)
+    return {name: held for name, held in every.items() if not name.startswith("#")} or every
+
+
+def _infers_shapes() -> bool:
+    """A pipeline calls each stage once on made-up inputs, to learn the shapes of its outputs."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    callers = {
+        frame.f_code.co_name
+        for frame in frames
+        if frame.f_globals.get("__name__") == "torch.distributed.pipelining.stage"
+    }
+    return bool(callers) and "forward_one_chunk" not in callers
 
 
 def _settings(module: nn.Module) -> list[tuple[nn.Module, dict[str, Any]]]:

@@ -52,7 +52,8 @@ std::vector<std::string> ways_out(const Fact& fact) {
     return {"redistribute the operands to `Replicate()` first; the op's sharding rule is at fault"};
   }
   if (fact.text("oracle") == "exported") {
-    return {"look for code that acts otherwise while it is traced; `shardlens graph` shows the graph"};
+    return {
+        "look for code that acts otherwise while it is traced; `shardlens graph` shows the graph"};
   }
   std::vector<std::string> help = {
       "check that this line means the same on a shard as on the whole"};
