@@ -11,6 +11,14 @@ fail() {
   exit 1
 }
 
+# beside INSTALLER COMMAND...: runs both at once, since installing keeps only one core busy.
+beside() {
+  "$1" &
+  local installer=$!
+  "${@:2}"
+  wait "$installer"
+}
+
 # install_packages NAME...: Debian's or Ubuntu's. Other systems are told what to provide.
 install_packages() {
   if ! command -v apt-get >/dev/null; then
@@ -45,7 +53,7 @@ find_python() {
     "or name one: PYTHON=/path/to/python ./dev setup"
 }
 
-install_python_environment() {
+create_python_environment() {
   if ! .venv/bin/python -c 'import pip' 2>/dev/null; then
     local python
     command -v python3 >/dev/null || install_packages python3
@@ -55,9 +63,12 @@ install_python_environment() {
     fi
     "$python" -m venv .venv
   fi
+}
+
+install_requirements() {
   if ! cmp -s .ci/requirements.txt .venv/requirements.txt; then
     step "Installing torch and the tools into .venv"
-    .venv/bin/python -m pip install --disable-pip-version-check -r .ci/requirements.txt
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check -r .ci/requirements.txt
     cp .ci/requirements.txt .venv/requirements.txt
   fi
 }
@@ -67,7 +78,7 @@ install_build_tools() {
     libasio-dev libcli11-dev libfmt-dev libtomlplusplus-dev nlohmann-json3-dev)
   command -v npm >/dev/null || packages+=(npm)
   install_packages "${packages[@]}"
-  install_python_environment
+  create_python_environment
 }
 
 install_test_tools() {
@@ -112,4 +123,10 @@ editor_task() {
 configure() {
   cmake -S . -B "build/$1" -G Ninja --log-level=WARNING \
     -DSHARDLENS_TESTS=ON -DSHARDLENS_UNITY=ON "${@:2}" >/dev/null
+}
+
+# build NAME [TARGET]
+build() {
+  step "Building build/$1"
+  cmake --build "build/$1" --parallel "$(nproc)" --target "${2:-all}"
 }

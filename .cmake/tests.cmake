@@ -1,6 +1,7 @@
 # What the C++ tests are built with, and the fuzz targets.
 
 enable_testing()
+add_custom_target(tests)
 find_package(Catch2 QUIET)
 if(NOT Catch2_FOUND)
   message(FATAL_ERROR "The tests need Catch2. On Debian and Ubuntu, `./dev setup` installs it.")
@@ -40,6 +41,7 @@ foreach(source IN LISTS fuzz_targets)
   else()
     target_link_libraries(fuzz_${name} PRIVATE fuzz_replay)
     target_compile_options(fuzz_${name} PRIVATE -O0)
+    add_dependencies(tests fuzz_${name})
     add_test(NAME fuzz_${name} COMMAND fuzz_${name} ${PROJECT_SOURCE_DIR}/tests/fuzz/${name})
   endif()
 endforeach()

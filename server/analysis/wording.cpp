@@ -162,9 +162,8 @@ void relate_callers(Diagnostic& diagnostic, const Trace& trace, Id frame) {
   for (int shown = 0; frame != kNone && shown < kCallersShown; ++shown) {
     const Frame& callee = trace.frames[frame];
     frame = callee.caller;
-    // Comprehensions and what Dynamo resumes after a break are frames, but no calls.
-    if (!callee.function.ends_with("comp>") && !callee.function.ends_with("<genexpr>") &&
-        callee.function.find("torch_dynamo_resume") == std::string::npos) {
+    // Comprehensions are frames, but no calls.
+    if (!callee.function.ends_with("comp>") && !callee.function.ends_with("<genexpr>")) {
       relate(diagnostic, trace.location_of_frame(frame),
              fmt::format("`{}` is called from here", callee.function));
     }

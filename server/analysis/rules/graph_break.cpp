@@ -49,10 +49,6 @@ Diagnostic of_skipped_frame(const Trace& trace, const Fact& fact) {
       .notes = {"it runs in Python, and further breaks in it stay hidden until this one is gone"}};
 }
 
-bool is_about_an_exception(const Fact& skipped) {
-  return skipped.text("reason").find("Error") != std::string::npos;
-}
-
 /// Whether a recorded rank ended in the same way, which another rule reports.
 bool also_recorded(const Evidence& evidence, const Trace& dynamo, const Fact& ending) {
   return std::ranges::any_of(evidence.ranks(), [&](const Trace* trace) {
@@ -76,7 +72,7 @@ void find_graph_break(const Evidence& evidence, Findings& findings) {
     }
     if (fact.kind == "graph_break") {
       findings.push_back(of_break(trace, fact));
-    } else if (fact.kind == "frame_skipped" && !(script_failed && is_about_an_exception(fact))) {
+    } else if (fact.kind == "frame_skipped") {
       findings.push_back(of_skipped_frame(trace, fact));
     } else if ((fact.kind == "limit" && !also_recorded(evidence, trace, fact)) ||
                (fact.kind == "exception" && !script_failed)) {
