@@ -15,10 +15,10 @@ Compile = Callable[[Any, dict[str, Any]], Any]
 
 
 def redirect_compile(patches: Patches, compile: Compile) -> None:
-    """torch's own calls stay as they are: FlexAttention and `cond` do not work without Dynamo."""
+    """Where torch itself names a backend it needs Dynamo, as FlexAttention and `cond` do."""
 
     def call(original: Function, /, model: Any = None, **options: Any) -> Any:
-        if called_by_torch():
+        if "backend" in options and called_by_torch():
             return original(model, **options)
         if options.get("disable"):
             return original(model, disable=True)

@@ -29,6 +29,7 @@ def behave_like_cuda(patches: Patches) -> None:
         with patches.feature("CUDA's fused RMS norm"):
             library.impl(torch.ops.aten._fused_rms_norm.default, _rms_norm, "CPU")
             library.impl(torch.ops.aten._fused_rms_norm_backward.default, _rms_norm_backward, "CPU")
+        library.impl("histc", _count_in_bins, "AutogradCPU")
     # On a CPU mesh, DTensor would gather and then slice.
     with patches.feature("all-to-all between shards"):
         patches.wrap(_collective_utils, "shard_dim_alltoall", _all_to_all, everywhere=True)
@@ -52,6 +53,13 @@ def _all_to_all(
 ) -> torch.Tensor:
     group = mesh.get_group(mesh_dim).group_name
     return torch.ops._dtensor.shard_dim_alltoall(tensor, gather_dim, shard_dim, group)
+
+
+def _count_in_bins(tensor: torch.Tensor, *bins: Any) -> torch.Tensor:
+    """CUDA counts integers too, and routers rely on it."""
+    with torch._C._AutoDispatchBelowAutograd():
+        floats = tensor if tensor.is_floating_point() else tensor.double()
+        return torch.ops.aten.histc(floats, *bins).to(tensor.dtype)
 
 
 def _accumulation_dtype(tensor: torch.Tensor) -> torch.dtype:

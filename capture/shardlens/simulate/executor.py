@@ -82,7 +82,9 @@ class Executor:
             # An operator that has a kernel for CUDA alone.
             plan = self._plans[key, hollow] = (_infer(operator, args, kwargs, tensors),)
             return self._build(plan[0], operator, args, kwargs, tensors), True
-        if kind == "factory" and not operator.written and isinstance(result, torch.Tensor):
+        if operator.name == "aten.topk.default":
+            stand_ins.break_ties(operator, args, kwargs, result)
+        elif kind == "factory" and not operator.written and isinstance(result, torch.Tensor):
             self._spend(result.numel() * result.element_size())
             if operator.is_empty:
                 # Uninitialised memory would make one run differ from the next.

@@ -28,6 +28,8 @@ def run_script(request: Request, code: UserCode) -> None:
         sys.path.insert(0, os.path.dirname(os.path.realpath(filename)))
     else:
         sys.path.insert(0, os.getcwd())
+        # The packages that are imported on the way may read their arguments.
+        sys.argv = ["-m", *request.args]
         filename = _locate_module(request.module or "", main, code)
     main.__file__ = filename
     sys.argv = [filename, *request.args]

@@ -33,6 +33,13 @@ def fill_result(
         result.fill_(operator.name.startswith("aten.all."))
 
 
+def break_ties(operator: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    """Made-up scores are all alike, and `topk` would pick the same experts for every token."""
+    scores = args[0]
+    if scores.is_floating_point() and scores.numel() and scores.min() == scores.max():
+        _deal_indices(operator, operator.bind(args, kwargs), result[1])
+
+
 def _deal_indices(operator: Operator, arguments: dict[str, Any], result: torch.Tensor) -> None:
     """Deals indices out in turn, so that a router gives every expert its share of tokens."""
     source = arguments["self"]

@@ -1,4 +1,4 @@
-"""Expert parallelism by hand: routing, all-to-all with uneven splits, masks and grouped products."""
+"""Expert parallelism by hand: routing, uneven all-to-all, masks and grouped products."""
 
 import sys
 
