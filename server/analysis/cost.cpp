@@ -1,6 +1,7 @@
 #include "server/analysis/cost.h"
 
 #include <algorithm>
+#include <limits>
 #include <bit>
 #include <map>
 #include <utility>
@@ -83,13 +84,13 @@ Cost estimate_cost(std::span<const CollectiveSummary> collectives, int steps,
 }
 
 int count_steps(const Trace& trace) {
-  int steps = 1;
+  int last = 0;
   for (const Context& context : trace.contexts) {
     if (context.phase == Phase::kBackward) {
-      steps = std::max(steps, context.step + 1);
+      last = std::max(last, context.step);
     }
   }
-  return steps;
+  return std::min(last, std::numeric_limits<int>::max() - 1) + 1;
 }
 
 }  // namespace shardlens
