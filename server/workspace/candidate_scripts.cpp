@@ -17,8 +17,11 @@ namespace {
 
 constexpr std::uintmax_t kMaxScriptBytes = 1 << 20;
 constexpr int kMaxEntries = 200'000;  // A data set under the root must not take minutes.
-constexpr std::array<std::string_view, 4> kStarts = {"init_process_group(", "init_device_mesh(",
-                                                     "DeviceMesh(", "init_distributed("};
+constexpr std::array<std::string_view, 10> kStarts = {
+    "init_process_group(", "init_device_mesh(",        "DeviceMesh(",
+    "init_distributed(",   "get_world_size(",          "parallelize_module(",
+    "fully_shard(",        "DistributedDataParallel(", "DDP(",
+    "Accelerator("};
 constexpr std::array<std::string_view, 8> kSkippedFolders = {
     "__pycache__", "node_modules", "site-packages", "build", "dist", "test", "tests", "wandb"};
 

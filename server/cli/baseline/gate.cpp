@@ -24,6 +24,17 @@ bool ran_to_its_end(const TargetOutcome& target) {
   return trace && trace->ending == Trace::Ending::kFinished;
 }
 
+/// With `runtime-error` suppressed or turned down, nothing else would fail the call.
+void pass_over(TargetOutcome& target) {
+  const std::string cause = "not compared, since the script did not run to its end";
+  target.remarks.push_back("baseline: " + cause);
+  const std::vector<Diagnostic>& found = target.analysis.diagnostics;
+  if (!target.failures().empty() || (!found.empty() && found.front().severity == Severity::kError))
+    return;
+  target.capture.failures.push_back(
+      {"the baseline was " + cause, "mend the exception that ends it", {target.capture.script}});
+}
+
 }  // namespace
 
 BaselineGate::BaselineGate(const std::filesystem::path& file, bool update)
@@ -42,7 +53,11 @@ BaselineGate::BaselineGate(const std::filesystem::path& file, bool update)
 void BaselineGate::apply(Outcome& outcome) {
   if (update_) record(outcome);
   for (TargetOutcome& target : outcome.targets) {
-    if (ran_to_its_end(target)) compare(target, outcome);
+    if (ran_to_its_end(target)) {
+      compare(target, outcome);
+    } else {
+      pass_over(target);
+    }
   }
 }
 

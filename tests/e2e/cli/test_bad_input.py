@@ -10,8 +10,6 @@ import pytest
 
 from support.program import shardlens, write_files, write_targets
 
-pytestmark = pytest.mark.compat
-
 NEEDS_DATA = b"""import argparse
 parser = argparse.ArgumentParser()
 parser.add_argument("--data", required=True)

@@ -87,6 +87,14 @@ def test_an_unknown_target_is_no_pass_and_an_update_keeps_the_others(recorded, t
     assert [entry["name"] for entry in json.loads(file.read_text())["targets"]] == ["other", "tiny"]
 
 
+def test_a_suppressed_exception_does_not_pass_the_gate(recorded, tmp_path):
+    shutil.copytree(recorded, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "decoder.py").write_text("raise ValueError  # shardlens: ignore[runtime-error]\n")
+    result = shardlens("check", "--baseline", "baseline.json", cwd=tmp_path)
+    assert result.returncode == 2
+    assert "the baseline was not compared" in result.stderr
+
+
 def test_several_scripts_and_world_sizes_and_no_baseline_of_a_broken_run(tmp_path):
     (tmp_path / "good.py").write_text(
         "import torch, torch.distributed as dist\n"

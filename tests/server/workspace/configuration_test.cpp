@@ -222,11 +222,12 @@ TEST_CASE("candidate scripts are entry points that start distributed training") 
                "# torchrun --nnodes 2 --nproc-per-node=8\ndef main():\n"
                "    init_device_mesh('cuda', (2, tp))\nif __name__ == '__main__':\n    main()\n");
   folder.write("sub/g.py", "dist.init_process_group()");
+  folder.write("sub/h.py", "from library import set_up\nset_up()\nfully_shard(model)\n");
   std::map<std::string, int> found;
   for (const CandidateScript& candidate : find_candidate_scripts(folder.path)) {
     found[candidate.script.filename()] = candidate.world_size;
   }
-  CHECK(found == std::map<std::string, int>{{"a.py", 6}, {"f.py", 16}, {"g.py", 8}});
+  CHECK(found == std::map<std::string, int>{{"a.py", 6}, {"f.py", 16}, {"g.py", 8}, {"h.py", 8}});
 }
 
 TEST_CASE("the interpreter is chosen in the documented order") {

@@ -48,8 +48,10 @@ function extentOf(layout) {
 /** The lines of text in a box, each with its class. */
 function boxLines(box) {
   const outputs = box.outputs ?? [];
+  const stem = (name) => name.replace(/^.* |^_+|_\d+$/g, "");
+  const named = outputs.length === 1 && stem(outputs[0].name) !== stem(box.title);
   const title = box.repeats > 1 ? `${box.title}  ×${box.repeats}`
-    : outputs.length === 1 && outputs[0].name !== box.title ? `${outputs[0].name} = ${box.title}` : box.title;
+    : named ? `${outputs[0].name} = ${box.title}` : box.title;
   const detail = box.detail ?? (outputs.length > 1 ? `${outputs.length} tensors` : outputs[0]?.brief);
   const shorten = (text) => (text.length > BOX.longest ? `${text.slice(0, BOX.longest - 1)}…` : text);
   return [["name", title], ["detail", detail], ...(box.traffic ?? []).slice(0, 3).map((text) => ["moves", `⇄ ${text}`])]
