@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -37,6 +39,12 @@ def follow_set_up(patches: Patches, recorder: Recorder) -> None:
             patches.enclose(nn.init, name, setup)
     patches.enclose(nn.parallel.DistributedDataParallel, "__init__", setup)
     patches.enclose(fsdp.FullyShardedDataParallel, "__init__", setup)
+
+    def adapt_state_dicts(module: ModuleType) -> None:
+        for verb, what in itertools.product(("get", "set"), ("", "model_", "optimizer_")):
+            patches.enclose(module, f"{verb}_{what}state_dict", setup)
+
+    recorder.cluster.imports.after("torch.distributed.checkpoint.state_dict", adapt_state_dicts)
 
 
 def follow_meshes(patches: Patches, recorder: Recorder) -> None:

@@ -1,0 +1,67 @@
+"""A simulated rank 0 does what a real one does: the same ops, placements, shapes and collectives.
+
+A script for CUDA differs in the ways that docs/compatibility.md lists, which tests/gpu checks.
+"""
+
+import json
+
+import pytest
+
+from support.accounts import CUDA_BEHAVIOURS, Job, simulate, witness
+from support.program import CASES, WORKLOADS
+
+# Real ranks would hang, or the script traces itself and cannot be watched.
+LEFT_OUT = ("save_after_training.py", "save_on_main_rank.py", "export_tp_mlp.py")
+CASE_JOBS = {
+    name: Job(CASES / name, case["world_size"])
+    for name, case in json.loads((CASES / "expected.json").read_text()).items()
+    if name not in LEFT_OUT
+}
+DECODER = Job(WORKLOADS / "decoder.py", 4, ("--tp", "2", "--device", "cpu"))
+BEHAVIOURS = ("attention", "all_to_all", "rms_norm", "dropout", "foreach", "autocast")
+
+
+def behaviour(name, device):
+    return Job(CUDA_BEHAVIOURS, 2, (name, device))
+
+
+@pytest.fixture(scope="module")
+def real_cases(tmp_path_factory):
+    return witness(tmp_path_factory.mktemp("cases"), CASE_JOBS.values())
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    jobs = [DECODER, *(behaviour(name, "cpu") for name in BEHAVIOURS)]
+    return witness(tmp_path_factory.mktemp("workloads"), jobs)
+
+
+@pytest.fixture
+def simulated(torch_worker, tmp_path):
+    return lambda job: simulate(torch_worker, tmp_path, job)
+
+
+@pytest.mark.parametrize("name", CASE_JOBS)
+def test_a_case_runs_as_on_gloo(name, real_cases, simulated):
+    found, expected = simulated(CASE_JOBS[name]), real_cases[CASE_JOBS[name]]
+    assert found.events == expected.events
+    assert found.error == expected.error
+
+
+@pytest.mark.compat
+def test_the_decoder_runs_as_on_gloo(real, simulated):
+    assert simulated(DECODER).events == real[DECODER].events
+    for_cuda = simulated(DECODER._replace(args=("--tp", "2")))
+    assert len(for_cuda.collectives) >= 34
+    assert for_cuda.collectives == real[DECODER].collectives
+
+
+@pytest.mark.compat
+@pytest.mark.parametrize("name", BEHAVIOURS)
+def test_only_a_script_for_cuda_gets_its_behaviours(name, real, simulated):
+    on_gloo = real[behaviour(name, "cpu")]
+    on_cpu, on_cuda = simulated(behaviour(name, "cpu")), simulated(behaviour(name, "cuda"))
+    assert (on_cpu.events, on_cpu.error) == (on_gloo.events, on_gloo.error)
+    assert on_cpu.output.endswith(on_gloo.output)
+    assert on_cuda != on_cpu
+    assert (on_cuda.error is None) == (name != "foreach")
