@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+# Keys of a target that spare it the run under Dynamo.
+WITHOUT_DYNAMO = {"rules": {"graph-break": "off", "recompile": "off"}}
+
 
 def assert_clean(checked):
     """The run reached the script's end, and nothing is called a fault."""

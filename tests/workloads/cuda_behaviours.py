@@ -1,4 +1,4 @@
-"""Each way in which sharded code runs differently on CUDA: `cuda_behaviours.py BEHAVIOUR DEVICE`."""
+"""Where sharded code runs differently on CUDA: `cuda_behaviours.py BEHAVIOUR DEVICE`."""
 
 import sys
 

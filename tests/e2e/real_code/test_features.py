@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.program import check_targets
-from support.traffic import assert_clean, traffic
+from support.traffic import WITHOUT_DYNAMO, assert_clean, traffic
 
 pytestmark = pytest.mark.compat
 
@@ -14,7 +14,7 @@ SCRIPTS = Path(__file__).with_name("scripts")
 
 def target(script, world_size, *args):
     keys = {"script": SCRIPTS / script, "world-size": world_size, "args": list(map(str, args))}
-    return keys | {"rules": {"graph-break": "off", "recompile": "off"}}
+    return keys | WITHOUT_DYNAMO
 
 
 # For each target, collectives of rank 0 that show that the feature was simulated.
