@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -34,6 +35,21 @@ def skip_other_ranks() -> None:
         _fsdp_param._chunk_with_empty = Chunks
     if hasattr(DeviceMesh, "_concatenate"):
         _share_concatenated_meshes()
+    _share_rank_lists()
+
+
+def _share_rank_lists() -> None:
+    """Each slice of a mesh would keep its own list of all ranks, which comparing two walks."""
+    create = DeviceMesh.__init__
+
+    @functools.wraps(create)
+    def __init__(mesh: Any, /, *args: Any, **kwargs: Any) -> None:
+        create(mesh, *args, **kwargs)
+        ranks = getattr(getattr(mesh, "_root_mesh", None), "_flatten_rank_map", None)
+        if ranks and ranks == mesh._flatten_rank_map:
+            mesh._flatten_rank_map = ranks
+
+    DeviceMesh.__init__ = __init__
 
 
 def _share_concatenated_meshes() -> None:
