@@ -40,7 +40,7 @@ class Boundaries:
         recorder = self._recorder
 
         def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-            tensor = args[operand] if len(args) > operand else kwargs.get("tensor")
+            tensor: Any = args[operand] if len(args) > operand else kwargs.get("tensor")
             if self._open == name or not self._records(tensor):
                 return original(*args, **kwargs)
             if name != "distribute":

@@ -27,7 +27,7 @@ class Call(NamedTuple):
 
 def freeze(value: Any, tensors: list[torch.Tensor]) -> Hashable:
     """Returns a key for an argument, and appends its tensors to `tensors`."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _AS_THEY_ARE:
         return value
     if isinstance(value, torch.Tensor):

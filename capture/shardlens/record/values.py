@@ -120,8 +120,8 @@ class Values:
         if storage is None:
             storage = self._follow(tensor, untyped)
             storage.stand_in |= bool(stand_in)
-        type_id = self._types.get(key)
-        if type_id is None:
+        type_id = self._types.get(key, NONE)
+        if type_id == NONE:
             type_id = self._plain_type(key)
         offset = tensor.storage_offset()
         identity = (tensor._cdata, type_id, offset)

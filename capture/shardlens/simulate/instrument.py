@@ -6,6 +6,7 @@ Every original node keeps its position, so tracebacks and source ranges are thos
 from __future__ import annotations
 
 import ast
+import re
 from typing import Any, NamedTuple
 
 SEE = "__shardlens_see__"
@@ -32,6 +33,7 @@ _SEEN = (
 _JUMPS = (ast.Break, ast.Continue, ast.Pass, ast.Raise)
 # Fields that are not evaluated as ordinary expressions, or whose text is kept.
 _UNTOUCHED = {"annotation", "returns", "pattern", "decorator_list", "bases", "type_params"}
+_COMPILERS = re.compile(r"(numba|nb)\.|(\w+\.)*n?jit\b|(gu)?vectorize\b")
 
 
 class Site(NamedTuple):
@@ -72,7 +74,7 @@ class _Rewriter:
 
     def visit(self, node: Any) -> Any:
         """Returns the node's replacement: for a statement, a list of statements."""
-        if type(node).__name__ == "TypeAlias":
+        if type(node).__name__ == "TypeAlias" or _is_for_another_compiler(node):
             return [node]
         seen = self._see_values and self._may_hold_tensor(node)
         if isinstance(node, ast.For | ast.While):
@@ -195,6 +197,12 @@ def _at(place: ast.AST, node: Any) -> Any:
 
 def _load(name: str) -> ast.Name:
     return ast.Name(name, ast.Load())
+
+
+def _is_for_another_compiler(node: ast.AST) -> bool:
+    """Numba and its like translate a function's bytecode, and know none of the run's builtins."""
+    decorators = getattr(node, "decorator_list", ())
+    return any(_COMPILERS.match(ast.unparse(decorator)) for decorator in decorators)
 
 
 def _yields(loop: ast.AST) -> bool:

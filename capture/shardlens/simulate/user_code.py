@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import importlib.machinery
 import importlib.util
 import linecache
@@ -74,10 +75,12 @@ class UserCode:
         _refuse_null_bytes(filename, text)
         # Python overlooks bad bytes in a comment, and knows the line of the others.
         source = self._undecodable.get(path, text)
-        tree = compile(source, filename, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
-        if self.rewrite:
-            tree = self.rewrite(tree, path)
-        return compile(tree, filename, "exec", dont_inherit=True)
+        # Python compiles deeper nesting from text than from a tree. Such a file runs as it is.
+        with contextlib.suppress(RecursionError):
+            if self.rewrite:
+                tree = self.rewrite(ast.parse(source, filename), path)
+                return compile(tree, filename, "exec", dont_inherit=True)
+        return compile(source, filename, "exec", dont_inherit=True)
 
     def intercept_imports(self) -> None:
         sys.meta_path.insert(0, _Finder(self))

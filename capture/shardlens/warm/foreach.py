@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
@@ -22,7 +22,7 @@ def decide_once_per_column(decide: Decide) -> Decide:
             return decide(schema)
         count = len(schema.args_schema[0])
         lists = [a for a in schema.args_schema if _is_list(a) and len(a) == count]
-        distinct: dict[Hashable, int] = {}
+        distinct: dict[tuple[Any, ...], int] = {}
         kept: list[int] = []
         positions = []
         for index, column in enumerate(zip(*lists, strict=True)):

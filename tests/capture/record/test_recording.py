@@ -70,3 +70,9 @@ def test_an_unsaved_buffer_takes_the_place_of_an_imported_file(record, tmp_path)
     """
     trace = record(source, buffers={str(tmp_path / "sizes.py"): "WIDTH = 6\n"})
     assert trace.held("x") == {"f32[6]"}
+
+
+def test_a_file_too_deeply_nested_to_instrument_still_runs(record):
+    trace = record("x = torch.ones(2)\ntotal = " + " + ".join(["x"] * 600))
+    trace.assert_finished()
+    assert sum(op.name == "aten.add.Tensor" for op in trace.ops()) == 599

@@ -70,3 +70,9 @@ def test_real_modules_compile_with_the_same_names(name):
     source = inspect.getsource(importlib.import_module(name))
     names = {found for found in instrumented(source, name).co_names if "shardlens" not in found}
     assert names == set(compile(source, name, "exec").co_names)
+
+
+@pytest.mark.parametrize("decorator", ["njit", "numba.vectorize(['f8(f8)'])", "cuda.jit()"])
+def test_a_function_for_another_compiler_keeps_its_bytecode(decorator):
+    source = f"@{decorator}\ndef total(xs):\n    for x in xs: print(x)"
+    assert instrumented(source, "kernel.py") == compile(source, "kernel.py", "exec")
