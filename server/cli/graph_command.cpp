@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <filesystem>
 #include <limits>
 #include <map>
 #include <memory>
@@ -11,6 +12,7 @@
 
 #include "server/cli/command.h"
 #include "server/cli/output/output.h"
+#include "server/cli/output/places.h"
 #include "server/cli/target_options.h"
 #include "server/cli/terminal.h"
 #include "server/features/graph/graph_document.h"
@@ -235,7 +237,10 @@ class GraphCommand : public Command {
       return diff_graphs(print_graph(view_of(rank_)), print_graph(view_of(other_rank_)), color);
     }
     GraphView view = view_of(rank_);
-    if (format_ == "json") return render_graph_json(view);
+    if (format_ == "json") {
+      const Places places({}, std::filesystem::current_path());
+      return render_graph_json(view, [&](const std::string& file) { return places.path(file); });
+    }
     if (format_ == "dot") return render_graph_dot(view);
     return print_graph(std::move(view)).text(color);
   }

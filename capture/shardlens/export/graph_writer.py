@@ -16,6 +16,16 @@ from shardlens.export.subject import Subject
 from shardlens.export.tables import Tables
 from shardlens.record.recorder import Recorder
 
+_POSITION = ("batch", "head", "q_index", "kv_index")
+_SUBGRAPH_INPUTS = {
+    "sdpa_mask": _POSITION,
+    "mask_graph": _POSITION,
+    "sdpa_score": ("score", *_POSITION),
+    "fw_graph": ("score", *_POSITION),
+    "joint_graph": ("score", *_POSITION, "output.grad"),
+}
+"""What FlexAttention passes to its subgraphs, before the tensors that they capture."""
+
 
 class GraphWriter:
     """The joint graph is written first, since partitioning changes it."""
@@ -35,9 +45,14 @@ class GraphWriter:
             for name, module in joint.module.named_modules()
             if name and isinstance(module, fx.GraphModule)
         }
+        self._gradients = [
+            pair
+            for pair in joint.marks.gradients
+            if all(node and node.graph is graph for node, _ in pair)
+        ]
         self._input_specs: dict[str, Any] = {}
         self._output_specs: dict[str, Any] = {}
-        for compound in joint.compounds:
+        for compound in joint.marks.compounds:
             for node, spec in compound.inputs:
                 if node and spec:
                     self._input_specs.setdefault(node.name, spec)
@@ -51,6 +66,7 @@ class GraphWriter:
             backward |= node.op == "call_function" and _is_backward(node)
             nodes.write(node, backward)
         self._write_outputs(nodes, self._results)
+        nodes.write_gradients(self._gradients)
 
     def write_partitioned(self, forward: fx.GraphModule, backward: fx.GraphModule) -> None:
         nodes = self._begin("partitioned", self._joint.module)
@@ -64,14 +80,17 @@ class GraphWriter:
             if not is_backward:
                 self._write_outputs(nodes, forward_results[:count])
         self._write_outputs(nodes, [None] * count + list(backward.graph.output_node().args[0]))
+        nodes.write_gradients(self._gradients)
 
     def write_subgraphs(self) -> None:
         for name, module in self._subgraphs.items():
             nodes = self._begin("subgraph", module, name.rpartition(".")[2])
+            known = _SUBGRAPH_INPUTS.get(name.rpartition(".")[2].rstrip("_0123456789"), ())
             for index, node in enumerate(module.graph.find_nodes(op="placeholder")):
-                self._write_role(nodes.value_of(node, None), "input", f"arg{index}")
+                label = known[index] if index < len(known) else f"arg{index - len(known)}"
+                self._write_role(nodes.value_of(node, None), "input", label)
             for node in module.graph.nodes:
-                nodes.write(node, backward=False)
+                nodes.write(node, backward=None)
             nodes.close()
             for node in module.graph.output_node().all_input_nodes:
                 self._write_role(nodes.value_of(node, None), "output", "output")

@@ -94,9 +94,10 @@ class _Job:
             if joint.has_backward:
                 return joint
             forward_only = forward_only or joint
-            self._report(path, describe_missing_backward(subject))
             if not subject.needs_backward:
+                self._report("", describe_missing_backward(subject))
                 break
+            self._report(path, describe_missing_backward(subject))
         return forward_only
 
     def _write(self, joint: JointGraph, subject: Subject, places: Places) -> None:
@@ -104,6 +105,7 @@ class _Job:
         writer = GraphWriter(session.recorder, joint, subject)
         writer.write_joint()
         notes = []
+        checkpointed = joint.is_checkpointed
         if subject.left_out:
             notes.append(f"the step also trains {subject.left_out}, outside {subject.name}")
         if not joint.has_backward:
@@ -122,6 +124,7 @@ class _Job:
             path=joint.path,
             subject=subject.name,
             backward=joint.has_backward,
+            checkpointed=checkpointed,
             whole=not subject.left_out,
             notes=notes,
         )

@@ -43,7 +43,8 @@ class NodeWriter:
         self._renames = renames
         self._computed = {node.name for node in module.graph.nodes if node.op == "call_function"}
 
-    def write(self, node: fx.Node, backward: bool) -> None:
+    def write(self, node: fx.Node, backward: bool | None) -> None:
+        """`backward` is None in a subgraph, which belongs to neither part."""
         if node.op != "call_function":
             return
         if node.target is operator.getitem:
@@ -56,9 +57,11 @@ class NodeWriter:
             return
         place, compounds = stamp_of(node)
         self.close(keep=compounds)
-        recompute = backward and (place.recompute or (not place.backward and place.frame != NONE))
-        agent = "partitioner" if place.backward and not backward else ""
-        place = place._replace(backward=backward, recompute=recompute)
+        agent = "partitioner" if place.backward and backward is False else ""
+        is_forward_code = place.recompute or (not place.backward and place.frame != NONE)
+        place = place._replace(
+            backward=bool(backward), recompute=bool(backward) and is_forward_code
+        )
         self._context = self._tables.context(place, agent)
         for compound in compounds[len(self._open) :]:
             self._enter(compound)
@@ -76,6 +79,18 @@ class NodeWriter:
         """The id of an input or an output of the graph; None if it is no tensor."""
         local = self._local(node)
         return self._show_as(local, spec).id if isinstance(local, Value) else None
+
+    def write_gradients(self, pairs: list[tuple[Operand, Operand]]) -> None:
+        """Those of which this graph has computed both sides."""
+        for pair in pairs:
+            shards = [self._results.get(node.name) if node else None for node, _ in pair]
+            values = [
+                self._as(shard, operand.spec).id
+                for shard, operand in zip(shards, pair, strict=True)
+                if isinstance(shard, Value)
+            ]
+            if len(values) == len(pair):
+                self._tables.writer.write("gradient", *values)
 
     def _local(self, node: fx.Node) -> Any:
         if node.name not in self._results and node.op != "call_function":

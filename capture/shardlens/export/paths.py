@@ -12,15 +12,17 @@ from torch import fx, nn
 from torch._dynamo.functional_export import dynamo_graph_capture_for_export
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
+from torch._subclasses import FakeTensorMode
 
 from shardlens.compat.export import keeping_record_functions
 from shardlens.export import pytrees
+from shardlens.export.checkpoints import tagging_checkpoints
 from shardlens.export.failures import ExportFailure
 from shardlens.export.fakes import dynamic_shapes_of, fake_inputs
 from shardlens.export.places import Places
 from shardlens.export.signature import Signature
-from shardlens.export.stamps import Compound, stamping
+from shardlens.export.stamps import Marks, stamping
 from shardlens.export.subject import Subject, leaves_of
 
 DEFAULT_PATHS = ("dynamo", "aot")
@@ -31,7 +33,8 @@ class JointGraph:
     path: str
     module: fx.GraphModule
     """Its placeholders and its output have AOT's descriptors, as `meta["desc"]`."""
-    compounds: list[Compound]
+    marks: Marks
+    mode: FakeTensorMode
 
     @property
     def forward_outputs(self) -> int:
@@ -51,6 +54,11 @@ class JointGraph:
     def has_backward(self) -> bool:
         return bool(self.gradients)
 
+    @property
+    def is_checkpointed(self) -> bool:
+        """Whether nodes are tagged for the partitioner to run again."""
+        return any(map(must_recompute, self.module.graph.nodes))
+
 
 def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
     """Raises what torch raises, or `ExportFailure`. Either way it leaves torch as it found it.
@@ -65,7 +73,7 @@ def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
         _uncompiled(subject.module),
         subject.surroundings.restored(),
         pytrees.containers_of((subject.args, subject.kwargs, subject.result)),
-        pytrees.spec_as_constant() if path == "strict" else contextlib.nullcontext(),
+        tagging_checkpoints() if path == "aot" else contextlib.nullcontext(),
         contextlib.ExitStack() as stack,
     ):
         with places.following_dynamo():
@@ -76,7 +84,7 @@ def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
                 stack, module, args, kwargs, ignore_shape_env=True
             )
     graph = exported.graph_module
-    joint = JointGraph(path, graph, marked)
+    joint = JointGraph(path, graph, marked, mode)
     if joint.has_backward:
         _check_gradients(joint, subject)
     return joint
@@ -84,9 +92,10 @@ def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
 
 def partition(joint: JointGraph) -> tuple[fx.GraphModule, fx.GraphModule]:
     """The forward and the backward graph. It changes `joint.module`."""
-    return min_cut_rematerialization_partition(
-        joint.module, None, num_fwd_outputs=joint.forward_outputs
-    )
+    with torch._guards.tracing(torch._guards.TracingContext(joint.mode)):
+        return min_cut_rematerialization_partition(
+            joint.module, None, num_fwd_outputs=joint.forward_outputs
+        )
 
 
 def _is_gradient(descriptor: Any) -> bool:
@@ -114,10 +123,11 @@ def _by_dynamo(subject: Subject) -> nn.Module:
 def _by_strict_export(subject: Subject) -> nn.Module:
     _refuse_captured_tensors(subject)
     shapes = dynamic_shapes_of(subject)
-    program = torch.export.export(
-        subject.module, subject.args, subject.kwargs, dynamic_shapes=shapes, strict=True
-    )
-    return program.module(check_guards=False)
+    with pytrees.spec_as_constant():
+        program = torch.export.export(
+            subject.module, subject.args, subject.kwargs, dynamic_shapes=shapes, strict=True
+        )
+        return program.module(check_guards=False)
 
 
 _FIRST_STEPS = {

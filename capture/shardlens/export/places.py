@@ -8,7 +8,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from traceback import FrameSummary
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -108,7 +108,7 @@ class Places:
                 self._origins.append(place)
         else:
             place = self._origin_of_node()._replace(backward=True, recompute=False)
-            if module != NONE or (frame != self.call_site and torch.is_grad_enabled()):
+            if self._module != NONE or (frame != self.call_site and torch.is_grad_enabled()):
                 regions = self._active_regions() or place.regions
                 place = Place(frame, module, regions, backward=True, recompute=True)
             elif frame != self.call_site:
@@ -168,11 +168,15 @@ class Places:
             if positions := link.current_instruction.positions:
                 frame = self._stacks.at(link.f_code, positions, frame)
             # Asking a lazy variable for its value would make Dynamo guard on it.
-            variable = link.symbolic_locals.get("self")
+            variable = link.symbolic_locals.get(_name_of_self(link.f_code))
             is_lazy = variable is not None and not variable.is_realized()
             owner = variable.peek_value() if is_lazy else getattr(variable, "value", None)
             module = owner if id(owner) in self._members else module
         return frame, self._modules.id(module)
+
+
+def _name_of_self(code: CodeType) -> str:
+    return code.co_varnames[0] if code.co_name == "forward" and code.co_argcount else "self"
 
 
 def _positions(frame: FrameType) -> tuple[int | None, ...]:

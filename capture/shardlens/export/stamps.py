@@ -6,6 +6,7 @@ An AOT graph holds only ops on shards. The marks are what gives it a DTensor lev
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -52,9 +53,16 @@ class Stamp(NamedTuple):
     """The outermost first."""
 
 
+@dataclass
+class Marks:
+    compounds: list[Compound] = field(default_factory=list)
+    gradients: list[tuple[Operand, Operand]] = field(default_factory=list)
+    """Forward values, each with the gradient that autograd delivered for it."""
+
+
 @contextlib.contextmanager
-def stamping(places: Places) -> Iterator[list[Compound]]:
-    """Stamps the nodes that are traced inside. Yields the list of all compounds."""
+def stamping(places: Places) -> Iterator[Marks]:
+    """Stamps the nodes that are traced inside, and meanwhile fills what it yields."""
     patches, mode = Patches(), _Stamper(places)
     places.follow_tracing(patches, sys._getframe(2))
     patches.wrap(proxy_tensor.PythonKeyTracer, "create_node", mode.create_node)
@@ -68,9 +76,10 @@ def stamping(places: Places) -> Iterator[list[Compound]]:
     ):
         patches.wrap(owner, method, mode.boundary(f"dtensor.{name}"))
     patches.wrap(_dispatch, "redistribute_local_tensor", mode.redistribute_operand)
+    patches.wrap(torch.autograd, "_engine_run_backward", mode.watch_gradients)
     try:
         with mode:
-            yield mode.compounds
+            yield mode.marks
     finally:
         patches.undo()
 
@@ -80,7 +89,8 @@ class _Stamper(TorchDispatchMode):
 
     def __init__(self, places: Places) -> None:
         super().__init__()
-        self.compounds: list[Compound] = []
+        self.marks = Marks()
+        self._results: list[tuple[torch.Tensor, Operand]] = []
         self._places = places
         self._open: tuple[Compound, ...] = ()
         self._descending = False
@@ -103,7 +113,7 @@ class _Stamper(TorchDispatchMode):
             return NotImplemented
         if not any(issubclass(kind, DTensor) for kind in types):
             self._follow_blocks(str(function), args)
-            return function(*args, **kwargs)
+            return self._keep(function(*args, **kwargs))
         if not _is_tracing():
             return NotImplemented
 
@@ -149,6 +159,24 @@ class _Stamper(TorchDispatchMode):
         compound.outputs = [Operand(_node_of(result), spec)]
         return result
 
+    def watch_gradients(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Only by now has autograd given the forward results their `grad_fn`."""
+        for tensor, operand in self._results:
+            if tensor.grad_fn and tensor._version == 0:
+                arrive = functools.partial(self._note_gradient, operand, tensor.output_nr)
+                tensor.grad_fn.register_prehook(arrive)
+        self._results.clear()
+        return original(*args, **kwargs)
+
+    def _note_gradient(self, of: Operand, output: int, gradients: Sequence[Any]) -> None:
+        if gradients[output] is not None:
+            self.marks.gradients.append((of, _operand(gradients[output])))
+
+    def _keep(self, result: Any) -> Any:
+        if not self._open and _is_tracing() and torch._C._current_graph_task_id() == -1:
+            self._results += [(tensor, _operand(tensor)) for tensor in tensors_in(result)]
+        return result
+
     def _place(self) -> Place:
         return self._open[0].place if self._open else self._places.current()
 
@@ -159,7 +187,8 @@ class _Stamper(TorchDispatchMode):
             compound.outputs = [_operand(tensor) for tensor in tensors_in(result)]
         finally:
             self._open = outer
-        self.compounds.append(compound)
+        self.marks.compounds.append(compound)
+        self._keep(result)
         return result
 
     def _follow_blocks(self, name: str, args: tuple[Any, ...]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from shardlens.record.meshes import describe_placement
 from shardlens.record.recorder import Recorder
 from shardlens.record.stacks import NONE
 from shardlens.record.values import short_dtype
-from shardlens.simulate.operators import Operator
+from shardlens.simulate.operators import Operator, tensors_in
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -114,7 +115,7 @@ class _Calls(Calls):
         return {
             "name": f"{space}.{function.__name__}",
             "kind": "compute",
-            "names": [],
+            "names": _parameter_names(function, len(args)),
             "args": [self._encode("", argument, holes) for argument in args],
             "kwargs": {name: self._encode("", value, holes) for name, value in kwargs.items()},
             "writes": [],
@@ -123,7 +124,21 @@ class _Calls(Calls):
     def _encode(self, name: str, value: Any, holes: Iterator[int]) -> Any:
         if isinstance(value, Named):
             return {"object": str(value)}
+        if isinstance(value, dict):
+            members = list(value.values())
+            return (
+                self._encode(name, members, holes) if tensors_in(members) else {"object": "{...}"}
+            )
         return super()._encode(name, value, holes)
+
+
+def _parameter_names(function: Any, count: int) -> list[str]:
+    """A higher-order op has no schema, but its class may name what it is called with."""
+    if not isinstance(function, torch._ops.HigherOrderOperator):
+        return []
+    parameters = inspect.signature(function.__call__).parameters.values()
+    names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+    return [*names, *[""] * count][:count]
 
 
 def _concrete(value: Any) -> Any:

@@ -130,8 +130,9 @@ def follow_regions(patches: Patches, recorder: Recorder) -> None:
 
     @contextlib.contextmanager
     def annotate(original: Function, tags: dict[Any, Any]) -> Iterator[None]:
-        name = ", ".join(f"{key}={value}" for key, value in tags.items())
-        with original(tags), contexts.scope(region=region(name, "annotate")):
+        with original(tags), contexts.scope(region=contexts.region):
+            for key, value in tags.items():
+                contexts.region = region(f"{key}={value}", "annotate")
             yield
 
     patches.wrap(torch.autograd.profiler.record_function, "__enter__", enter)

@@ -24,7 +24,7 @@ class Modules:
         self._ids: dict[int, int] = {}
         self._modules: list[weakref.ref[nn.Module]] = []
         self._paths: dict[int, str] = {}
-        self._roles: set[tuple[int, str]] = set()
+        self._roles: dict[tuple[int, str], tuple[int, str]] = {}
         self._definitions: dict[type, int] = {}
 
     def id(self, module: nn.Module) -> int:
@@ -71,13 +71,16 @@ class Modules:
                 if tensor is not None:
                     self.role(tensor, kind, self._join(index, name), index)
 
-    def role(self, tensor: torch.Tensor, kind: str, name: str, module: int = NONE) -> None:
-        """A value keeps the first name that it gets in a role."""
+    def role(
+        self, tensor: torch.Tensor, kind: str, name: str, module: int = NONE
+    ) -> tuple[int, str]:
+        """A value keeps the first module and name that it gets in a role. Returns those."""
         value = self._values.of(tensor).id
         if (value, kind) not in self._roles:
-            self._roles.add((value, kind))
+            self._roles[value, kind] = module, name
             record = {"value": value, "kind": kind, "name": name, "module": module}
             self._writer.write("role", record)
+        return self._roles[value, kind]
 
     def _join(self, index: int, name: str) -> str:
         path = self._paths.get(index)

@@ -23,6 +23,7 @@ class Training:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._steps = recorder.cluster.steps
+        self._unnamed_leaves = 0
         self.variables: dict[int, str] = {}
         """The user's names for values that are no module's parameters."""
         self.on_root_call: RootCall | None = None
@@ -111,12 +112,19 @@ class Training:
 
     def _watch_leaf(self, node: Any) -> tuple[torch.Tensor, Any]:
         leaf = node.variable
-        self._recorder.modules.role(leaf, "parameter", self._name_of(leaf, "leaf"))
+        self._name_leaf(leaf)
         return leaf, watch_gradient(self._recorder, node, 0, self._recorder.values.of(leaf).id)
+
+    def _name_leaf(self, leaf: torch.Tensor) -> tuple[int, str]:
+        """Its module, which may be gone by now, and its name."""
+        unnamed = f"leaf{self._unnamed_leaves}"
+        owner = self._recorder.modules.role(leaf, "parameter", self._name_of(leaf, unnamed))
+        self._unnamed_leaves += owner[1] == unnamed
+        return owner
 
     def _note_gradients(self, leaves: list[torch.Tensor]) -> None:
         recorder = self._recorder
-        loose = [(NONE, self._name_of(leaf, "leaf"), leaf) for leaf in leaves]
+        loose = [(*self._name_leaf(leaf), leaf) for leaf in leaves]
         watched = {id(leaf) for leaf in leaves}
         for module, name, tensor in recorder.modules.parameters() + loose:
             if tensor.is_leaf and tensor.grad is not None:

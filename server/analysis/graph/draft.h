@@ -18,7 +18,8 @@ struct Draft {
 };
 
 /// Makes nodes of the ops at one level, and the outputs. Ops that change nothing (a detach, a view
-/// of the same shape, a redistribution to the same placement) make no node.
+/// of the same shape, a redistribution to the same placement) make no node; at DTensor level
+/// neither does a view that undoes another.
 Draft lower(const std::shared_ptr<const Trace>& trace, const Extent& extent, Level level);
 
 /// Keeps what communicates, is read by Python, or leads to an output or a change of an input.

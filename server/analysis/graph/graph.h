@@ -75,6 +75,11 @@ struct Graph {
   [[nodiscard]] const Collective& collective(Id op) const {
     return *trace->calls[trace->ops[op].call].collective;
   }
+  /// Whether FSDP or DDP runs it, and not the model's code.
+  [[nodiscard]] bool is_machinery(const Node& node) const {
+    const std::string& agent = trace->contexts[node.context].agent;
+    return agent == "fsdp" || agent == "ddp";
+  }
   /// The full size of a node's collectives.
   [[nodiscard]] std::int64_t bytes_of(const Node& node) const;
   /// Unique in the graph: "blocks.3.normed".

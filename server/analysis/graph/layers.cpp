@@ -35,6 +35,12 @@ std::vector<Id> find_layers(const Trace& trace) {
       by_path.try_emplace(trace.modules[module.parent].path, module.parent);
     }
   }
+  for (Id index = 0; index < std::ssize(trace.modules); ++index) {
+    if (const Module& module = trace.modules[index];
+        module.forward != kNone && is_numbered(module.path)) {
+      by_path.try_emplace(module.path, index);
+    }
+  }
   std::vector<Id> layers(trace.modules.size(), kNone);
   for (Id module = 0; module < std::ssize(layers); ++module) {
     for (Id above = module; above != kNone && layers[module] == kNone;

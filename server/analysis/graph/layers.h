@@ -14,8 +14,9 @@ bool is_numbered(std::string_view path);
 /// The text with "#" for each number, which repeated layers have in common.
 std::string without_numbers(std::string_view text);
 
-/// By module: the innermost numbered module with children that it is or lies in, else kNone. Of
-/// modules with the same path, in different models, the first stands for all.
+/// By module: the innermost layer that it is or lies in, else kNone. A layer is a numbered module
+/// that has children or is the user's own. Of modules with the same path, in different models, the
+/// first stands for all.
 std::vector<Id> find_layers(const Trace& trace);
 
 }  // namespace shardlens::graph

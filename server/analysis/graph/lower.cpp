@@ -3,6 +3,7 @@
 #include <map>
 #include <ranges>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "server/analysis/graph/draft.h"
@@ -30,6 +31,8 @@ class Lowering {
     for (const Role& role : trace_.roles) {
       if (role.kind == Role::Kind::kParameter) {
         parameter_in_.try_emplace(trace_.values[role.value].storage, role.value);
+      } else if (role.kind == Role::Kind::kTangent) {
+        tangents_.insert(role.value);
       }
     }
   }
@@ -154,6 +157,9 @@ class Lowering {
       note_escapes(op);
       return;
     }
+    if (makes_tangent(op)) {
+      return;
+    }
     graph_.has_backward |= context.phase == Phase::kBackward;
     current_ = index;
     if (!local_ && !op.compound && !context.agent.empty() && !draft_.extent.exported) {
@@ -169,6 +175,13 @@ class Lowering {
         }
       }
     }
+  }
+
+  /// The ones that `backward()` starts from are an input, as they are in an exported graph.
+  [[nodiscard]] bool makes_tangent(const Op& op) const {
+    const Call& call = trace_.calls[op.call];
+    return call.kind == Call::Kind::kFactory && call.writes.empty() && op.output_count == 1 &&
+           tangents_.contains(trace_.outputs(op)[0]);
   }
 
   void note_escapes(const Op& op) {
@@ -190,6 +203,23 @@ class Lowering {
     return same_tensor(input, output) ||
            (call.kind == Call::Kind::kBoundary &&
             same_layout(trace_.type_of(input), trace_.type_of(output)));
+  }
+
+  /// What a view leads back to when it undoes the view before it, as in `t(t(weight))`.
+  [[nodiscard]] Id undone_to(const Op& op, Id input) const {
+    const Id producer = graph_.tensors[input].producer;
+    if (local_ || producer == kNone || op.output_count != 1 ||
+        graph_.nodes[producer].kind != Node::Kind::kOp) {
+      return kNone;
+    }
+    const Op& earlier = trace_.ops[graph_.nodes[producer].op];
+    const auto is_view = [&](const Op& view) {
+      return trace_.calls[view.call].kind == Call::Kind::kView && view.input_count == 1;
+    };
+    return is_view(op) && is_view(earlier) &&
+                   same_tensor(trace_.inputs(earlier)[0], trace_.outputs(op)[0])
+               ? graph_.nodes[producer].inputs[0]
+               : kNone;
   }
 
   void add_op(Id index, Node::Kind kind) {
@@ -219,6 +249,10 @@ class Lowering {
       draft_.tensor_of[trace_.outputs(op)[0]] = inputs[0];
     }
     if (idle || (waits && !local_)) {
+      return;
+    }
+    if (const Id base = inputs.empty() ? kNone : undone_to(op, inputs[0]); base != kNone) {
+      draft_.tensor_of[trace_.outputs(op)[0]] = base;
       return;
     }
     const Id node = add_node(kind, index, inputs);
@@ -290,7 +324,7 @@ class Lowering {
   }
 
   void add_outputs() {
-    std::map<std::string, std::size_t> gradients;
+    std::map<std::pair<Id, std::string>, std::size_t> gradients;
     for (const Role& role : trace_.roles) {
       const bool gradient = role.kind == Role::Kind::kGradient;
       if (!has(role) ||
@@ -303,16 +337,31 @@ class Lowering {
       }
       // Of several backward passes that accumulate into one gradient, the last counts.
       const std::size_t end = graph_.outputs.size();
-      const std::size_t slot = gradient ? gradients.try_emplace(port.name, end).first->second : end;
+      const std::size_t slot =
+          gradient ? gradients.try_emplace({role.module, role.name}, end).first->second : end;
       graph_.outputs.resize(std::max(end, slot + 1));
       graph_.outputs[slot] = port;
     }
+    drop_repeated_roots();
     for (const Gradient& gradient : trace_.gradients) {
       const Id of = find(gradient.value);
       if (of != kNone && graph_.tensors[of].producer == kNone && find(gradient.gradient) != kNone) {
         draft_.escaping.push_back(find(gradient.gradient));
       }
     }
+  }
+
+  /// A model's output that backward starts from is a loss if it is a single number.
+  void drop_repeated_roots() {
+    const std::vector<Port> ports = graph_.outputs;
+    std::erase_if(graph_.outputs, [&](const Port& port) {
+      const bool is_number = trace_.types[graph_.tensors[port.tensor].type].shape.empty();
+      const Role::Kind kept = is_number ? Role::Kind::kLoss : Role::Kind::kOutput;
+      return port.role != kept && port.role != Role::Kind::kGradient &&
+             std::ranges::any_of(ports, [&](const Port& other) {
+               return other.tensor == port.tensor && other.role == kept;
+             });
+    });
   }
 
   /// At local level a DTensor stands for its shard, and tells where that lies.
@@ -338,6 +387,7 @@ class Lowering {
   Id current_ = kNone;                                 ///< The latest outermost op of the graph.
   std::unordered_map<Id, std::vector<Id>> values_in_;  ///< By storage, those that define a tensor.
   std::unordered_map<Id, Id> parameter_in_;            ///< By storage.
+  std::unordered_set<Id> tangents_;                    ///< Values.
   std::unordered_map<Id, Flow> flows_;                 ///< By storage.
 };
 

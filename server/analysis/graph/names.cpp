@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <map>
 #include <unordered_map>
 #include <unordered_set>
@@ -25,6 +26,7 @@ class Naming {
         gradient_of_(graph_.tensors.size(), kNone) {}
 
   void run() {
+    link_tangents();
     name_inputs();
     name_parameters_and_outputs();
     for (const Gradient& gradient : trace_.gradients) {
@@ -59,6 +61,9 @@ class Naming {
   [[nodiscard]] Id around(Id layer) const { return layer_of(trace_.modules[layer].parent); }
 
   bool is_taken(const std::string& name, Id layer) {
+    if (layer != kNone && scopes_[kNone].taken.contains(trace_.modules[layer].path + '.' + name)) {
+      return true;
+    }
     // The bound is for a trace whose module paths contradict its parents.
     for (std::size_t depth = 0; layer != kNone && depth < layers_.size(); ++depth) {
       if (scopes_[layer].taken.contains(name)) {
@@ -84,8 +89,30 @@ class Naming {
     scope.taken.insert(named.name);
   }
 
+  /// A recorded backward pass lists its roots, and then their tangents in the same order.
+  void link_tangents() {
+    std::vector<Id> roots;
+    std::size_t next = 0;
+    for (const Role& role : trace_.roles) {
+      const Id tensor = draft_.tensor_of[role.value];
+      if (role.kind == Role::Kind::kLoss) {
+        roots.resize(next == 0 ? roots.size() : 0);
+        roots.push_back(tensor);
+        next = 0;
+      } else if (role.kind == Role::Kind::kTangent && next < roots.size()) {
+        const Id root = roots[next++];
+        if (tensor != kNone && root != kNone && root != tensor && stems_[tensor].empty()) {
+          gradient_of_[tensor] = root;
+        }
+      }
+    }
+  }
+
   void name_inputs() {
     for (const Port& input : graph_.inputs) {
+      if (gradient_of_[input.tensor] != kNone) {
+        continue;
+      }
       std::string& stem = stems_[input.tensor];
       // The recorder only numbers a model's inputs, where the source may have a name for them.
       const bool has_better = !draft_.extent.exported && input.role == Role::Kind::kInput;
@@ -109,6 +136,9 @@ class Naming {
       if ((output.role == Role::Kind::kGradient || draft_.extent.exported) &&
           !output.name.empty()) {
         give(output.tensor, output.name, kNone);
+        stems_[output.tensor] = output.name;
+      } else if (stems_[output.tensor].empty()) {
+        stems_[output.tensor] = output.name;
       }
     }
   }
@@ -150,14 +180,19 @@ class Naming {
     }
   }
 
+  void name_gradient(Id tensor) {
+    if (gradient_of_[tensor] != kNone) {
+      const Tensor& of = graph_.tensors[gradient_of_[tensor]];
+      give(tensor, of.name.empty() ? "grad" : of.name + ".grad", of.layer);
+    }
+  }
+
   void name_gradients() {
+    for (const Port& input : graph_.inputs) {
+      name_gradient(input.tensor);
+    }
     for (const Node& node : graph_.nodes) {
-      for (const Id output : node.outputs) {
-        if (gradient_of_[output] != kNone) {
-          const Tensor& of = graph_.tensors[gradient_of_[output]];
-          give(output, of.name.empty() ? default_stem(node) : of.name + ".grad", of.layer);
-        }
-      }
+      std::ranges::for_each(node.outputs, [this](Id output) { name_gradient(output); });
     }
   }
 

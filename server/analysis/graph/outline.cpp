@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <iterator>
 #include <map>
+#include <span>
 #include <tuple>
-#include <unordered_map>
 
 #include "server/analysis/graph/layers.h"
 #include "server/analysis/graph/signature.h"
@@ -15,6 +15,7 @@ namespace {
 
 /// Deeper nesting, as by a recursive function that annotates, is listed flat.
 constexpr std::size_t kDeepestNesting = 32;
+constexpr Id kFewestFoldedNodes = 12;
 
 using Chain = std::vector<Id>;
 
@@ -36,9 +37,8 @@ std::vector<Chain> chains_of(const std::vector<Entry>& table, const Shown& is_sh
 
 class Outliner {
  public:
-  Outliner(const Graph& graph, bool fold)
+  explicit Outliner(const Graph& graph)
       : graph_(graph),
-        fold_(fold),
         trace_(*graph.trace),
         signatures_(graph),
         modules_(chains_of(trace_.modules,
@@ -57,8 +57,11 @@ class Outliner {
       }
       phases.back().end = index + 1;
     }
+    std::map<Phase, int> counts;
     for (Section& phase : phases) {
       divide(phase, 0, 0);
+      const int number = ++counts[graph_.phase_of(graph_.nodes[phase.begin])];
+      phase.name += phases.size() > 2 ? " " + std::to_string(number) : "";
     }
     return phases;
   }
@@ -101,37 +104,52 @@ class Outliner {
              region_depth + (is_module ? 0 : 1));
       index = parent.children.back().end;
     }
-    if (fold_) {
-      mark_repeats(parent.children);
-    }
+    parent.name = name_of(parent);
+    parent.is_machinery = std::ranges::all_of(
+        std::span(graph_.nodes).subspan(parent.begin, parent.end - parent.begin),
+        [&](const Node& node) { return graph_.is_machinery(node); });
+    parent.kin = kin_of(parent);
   }
 
-  [[nodiscard]] bool can_repeat(const Section& section) const {
-    if (section.kind == Section::Kind::kModule) {
-      return is_numbered(trace_.modules[section.id].path) && section.end - section.begin > 1;
+  [[nodiscard]] std::string name_of(const Section& section) const {
+    std::string name;
+    if (section.kind == Section::Kind::kPhase) {
+      name = spell(graph_.phase_of(graph_.nodes[section.begin]));
+    } else if (section.kind == Section::Kind::kRegion) {
+      name = trace_.regions[section.id].name;
+    } else {
+      const Module& module = trace_.modules[section.id];
+      name = module.path.empty() ? module.class_name : module.path;
     }
-    return std::ranges::any_of(section.children,
-                               [&](const Section& child) { return can_repeat(child); });
+    return name.find_first_not_of(' ') == std::string::npos ? "unnamed" : name;
   }
 
-  void mark_repeats(std::vector<Section>& siblings) {
-    std::unordered_map<std::uint64_t, Id> first_with;
-    for (Id index = 0; siblings.size() > 1 && index < std::ssize(siblings); ++index) {
-      Section& section = siblings[index];
-      if (can_repeat(section)) {
-        const auto [first, is_new] =
-            first_with.try_emplace(signatures_.of(section.begin, section.end), index);
-        section.same_as = is_new ? kNone : first->second;
-      }
+  /// A few nodes are read sooner than a reference to them, unless they make a layer.
+  [[nodiscard]] bool is_worth_folding(const Section& section) const {
+    const Id size = section.end - section.begin;
+    return size >= kFewestFoldedNodes || section.is_machinery ||
+           (section.kind == Section::Kind::kModule && is_numbered(section.name) && size > 1) ||
+           std::ranges::any_of(section.children,
+                               [&](const Section& child) { return is_worth_folding(child); });
+  }
+
+  Id kin_of(const Section& section) {
+    const Id fresh = next_kin_++;
+    if (!is_worth_folding(section)) {
+      return fresh;
     }
+    const std::uint64_t signature = signatures_.of(section.begin, section.end);
+    return kins_.try_emplace({section.kind, without_numbers(section.name), signature}, fresh)
+        .first->second;
   }
 
   const Graph& graph_;
-  bool fold_;
   const Trace& trace_;
   Signatures signatures_;
   std::vector<Chain> modules_;
   std::vector<Chain> regions_;
+  std::map<std::tuple<Section::Kind, std::string, std::uint64_t>, Id> kins_;
+  Id next_kin_ = 0;
 };
 
 int calls_of(const Node& node) {
@@ -140,7 +158,7 @@ int calls_of(const Node& node) {
 
 }  // namespace
 
-std::vector<Section> outline(const Graph& graph, bool fold) { return Outliner(graph, fold).run(); }
+std::vector<Section> outline(const Graph& graph) { return Outliner(graph).run(); }
 
 Totals totals_of(const Graph& graph, Id begin, Id end) {
   Totals totals{.nodes = end - begin};

@@ -20,15 +20,19 @@ struct Section {
 
   Kind kind = Kind::kPhase;
   Id id = kNone;  ///< The module or region.
-  Id begin = 0;   ///< Nodes.
+  /// A module's path, or its class if it is a root; "forward", or "forward 2" among several.
+  std::string name;
+  Id begin = 0;  ///< Nodes.
   Id end = 0;
-  /// The earlier sibling that does just the same to tensors of the same types, if there is one.
-  Id same_as = kNone;
+  /// Shared by sections that do just the same to tensors of the same types, such as layers.
+  Id kin = kNone;
+  bool is_machinery = false;      ///< All its nodes are the work of FSDP or DDP.
+  std::string same_as;            ///< What it repeats, once it is folded; else empty.
   std::vector<Section> children;  ///< In order. The nodes between them are the section's own.
 };
 
-/// The phases, with modules and regions nested as they ran, and with `fold` repeated layers marked.
-std::vector<Section> outline(const Graph& graph, bool fold = true);
+/// The phases, with modules and regions nested as they ran.
+std::vector<Section> outline(const Graph& graph);
 
 Totals totals_of(const Graph& graph, Id begin, Id end);
 

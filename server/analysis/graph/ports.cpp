@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "server/analysis/graph/draft.h"
@@ -57,7 +58,12 @@ void list_inputs(Draft& draft) {
   Graph& graph = draft.graph;
   std::vector<const Role*> role_of(graph.tensors.size());
   std::vector<Id> order;
+  std::unordered_map<Id, const Role*> parameter_in;  // By storage.
   for (const Role& role : graph.trace->roles) {
+    if (const Id storage = graph.trace->values[role.value].storage;
+        role.kind == Role::Kind::kParameter && storage != kNone) {
+      parameter_in.try_emplace(storage, &role);
+    }
     const Id tensor = draft.tensor_of[role.value];
     const bool names_input = role.kind == Role::Kind::kParameter ||
                              role.kind == Role::Kind::kBuffer || role.kind == Role::Kind::kInput ||
@@ -75,9 +81,15 @@ void list_inputs(Draft& draft) {
     }
   }
   for (const Id tensor : order) {
-    const Role* role = role_of[tensor];
-    graph.inputs.push_back(role == nullptr ? Port{.tensor = tensor}
-                                           : Port{tensor, role->kind, role->name});
+    const auto owner = parameter_in.find(graph.tensors[tensor].storage);
+    if (const Role* role = role_of[tensor]) {
+      graph.inputs.push_back({tensor, role->kind, role->name});
+    } else if (owner != parameter_in.end()) {
+      // FSDP gathers from flat views of the parameters, made before the step.
+      graph.inputs.push_back({tensor, Role::Kind::kParameter, owner->second->name + ".data"});
+    } else {
+      graph.inputs.push_back({.tensor = tensor});
+    }
   }
   if (!draft.extent.exported) {
     list_leaf_gradients(draft);

@@ -133,12 +133,27 @@ class SourceNames {
 
   /// An exported graph has no sightings. There the last node of an expression holds its value.
   void name_assigned() {
+    const std::vector<Id> layers = find_layers(trace_);
+    const auto layer_of = [&](const Context& context) {
+      return context.module == kNone ? kNone : layers[context.module];
+    };
     for (Id index = 0; index < std::ssize(graph_.nodes); ++index) {
       const Context& context = trace_.contexts[graph_.nodes[index].context];
-      const Id next = context_after(index).frame;
-      for (Id frame = is_models_forward(context) ? context.frame : kNone;
-           frame != kNone && !is_on_stack(frame, next); frame = trace_.frames[frame].caller) {
-        offer(result_of(graph_.nodes[index]), assigned_name(trace_.frames[frame].range));
+      const Context next = context_after(index);
+      // A loop calls each layer from the same frame.
+      const bool loops =
+          layer_of(context) != kNone && layer_of(next) != kNone &&
+          trace_.modules[layer_of(context)].parent == trace_.modules[layer_of(next)].parent &&
+          layer_of(context) != layer_of(next);
+      for (Id frame = is_models_forward(context) ? context.frame : kNone; frame != kNone;
+           frame = trace_.frames[frame].caller) {
+        const bool goes_on = is_on_stack(frame, next.frame);
+        if (!goes_on || loops) {
+          offer(result_of(graph_.nodes[index]), assigned_name(trace_.frames[frame].range));
+        }
+        if (goes_on) {
+          break;
+        }
       }
     }
   }

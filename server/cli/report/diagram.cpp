@@ -35,9 +35,7 @@ bool is_prefetch(const graph::Graph& graph, const Section& section) {
 
 void add_boxes(const graph::Graph& graph, const Section& parent, std::vector<DiagramBox>& boxes) {
   const std::vector<Section>& children = parent.children;
-  const auto kin_of = [&](Id index) {
-    return children[index].same_as == kNone ? index : children[index].same_as;
-  };
+  const auto kin_of = [&](Id index) { return children[index].kin; };
   // Backward meets the layers last to first, and must still open the same one as forward.
   std::map<Id, Scope> first_of_kin;
   std::map<Scope, Id> last_stay;

@@ -1,11 +1,13 @@
 #include <algorithm>
 #include <functional>
 #include <iterator>
+#include <ranges>
 #include <span>
 
 #include <fmt/core.h>
 
 #include "server/features/graph/graph_document.h"
+#include "server/features/graph/line_writer.h"
 #include "server/syntax/sequence_match.h"
 
 namespace shardlens {
@@ -26,16 +28,31 @@ std::span<const GraphLine> without_header(const GraphDocument& document) {
   return std::span(document.lines).subspan(header);
 }
 
-std::vector<std::uint64_t> keys_of(std::span<const GraphLine> lines) {
+/// One more op renumbers all later tensors of its name, which is no difference of its own.
+std::string without_suffixes(const GraphLine& line) {
+  std::string text = line.text;
+  for (const GraphSpan& span : line.spans | std::views::reverse) {
+    std::string_view name = std::string_view(line.text).substr(span.begin, span.end - span.begin);
+    name = name.substr(0, name.rfind(".grad"));
+    const std::size_t mark = name.find_last_not_of("0123456789");
+    if (span.tensor != kNone && mark < name.size() - 1 && name[mark] == '_') {
+      text.erase(span.begin + mark, name.size() - mark);
+    }
+  }
+  return text;
+}
+
+std::vector<std::uint64_t> keys_of(std::span<const GraphLine> lines, bool exact) {
   std::vector<std::uint64_t> keys;
   for (const GraphLine& line : lines) {
-    keys.push_back(std::hash<std::string>{}(line.text));
+    keys.push_back(std::hash<std::string>{}(exact ? line.text : without_suffixes(line)));
   }
   return keys;
 }
 
 std::vector<DiffLine> align(std::span<const GraphLine> left, std::span<const GraphLine> right) {
-  syntax::Matches matches = syntax::match_in_order(keys_of(left), keys_of(right));
+  const bool exact = keys_of(left, false) == keys_of(right, false);
+  syntax::Matches matches = syntax::match_in_order(keys_of(left, exact), keys_of(right, exact));
   std::ranges::sort(matches);
   matches.emplace_back(left.size(), right.size());
   std::vector<DiffLine> lines;
@@ -73,6 +90,15 @@ std::string print_hunk(std::span<const DiffLine> hunk, int left_header, int righ
   return text;
 }
 
+std::string notes_of(const GraphView& view) {
+  std::string text;
+  for (const std::string& note : view.notes) {
+    text += LineWriter().remark(fmt::format("rank {}: {}", view.options.rank, note)).line.text;
+    text += '\n';
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string diff_graphs(const GraphDocument& first, const GraphDocument& second, bool color) {
@@ -98,11 +124,12 @@ std::string diff_graphs(const GraphDocument& first, const GraphDocument& second,
   }
   const int left_rank = first.view.options.rank;
   const int right_rank = second.view.options.rank;
+  const std::string notes = notes_of(first.view) + notes_of(second.view);
   if (hunks.empty()) {
-    return fmt::format("ranks {} and {} have the same graph ({})\n", left_rank, right_rank,
+    return fmt::format("{}ranks {} and {} have the same graph ({})\n", notes, left_rank, right_rank,
                        first.view.path);
   }
-  return fmt::format("--- rank {} ({})\n+++ rank {} ({})\n{}", left_rank, first.view.path,
+  return fmt::format("{}--- rank {} ({})\n+++ rank {} ({})\n{}", notes, left_rank, first.view.path,
                      right_rank, second.view.path, hunks);
 }
 

@@ -10,7 +10,7 @@
 #include <fmt/core.h>
 
 #include "protocol/line_index.h"
-#include "server/analysis/graph/outline.h"
+#include "server/analysis/graph/layers.h"
 #include "server/features/graph/header_text.h"
 #include "server/features/graph/port_text.h"
 #include "server/features/graph/wording.h"
@@ -28,14 +28,14 @@ class Printer {
   Printer(const graph::Graph& graph, Id subgraph, std::vector<GraphLine>& lines)
       : graph_(graph), trace_(*graph.trace), subgraph_(subgraph), text_(graph), lines_(lines) {}
 
-  Sections print_main(const GraphOptions& options) {
+  Sections print_main(const GraphView& view) {
     Sections sections;
     print_ports("inputs", graph_.inputs, 0, sections);
-    bool saved_printed = options.part == graph::Part::kBackward;
+    bool saved_printed = view.options.part == graph::Part::kBackward;
     if (saved_printed) {
       print_ports("saved for backward", graph_.saved, 0, sections);
     }
-    for (const Section& phase : graph::outline(graph_, options.fold)) {
+    for (const Section& phase : view.sections()) {
       if (graph_.phase_of(graph_.nodes[phase.begin]) == Phase::kBackward &&
           !std::exchange(saved_printed, true)) {
         print_ports("saved for backward", graph_.saved, 0, sections);
@@ -57,7 +57,7 @@ class Printer {
     out.token(GraphToken::kKeyword, "subgraph").plain(" ").token(GraphToken::kSection, graph_.name);
     add(std::move(out.plain(":").line));
     GraphSection section{GraphSection::Kind::kSubgraph, visible("subgraph " + graph_.name),
-                         graph_wording::count_of(std::ssize(graph_.nodes), "node"), line_number()};
+                         count_of(std::ssize(graph_.nodes), "node"), line_number()};
     add_all(port_lines(graph_, text_, graph_.inputs, 1));
     print_nodes(0, static_cast<Id>(graph_.nodes.size()), 1);
     add_all(port_lines(graph_, text_, graph_.outputs, 1));
@@ -88,7 +88,7 @@ class Printer {
     if (ports.empty()) {
       return;
     }
-    std::string detail = graph_wording::count_of(std::ssize(ports), "tensor");
+    std::string detail = count_of(std::ssize(ports), "tensor");
     if (&ports == &graph_.saved) {
       std::int64_t bytes = 0;
       for (const graph::Port& port : ports) {
@@ -140,10 +140,9 @@ class Printer {
     }
   }
 
-  /// The heading of a section, or of a run of repeats that ends at node `end`.
-  GraphSection print_heading(const Section& section, const std::string& name,
-                             const std::string& original, Id end, int indent) {
-    const graph::Totals totals = graph::totals_of(graph_, section.begin, end);
+  GraphSection print_heading(const Section& section, int indent) {
+    const std::string& name = section.name;
+    const graph::Totals totals = graph::totals_of(graph_, section.begin, section.end);
     GraphSection entry{.kind = GraphSection::Kind::kPhase,
                        .name = visible(name),
                        .detail = graph_wording::spell_totals(totals)};
@@ -164,9 +163,9 @@ class Printer {
         out.plain(" (").token(GraphToken::kType, module.class_name).plain(")");
       }
     }
-    out.plain(original.empty() ? ":" : ": same as " + original);
+    out.plain(section.same_as.empty() ? ":" : ": same as " + section.same_as);
     if (entry.kind != GraphSection::Kind::kModule || !section.children.empty() ||
-        !original.empty()) {
+        !section.same_as.empty() || graph::is_numbered(name)) {
       out.remark(entry.detail);
     }
     if (for_inductor) {
@@ -179,6 +178,10 @@ class Printer {
   }
 
   GraphSection print_section(const Section& section, int indent) {
+    if (!section.same_as.empty()) {
+      shown_source_ = {};
+      return print_heading(section, indent);
+    }
     const auto is_on_first_line = [&](Id node) {
       return source_line_of(node) == source_line_of(section.begin);
     };
@@ -188,25 +191,13 @@ class Printer {
     } else {
       shown_source_ = {};
     }
-    GraphSection entry = print_heading(section, graph_wording::section_name(graph_, section), "",
-                                       section.end, indent);
+    GraphSection entry = print_heading(section, indent);
     const SourceLine above = shown_source_;
     Id next = section.begin;
-    for (std::size_t index = 0; index < section.children.size();) {
-      const Section& child = section.children[index];
+    for (const Section& child : section.children) {
       print_nodes(next, child.begin, indent + 1);
-      if (child.same_as == kNone) {
-        entry.children.push_back(print_section(child, indent + 1));
-        next = child.end;
-        ++index;
-        continue;
-      }
-      const auto repeats = graph_wording::repeats_from(graph_, section.children, index);
-      index = repeats.end;
-      next = section.children[index - 1].end;
-      entry.children.push_back(
-          print_heading(child, repeats.name, repeats.original, next, indent + 1));
-      shown_source_ = {};
+      entry.children.push_back(print_section(child, indent + 1));
+      next = child.end;
     }
     print_nodes(next, section.end, indent + 1);
     shown_source_ = above;
@@ -234,8 +225,7 @@ std::string_view escape_sequence_of(GraphToken token) {
 GraphDocument print_graph(GraphView view) {
   GraphDocument document{.view = std::move(view)};
   document.lines = header_lines(document.view);
-  document.sections =
-      Printer(document.view.graph, kNone, document.lines).print_main(document.view.options);
+  document.sections = Printer(document.view.graph, kNone, document.lines).print_main(document.view);
   for (Id index = 0; index < std::ssize(document.view.subgraphs); ++index) {
     document.sections.push_back(
         Printer(document.view.subgraphs[index], index, document.lines).print_subgraph());

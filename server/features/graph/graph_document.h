@@ -91,8 +91,8 @@ struct GraphNodeLink {
 std::vector<GraphNodeLink> nodes_of_source(const GraphDocument& document, const std::string& file,
                                            Point point);
 
-/// A unified diff of two ranks' documents, without their headers, or a line that says that they are
-/// the same.
+/// A unified diff of two ranks' documents, with their notes in place of their headers, or a line
+/// that says that they are the same.
 std::string diff_graphs(const GraphDocument& first, const GraphDocument& second, bool color);
 
 }  // namespace shardlens

@@ -40,8 +40,8 @@ class DotWriter {
         out_(out),
         box_(graph.nodes.size()) {}
 
-  void write(bool fold) {
-    for (const Section& phase : graph::outline(graph_, fold)) {
+  void write(const std::vector<Section>& phases) {
+    for (const Section& phase : phases) {
       write_section(phase);
     }
     for (Id index = 0; index < std::ssize(graph_.nodes); ++index) {
@@ -117,28 +117,27 @@ class DotWriter {
     }
   }
 
+  void write_folded(const Section& section) {
+    std::fill(box_.begin() + section.begin, box_.begin() + section.end, section.begin);
+    folded_.insert(section.begin);
+    const graph::Totals totals = graph::totals_of(graph_, section.begin, section.end);
+    out_ += fmt::format(
+        "  {}n{} [shape=box3d, label={}];\n", prefix_, section.begin,
+        label({section.name, "same as " + section.same_as, graph_wording::spell_totals(totals)}));
+  }
+
   void write_section(const Section& section) {
+    if (!section.same_as.empty()) {
+      write_folded(section);
+      return;
+    }
     out_ += fmt::format("  subgraph cluster_{}{} {{\n  label={};\n", prefix_, clusters_++,
-                        label({graph_wording::section_name(graph_, section)}));
+                        label({section.name}));
     Id next = section.begin;
-    for (std::size_t index = 0; index < section.children.size();) {
-      const Section& child = section.children[index];
+    for (const Section& child : section.children) {
       write_nodes(next, child.begin);
-      if (child.same_as == kNone) {
-        write_section(child);
-        next = child.end;
-        ++index;
-        continue;
-      }
-      const auto repeats = graph_wording::repeats_from(graph_, section.children, index);
-      index = repeats.end;
-      next = section.children[index - 1].end;
-      std::fill(box_.begin() + child.begin, box_.begin() + next, child.begin);
-      folded_.insert(child.begin);
-      out_ += fmt::format(
-          "  {}n{} [shape=box3d, label={}];\n", prefix_, child.begin,
-          label({repeats.name, "same as " + repeats.original,
-                 graph_wording::spell_totals(graph::totals_of(graph_, child.begin, next))}));
+      write_section(child);
+      next = child.end;
     }
     write_nodes(next, section.end);
     out_ += "  }\n";
@@ -168,11 +167,12 @@ std::string render_graph_dot(const GraphView& view) {
       "  graph [label={}, labelloc=t, labeljust=l, fontname=monospace, fontsize=11, color=gray];\n"
       "  node [shape=box, fontname=monospace, fontsize=10];\n",
       label(header));
-  DotWriter(view.graph, "", out).write(view.options.fold);
+  DotWriter(view.graph, "", out).write(view.sections());
   for (Id index = 0; index < std::ssize(view.subgraphs); ++index) {
     out += fmt::format("  subgraph cluster_sub{} {{\n  label={};\n", index,
                        label({"subgraph " + view.subgraphs[index].name}));
-    DotWriter(view.subgraphs[index], fmt::format("sub{}_", index), out).write(view.options.fold);
+    DotWriter(view.subgraphs[index], fmt::format("sub{}_", index), out)
+        .write(graph::outline(view.subgraphs[index]));
     out += "  }\n";
   }
   return out + "}\n";

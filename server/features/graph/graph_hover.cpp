@@ -55,7 +55,7 @@ Lines describe_tensor(const Graph& graph, Id id) {
   const auto users = std::ranges::count_if(graph.nodes, [id](const Node& node) {
     return std::ranges::find(node.inputs, id) != node.inputs.end();
   });
-  lines.push_back("used by " + graph_wording::count_of(users, "node"));
+  lines.push_back("used by " + count_of(users, "node"));
   return lines;
 }
 

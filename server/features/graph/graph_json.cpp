@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <map>
+
 #include <nlohmann/json.hpp>
 
 #include "protocol/line_index.h"
@@ -12,13 +15,27 @@ namespace shardlens {
 namespace {
 
 using Json = nlohmann::ordered_json;
+using SpellPath = std::function<std::string(const std::string&)>;
 using graph::Graph;
 
 constexpr int kFormatVersion = 1;
 
+std::string text_of(const Json& json) {
+  return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace);
+}
+
+Json json_of(const graph::Communication& measured) {
+  return {{"collectives", measured.calls},
+          {"largest_bytes", measured.largest_call},
+          {"all_gathers", measured.all_gathers},
+          {"overlapped_all_gathers", measured.overlapped},
+          {"peak_bytes_in_flight", measured.peak_in_flight}};
+}
+
 class JsonWriter {
  public:
-  explicit JsonWriter(const Graph& graph) : graph_(graph), trace_(*graph.trace), text_(graph) {
+  JsonWriter(const Graph& graph, const SpellPath& spell_path)
+      : graph_(graph), trace_(*graph.trace), text_(graph), spell_path_(spell_path) {
     for (const SourceFile& file : trace_.files) {
       files_.emplace_back(file.text);
     }
@@ -32,6 +49,44 @@ class JsonWriter {
     }
     out["saved"] = ports(graph_.saved);
     out["outputs"] = ports(graph_.outputs);
+  }
+
+  /// Equal calls of one line make a row, as they do for `check`.
+  [[nodiscard]] Json collective_rows() const {
+    Json rows = Json::array();
+    std::map<std::string, std::size_t> known;
+    for (const graph::Node& node : graph_.nodes) {
+      const Context& context = trace_.contexts[node.context];
+      for (Json row : collectives(node)) {
+        row["phase"] = spell(context.phase);
+        row.update(place(trace_.location_of_frame(context.frame)));
+        const auto [entry, is_new] = known.try_emplace(text_of(row), rows.size());
+        if (is_new) {
+          rows.emplace_back(std::move(row))["count"] = 0;
+        }
+        rows[entry->second]["count"] = rows[entry->second]["count"].get<int>() + 1;
+      }
+    }
+    return rows;
+  }
+
+  /// Null fields for a location without a file.
+  [[nodiscard]] Json place(const Location& location) const {
+    Json out{{"file", nullptr},
+             {"line", nullptr},
+             {"column", nullptr},
+             {"end_line", nullptr},
+             {"end_column", nullptr}};
+    const auto file = std::ranges::find(trace_.files, location.file, &SourceFile::path);
+    if (file != trace_.files.end()) {
+      const LineIndex& lines = files_[file - trace_.files.begin()];
+      out.update({{"file", spell_path_(location.file)},
+                  {"line", location.range.begin.line},
+                  {"column", lines.character_column(location.range.begin)},
+                  {"end_line", location.range.end.line},
+                  {"end_column", lines.character_column(location.range.end)}});
+    }
+    return out;
   }
 
  private:
@@ -93,18 +148,6 @@ class JsonWriter {
     return out;
   }
 
-  [[nodiscard]] Json source(Id frame) const {
-    if (frame == kNone) {
-      return nullptr;
-    }
-    const auto& [file, range] = trace_.ranges[trace_.frames[frame].range];
-    return {{"file", trace_.files[file].path},
-            {"line", range.begin.line},
-            {"column", files_[file].character_column(range.begin)},
-            {"end_line", range.end.line},
-            {"end_column", files_[file].character_column(range.end)}};
-  }
-
   [[nodiscard]] Json node(const graph::Node& node) const {
     const Context& context = trace_.contexts[node.context];
     Json outputs = Json::array();
@@ -117,7 +160,7 @@ class JsonWriter {
       regions.insert(regions.begin(), trace_.regions[region].name);
       inductor = inductor || graph::is_marked_for_inductor(trace_.regions[region]);
     }
-    return {
+    Json out{
         {"op", graph_wording::operator_name(graph_, node)},
         {"call", text_.call_text(node)},
         {"phase", spell(context.phase)},
@@ -129,18 +172,22 @@ class JsonWriter {
         {"regions", regions},
         {"inductor", inductor},
         {"recomputed", context.recompute},
-        {"source", source(context.frame)}};
+        {"prefetched", node.prefetched}};
+    out.update(place(trace_.location_of_frame(context.frame)));
+    return out;
   }
 
   const Graph& graph_;
   const Trace& trace_;
   NodeText text_;
+  const SpellPath& spell_path_;
   std::vector<LineIndex> files_;
 };
 
 }  // namespace
 
-std::string render_graph_json(const GraphView& view) {
+std::string render_graph_json(const GraphView& view, const SpellPath& spell_path) {
+  const JsonWriter writer(view.graph, spell_path);
   Json out{{"version", kFormatVersion},
            {"complete", view.complete},
            {"target", view.target},
@@ -150,33 +197,32 @@ std::string render_graph_json(const GraphView& view) {
            {"part", graph_wording::spell(view.options.part)},
            {"source", view.options.source == GraphSource::kExported ? "exported" : "recorded"},
            {"path", view.path},
-           {"failed_paths", Json::array()},
+           {"diagnostics", Json::array()},
            {"notes", view.notes},
            {"pass", nullptr},
-           {"collectives", Json::array()}};
+           {"collectives", writer.collective_rows()}};
   for (const FailedPath& failed : view.failed_paths) {
-    out["failed_paths"].push_back({{"path", failed.path}, {"message", failed.message}});
+    Json diagnostic{{"rule", "export-failure"},
+                    {"severity", "note"},
+                    {"path", failed.path.empty() ? Json() : Json(failed.path)},
+                    {"message", failed.message},
+                    {"help", Json::array({failed.help})}};
+    diagnostic.update(writer.place(failed.location));
+    out["diagnostics"].push_back(std::move(diagnostic));
   }
-  if (view.options.pass != graph::Pass::kNone) {
-    out["pass"]["name"] = graph_wording::spell(view.options.pass);
+  if (view.pass_summary) {
+    out["pass"] = {{"name", graph_wording::spell(view.options.pass)},
+                   {"before", json_of(view.pass_summary->before)},
+                   {"after", json_of(view.pass_summary->after)},
+                   {"agreeing_ranks", view.pass_summary->agreeing_ranks}};
   }
-  for (const PassRow& row : view.pass_summary) {
-    out["pass"]["summary"].push_back(
-        {{"what", row.what}, {"before", row.before}, {"after", row.after}});
-  }
-  for (const graph::CollectiveTotal& total : graph::total_collectives(view.graph)) {
-    out["collectives"].push_back({{"phase", spell(total.phase)},
-                                  {"axis", total.axis},
-                                  {"kind", spell(total.kind)},
-                                  {"count", total.count},
-                                  {"total_bytes", total.bytes}});
-  }
-  JsonWriter(view.graph).write(out);
+  writer.write(out);
   out["subgraphs"] = Json::array();
   for (const Graph& subgraph : view.subgraphs) {
-    JsonWriter(subgraph).write(out["subgraphs"].emplace_back(Json{{"name", subgraph.name}}));
+    JsonWriter(subgraph, spell_path)
+        .write(out["subgraphs"].emplace_back(Json{{"name", subgraph.name}}));
   }
-  return out.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + '\n';
+  return text_of(out) + '\n';
 }
 
 }  // namespace shardlens

@@ -8,7 +8,9 @@
 #include <fmt/ranges.h>
 
 #include "server/analysis/graph/extent.h"
-#include "server/analysis/graph/passes.h"
+#include "server/analysis/graph/folding.h"
+#include "server/analysis/wording.h"
+#include "server/features/graph/wording.h"
 
 namespace shardlens {
 namespace {
@@ -19,8 +21,6 @@ const Fact* find_fact(const Trace& trace, std::string_view kind) {
   const auto found = std::ranges::find(trace.facts, kind, &Fact::kind);
   return found == trace.facts.end() ? nullptr : &*found;
 }
-
-std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
 std::vector<FailedPath> failed_paths(const Trace& exported) {
   std::vector<FailedPath> paths;
@@ -65,12 +65,16 @@ TracePointer choose_trace(const Capture& capture, GraphView& view) {
     if (exported != nullptr && (is_the_step || recorded == capture.ranks.end() ||
                                 options.source == GraphSource::kExported)) {
       std::erase_if(view.failed_paths, [&](const FailedPath& failed) {
-        return failed.path == exported->text("path");
+        return failed.path.empty() || failed.path == exported->text("path");
       });
       options.source = GraphSource::kExported;
       view.path = exported->text("path");
       view.subject = exported->text("subject");
       view.notes = exported->list("notes");
+      if (options.part == graph::Part::kJoint && exported->flag("checkpointed")) {
+        view.notes.emplace_back(
+            "checkpointed code stands here once; the backward part shows what runs again");
+      }
       view.min_cut = !graph::exported_extents(*capture.exported, "partitioned").empty();
       return capture.exported;
     }
@@ -98,13 +102,21 @@ void note_gaps(const Trace& trace, GraphView& view) {
           return context.phase == Phase::kOptimizer || context.step > 0;
         });
     if (!view.complete) {
-      view.notes.push_back("incomplete: " + why_cut_short(trace).message);
+      const CaptureFailure cause = why_cut_short(trace);
+      const bool has_place = !cause.location.file.empty();
+      view.notes.push_back(fmt::format(
+          "incomplete{}: {}", has_place ? " at " + graph_wording::spell_place(cause.location) : "",
+          cause.message));
+      std::erase_if(view.failed_paths,
+                    [&](const FailedPath& failed) { return failed.message == cause.message; });
     }
   }
   if (!view.graph.has_backward) {
     const bool empty = view.graph.nodes.empty() && view.options.part != graph::Part::kBackward;
-    view.notes.emplace_back(empty ? "no forward or backward op ran"
-                                  : "there is no backward pass, so this is no joint graph");
+    if (view.complete) {
+      view.notes.emplace_back(empty ? "no forward or backward op ran"
+                                    : "there is no backward pass, so this is no joint graph");
+    }
     if (view.options.part == graph::Part::kJoint) {
       view.options.part = graph::Part::kForward;
     }
@@ -135,19 +147,8 @@ void apply_pass(const std::vector<TracePointer>& others, GraphView& view) {
     }
     compared.push_back(trace->rank);
   }
-  if (!compared.empty()) {
-    view.notes.push_back(fmt::format("after the pass, the order of collectives agrees with {} {}",
-                                     compared.size() == 1 ? "rank" : "ranks",
-                                     fmt::join(compared, ", ")));
-  }
-  const graph::Communication before = graph::measure_communication(view.graph);
-  const graph::Communication after = graph::measure_communication(changed);
-  view.pass_summary = {
-      {"collectives", before.calls, after.calls},
-      {"largest collective", before.largest_call, after.largest_call, /*bytes=*/true},
-      {"all-gathers", before.all_gathers, after.all_gathers},
-      {"all-gathers that overlap computation", before.overlapped, after.overlapped},
-      {"most gathered data in flight", before.peak_in_flight, after.peak_in_flight, true}};
+  view.pass_summary = {graph::measure_communication(view.graph),
+                       graph::measure_communication(changed), std::move(compared)};
   view.graph = std::move(changed);
 }
 
@@ -181,6 +182,10 @@ GraphView view_graph(const Capture& capture, const GraphOptions& options,
   }
   apply_pass(others, view);
   return view;
+}
+
+std::vector<graph::Section> GraphView::sections() const {
+  return options.fold ? graph::fold_repeats(graph::outline(graph)) : graph::outline(graph);
 }
 
 CaptureFailure why_cut_short(const Trace& trace) {

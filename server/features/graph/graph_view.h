@@ -2,13 +2,17 @@
 
 #include <compare>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "server/analysis/graph/graph.h"
+#include "server/analysis/graph/outline.h"
+#include "server/analysis/graph/passes.h"
 #include "server/trace/capture.h"
 
 namespace shardlens {
@@ -47,12 +51,11 @@ struct FailedPath {
   Location location;
 };
 
-/// One line of a pass's summary.
-struct PassRow {
-  std::string what;
-  std::int64_t before = 0;
-  std::int64_t after = 0;
-  bool bytes = false;  ///< Else a count.
+/// What a pass has changed.
+struct PassSummary {
+  graph::Communication before;
+  graph::Communication after;
+  std::vector<int> agreeing_ranks;  ///< Those that were checked to keep the same order.
 };
 
 /// A graph with all that its header says. It keeps its trace alive.
@@ -66,9 +69,12 @@ struct GraphView {
   std::vector<std::string> notes;  ///< Caveats, such as a missing backward.
   bool complete = true;            ///< False when the run ended before the step did.
   bool min_cut = false;            ///< PyTorch's partitioner chose what is saved; else autograd.
-  std::vector<PassRow> pass_summary;
+  std::optional<PassSummary> pass_summary;
   graph::Graph graph;
   std::vector<graph::Graph> subgraphs;
+
+  /// The outline of `graph`, folded if the options say so.
+  [[nodiscard]] std::vector<graph::Section> sections() const;
 };
 
 /// Throws `GraphUnavailable` when the rank is not captured (yet), or no exported graph exists for
@@ -84,7 +90,8 @@ CaptureFailure why_cut_short(const Trace& trace);
 std::vector<int> peers_of(const GraphView& view);
 
 /// The whole graph, unfolded, as docs/graphs.md describes it.
-std::string render_graph_json(const GraphView& view);
+std::string render_graph_json(const GraphView& view,
+                              const std::function<std::string(const std::string&)>& spell_path);
 
 /// Graphviz, with a cluster for each module and region, and repeated layers folded.
 std::string render_graph_dot(const GraphView& view);

@@ -1,6 +1,7 @@
 #include "server/features/graph/header_text.h"
 
 #include <algorithm>
+#include <set>
 #include <string>
 
 #include <fmt/format.h>
@@ -13,8 +14,6 @@
 namespace shardlens {
 namespace {
 
-using graph_wording::count_of;
-
 std::string describe_source(const GraphView& view) {
   if (view.options.source == GraphSource::kRecorded) {
     return "recorded, as the script ran eagerly";
@@ -25,24 +24,36 @@ std::string describe_source(const GraphView& view) {
   return fmt::format("{} exported by path {} ({})", view.subject, view.path, steps);
 }
 
-std::vector<std::string> meshes_of(const graph::Graph& graph) {
-  const Trace& trace = *graph.trace;
-  std::vector<bool> used(trace.meshes.size());
-  for (const graph::Tensor& tensor : graph.tensors) {
-    const TensorType& type = trace.types[tensor.placed == kNone ? tensor.type : tensor.placed];
-    if (type.is_dtensor()) {
-      used[type.mesh] = true;
+/// "s0 = 6", for each symbol in the inputs' shapes.
+std::set<std::string> dynamic_sizes(const graph::Graph& graph) {
+  std::set<std::string> sizes;
+  for (const graph::Port& input : graph.inputs) {
+    const TensorType& type = graph.trace->types[graph.tensors[input.tensor].type];
+    for (std::size_t dim = 0; dim < type.symbols.size(); ++dim) {
+      if (!type.symbols[dim].empty() && input.role != Role::Kind::kTangent) {
+        sizes.insert(fmt::format("{} = {}", type.symbols[dim], type.shape[dim]));
+      }
     }
   }
-  std::vector<std::string> meshes;
-  for (std::size_t mesh = 0; mesh < used.size(); ++mesh) {
-    if (used[mesh]) {
-      meshes.push_back(spell_mesh(trace.meshes[mesh]));
-    }
+  return sizes;
+}
+
+std::vector<std::string> describe_pass(graph::Pass pass, const PassSummary& summary) {
+  const auto& [before, after, ranks] = summary;
+  std::vector<std::string> lines{
+      fmt::format("pass {}, before -> after:", graph_wording::spell(pass)),
+      fmt::format("  collectives: {} -> {}", before.calls, after.calls),
+      fmt::format("  largest collective: {} -> {}", spell_bytes(before.largest_call),
+                  spell_bytes(after.largest_call)),
+      fmt::format("  all-gathers that overlap computation: {} of {} -> {} of {}", before.overlapped,
+                  before.all_gathers, after.overlapped, after.all_gathers),
+      fmt::format("  most gathered data in flight: {} -> {}", spell_bytes(before.peak_in_flight),
+                  spell_bytes(after.peak_in_flight))};
+  if (!ranks.empty()) {
+    lines.push_back(fmt::format("  the order of collectives still agrees with {} {}",
+                                ranks.size() == 1 ? "rank" : "ranks", fmt::join(ranks, ", ")));
   }
-  std::ranges::sort(meshes);
-  meshes.erase(std::unique(meshes.begin(), meshes.end()), meshes.end());
-  return meshes;
+  return lines;
 }
 
 /// A line for each phase and axis: "forward on tp: 6 all_gather (1 MiB), 5 reduce_scatter (1 MiB)".
@@ -78,15 +89,21 @@ std::vector<GraphLine> header_lines(const GraphView& view) {
   add("source: " + describe_source(view));
   for (const FailedPath& failed : view.failed_paths) {
     const std::string place =
-        failed.location.file.empty() ? "" : " at " + graph_wording::spell_place(failed.location);
-    add(fmt::format("  {} failed{}: {}", failed.path.empty() ? "export" : "path " + failed.path,
+        failed.location.file.empty()
+            ? ""
+            : fmt::format(" ({})", graph_wording::spell_place(failed.location));
+    add(fmt::format("  {}{}: {}",
+                    failed.path.empty() ? "no export" : fmt::format("path {} failed", failed.path),
                     place, failed.message));
   }
   if (view.min_cut && options.part != graph::Part::kJoint) {
     add("partition: by the min-cut partitioner");
   }
-  if (const std::vector<std::string> meshes = meshes_of(graph); !meshes.empty()) {
+  if (const std::set<std::string> meshes = graph_wording::meshes_of(graph); !meshes.empty()) {
     add(fmt::format("mesh: {}", fmt::join(meshes, ", ")));
+  }
+  if (const std::set<std::string> sizes = dynamic_sizes(graph); !sizes.empty()) {
+    add(fmt::format("dynamic: bytes are counted for {}", fmt::join(sizes, ", ")));
   }
   const auto totals = graph::totals_of(graph, 0, static_cast<Id>(graph.nodes.size()));
   add(fmt::format("total: {}{}", graph_wording::spell_totals(totals),
@@ -94,14 +111,8 @@ std::vector<GraphLine> header_lines(const GraphView& view) {
                       ? ""
                       : fmt::format("; {} dropped", count_of(graph.dead_nodes, "dead node"))));
   std::ranges::for_each(describe_collectives(graph), add);
-  if (!view.pass_summary.empty()) {
-    add(fmt::format("pass {}, before -> after:", graph_wording::spell(options.pass)));
-  }
-  for (const PassRow& row : view.pass_summary) {
-    const auto figure = [&row](std::int64_t number) {
-      return row.bytes ? spell_bytes(number) : std::to_string(number);
-    };
-    add(fmt::format("  {}: {} -> {}", row.what, figure(row.before), figure(row.after)));
+  if (view.pass_summary) {
+    std::ranges::for_each(describe_pass(options.pass, *view.pass_summary), add);
   }
   for (const std::string& note : view.notes) {
     add("note: " + note);

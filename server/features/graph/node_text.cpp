@@ -1,6 +1,9 @@
 #include "server/features/graph/node_text.h"
 
+#include <algorithm>
 #include <cmath>
+#include <limits>
+#include <span>
 #include <utility>
 
 #include <fmt/format.h>
@@ -17,6 +20,8 @@ using graph::Node;
 constexpr std::size_t kMostResultsOnALine = 2;
 constexpr std::size_t kMostOperandsListed = 3;
 constexpr std::size_t kMostItemsListed = 12;
+/// With more arguments than this, nobody knows them by position.
+constexpr std::size_t kMostBareArguments = 4;
 
 std::string spell_real(double number) {
   const std::string text = fmt::format("{}", number);
@@ -30,6 +35,18 @@ bool is_boilerplate(const Argument& argument) {
                               argument.kind == Argument::Kind::kNull ||
                               (argument.kind == Argument::Kind::kNamed &&
                                (argument.text == "strided" || argument.text == "preserve_format")));
+}
+
+bool needs_name(const Argument& argument, const Call& call) {
+  if (argument.name.empty() || argument.kind == Argument::Kind::kTensor) {
+    return argument.keyword;
+  }
+  const auto positional = std::ranges::count(call.arguments, false, &Argument::keyword);
+  const bool holds_tensors =
+      !argument.items.empty() && argument.items.front().kind == Argument::Kind::kTensor;
+  return argument.keyword || argument.kind == Argument::Kind::kBool ||
+         argument.kind == Argument::Kind::kNull ||
+         (std::cmp_greater(positional, kMostBareArguments) && !holds_tensors);
 }
 
 /// Lists `count` items, or the first few and how many more there are.
@@ -96,7 +113,9 @@ void NodeText::write_argument(LineWriter& out, const Argument& argument, const N
       out.token(GraphToken::kKeyword, argument.integer != 0 ? "True" : "False");
       break;
     case Argument::Kind::kInteger:
-      out.token(GraphToken::kNumber, std::to_string(argument.integer));
+      out.token(GraphToken::kNumber, argument.integer == std::numeric_limits<std::int64_t>::max()
+                                         ? "sys.maxsize"
+                                         : std::to_string(argument.integer));
       break;
     case Argument::Kind::kFloat:
       out.token(GraphToken::kNumber, spell_real(argument.real));
@@ -123,6 +142,25 @@ void NodeText::write_argument(LineWriter& out, const Argument& argument, const N
   }
 }
 
+void NodeText::write_collective(LineWriter& out, const Node& node, const Collective& collective,
+                                Id layer) const {
+  const bool in_place = collective.kind == CollectiveKind::kAllReduce ||
+                        collective.kind == CollectiveKind::kReduce ||
+                        collective.kind == CollectiveKind::kBroadcast;
+  const std::vector<Id> targets = in_place ? std::vector<Id>() : node.writes;
+  std::vector<Id> sent = node.inputs;
+  std::erase_if(sent, [&](Id input) { return std::ranges::count(targets, input) > 0; });
+  write_tensors(out, sent, layer);
+  out.plain(sent.empty() ? "" : ", ");
+  if (!targets.empty()) {
+    write_tensors(out.plain(targets.size() > 1 ? "out=[" : "out="), targets, layer);
+    out.plain(targets.size() > 1 ? "], " : ", ");
+  }
+  out.plain("on=").token(GraphToken::kPlacement, spell_group(trace_.groups[collective.group]));
+  out.plain(collective.reduce.empty() ? "" : ", op=" + collective.reduce);
+  out.plain(collective.peer < 0 ? "" : fmt::format(", peer={}", collective.peer));
+}
+
 void NodeText::write_call(LineWriter& out, const Node& node, Id layer) const {
   const Call* call = node.kind == Node::Kind::kAlias ? nullptr : &graph_.call_of(node);
   const bool moves =
@@ -130,7 +168,9 @@ void NodeText::write_call(LineWriter& out, const Node& node, Id layer) const {
   out.token(moves ? GraphToken::kCollective : GraphToken::kOperator,
             graph_wording::operator_name(graph_, node));
   out.plain("(");
-  if (call == nullptr || call->collective || call->kind == Call::Kind::kBoundary) {
+  if (call != nullptr && call->collective) {
+    write_collective(out, node, *call->collective, layer);
+  } else if (call == nullptr || call->kind == Call::Kind::kBoundary) {
     write_tensors(out, node.inputs, layer);
   } else {
     const char* separator = "";
@@ -139,18 +179,9 @@ void NodeText::write_call(LineWriter& out, const Node& node, Id layer) const {
         continue;
       }
       out.plain(std::exchange(separator, ", "));
-      // A bare True says nothing.
-      const bool needs_name = argument.kind == Argument::Kind::kBool && !argument.name.empty();
-      out.plain(argument.keyword || needs_name ? argument.name + '=' : "");
+      out.plain(needs_name(argument, *call) ? argument.name + '=' : "");
       write_argument(out, argument, node, layer);
     }
-  }
-  if (call != nullptr && call->collective) {
-    const Collective& collective = *call->collective;
-    out.plain(node.inputs.empty() ? "on=" : ", on=");
-    out.token(GraphToken::kPlacement, spell_group(trace_.groups[collective.group]));
-    out.plain(collective.reduce.empty() ? "" : ", op=" + collective.reduce);
-    out.plain(collective.peer < 0 ? "" : fmt::format(", peer={}", collective.peer));
   }
   out.plain(")");
 }
@@ -162,7 +193,19 @@ std::vector<GraphLine> NodeText::lines_of(Id index, int indent) const {
   const bool stacked = node.outputs.size() > kMostResultsOnALine;
   std::vector<GraphLine> lines;
   LineWriter out(indent);
-  for (const Id output : node.outputs) {
+  const bool are_pieces =
+      stacked && node.collectives.empty() && std::ranges::all_of(node.outputs, [&](Id output) {
+        const graph::Tensor& first = graph_.tensors[node.outputs.front()];
+        return graph_.tensors[output].type == first.type &&
+               graph_.tensors[output].placed == first.placed;
+      });
+  if (are_pieces) {
+    write_items(out, node.outputs.size(), kMostItemsListed,
+                [&](std::size_t piece) { write_name(out, node.outputs[piece], layer); });
+    write_type(out.plain(": "), node.outputs.front());
+    out.plain(" = ");
+  }
+  for (const Id output : are_pieces ? std::span<const Id>() : std::span(node.outputs)) {
     write_name(out, output, layer);
     write_type(out.plain(": "), output);
     if (output == node.outputs.back()) {

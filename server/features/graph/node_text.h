@@ -30,6 +30,8 @@ class NodeText {
  private:
   void write_argument(LineWriter& out, const Argument& argument, const graph::Node& node,
                       Id layer) const;
+  void write_collective(LineWriter& out, const graph::Node& node, const Collective& collective,
+                        Id layer) const;
   void write_tensors(LineWriter& out, const std::vector<Id>& tensors, Id layer) const;
 
   const graph::Graph& graph_;

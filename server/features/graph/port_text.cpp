@@ -77,6 +77,7 @@ Id source_of(const graph::Graph& graph, Id tensor) {
 std::vector<GraphLine> port_lines(const graph::Graph& graph, const NodeText& text,
                                   const std::vector<graph::Port>& ports, int indent) {
   const Trace& trace = *graph.trace;
+  const bool several_meshes = graph_wording::meshes_of(graph).size() > 1;
   std::vector<GraphLine> lines;
   for (const Run& run : find_runs(graph, text, ports)) {
     const graph::Port& port = *run.port;
@@ -104,7 +105,7 @@ std::vector<GraphLine> port_lines(const graph::Graph& graph, const NodeText& tex
       out.remark("no memory of its own");
     } else if (saved) {
       out.remark(spell_bytes(port.bytes) + (run.count > 1 ? " each" : ""));
-    } else if (type.is_dtensor()) {
+    } else if (type.is_dtensor() && several_meshes) {
       out.remark("on " + spell_mesh(trace.meshes[type.mesh]));
     }
     out.line.source = source_of(graph, port.tensor);

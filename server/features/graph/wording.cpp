@@ -1,5 +1,6 @@
 #include "server/features/graph/wording.h"
 
+#include <algorithm>
 #include <array>
 #include <iterator>
 
@@ -14,7 +15,6 @@ namespace {
 
 using graph::Graph;
 using graph::Node;
-using graph::Section;
 
 /// "P(sum) -> S(1) on tp", for the axes that change.
 std::string spell_change(const Trace& trace, const TensorType& from, const TensorType& to) {
@@ -26,6 +26,22 @@ std::string spell_change(const Trace& trace, const TensorType& from, const Tenso
     }
   }
   return text;
+}
+
+/// The same for the backward of `from_local`, which redistributes but returns only the shard.
+std::string spell_hidden_change(const Graph& graph, const Node& node, const TensorType& from) {
+  const Mesh& mesh = graph.trace->meshes[from.mesh];
+  TensorType to = from;
+  for (const Id op : node.collectives) {
+    const Collective& call = graph.collective(op);
+    const auto axis = std::ranges::find(mesh.groups, call.group);
+    const bool replicates =
+        call.kind == CollectiveKind::kAllReduce || call.kind == CollectiveKind::kAllGather;
+    if (axis != mesh.groups.end()) {
+      to.placements[axis - mesh.groups.begin()].text = replicates ? "R" : "S";
+    }
+  }
+  return spell_change(*graph.trace, from, to);
 }
 
 }  // namespace
@@ -44,10 +60,6 @@ std::string_view spell(graph::Pass pass) {
 
 std::string_view spell_role(const graph::Port& port) {
   return port.role ? kRoleNames.at(static_cast<std::size_t>(*port.role)) : "tensor";
-}
-
-std::string count_of(std::int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 std::string spell_totals(const graph::Totals& totals) {
@@ -101,12 +113,14 @@ std::vector<std::string> remarks_on(const Graph& graph, const Node& node) {
   }
   const Call& call = graph.call_of(node);
   if (call.kind == Call::Kind::kBoundary && node.inputs.size() == 1 && node.outputs.size() == 1) {
-    remarks.push_back(spell_change(trace, trace.types[graph.tensors[node.inputs[0]].type],
-                                   trace.types[graph.tensors[node.outputs[0]].type]));
+    const TensorType& from = trace.types[graph.tensors[node.inputs[0]].type];
+    const TensorType& to = trace.types[graph.tensors[node.outputs[0]].type];
+    remarks.push_back(from.is_dtensor() && !to.is_dtensor() ? spell_hidden_change(graph, node, from)
+                                                            : spell_change(trace, from, to));
   }
   if (node.kind == Node::Kind::kBucket) {
-    remarks.push_back(fmt::format("{} in one", count_of(std::ssize(node.collectives), "call")));
-    remarks.push_back(spell_collective(graph, node.collectives.front(), graph.bytes_of(node)));
+    remarks.push_back(fmt::format("{} in one, {}", count_of(std::ssize(node.collectives), "call"),
+                                  spell_bytes(graph.bytes_of(node))));
   } else if (!call.collective) {
     for (const Id op : node.collectives) {
       remarks.push_back(spell_collective(graph, op, graph.collective(op).bytes));
@@ -117,6 +131,9 @@ std::vector<std::string> remarks_on(const Graph& graph, const Node& node) {
   if (node.kind == Node::Kind::kOp && !node.collectives.empty() &&
       is_implicit(trace, trace.ops[node.collectives.front()])) {
     remarks.emplace_back("implicit");
+  }
+  if (call.kind == Call::Kind::kRead) {
+    remarks.emplace_back("read by Python");
   }
   if (node.prefetched) {
     remarks.emplace_back("prefetched");
@@ -134,31 +151,18 @@ std::vector<std::string> remarks_on(const Graph& graph, const Node& node) {
   return remarks;
 }
 
-std::string section_name(const Graph& graph, const Section& section) {
-  std::string name;
-  if (section.kind == Section::Kind::kPhase) {
-    name = shardlens::spell(graph.phase_of(graph.nodes[section.begin]));
-  } else if (section.kind == Section::Kind::kRegion) {
-    name = graph.trace->regions[section.id].name;
-  } else {
-    const Module& module = graph.trace->modules[section.id];
-    name = module.path.empty() ? module.class_name : module.path;
+std::set<std::string> meshes_of(const Graph& graph) {
+  const Trace& trace = *graph.trace;
+  std::set<Id> used;
+  for (const graph::Tensor& tensor : graph.tensors) {
+    used.insert(trace.types[tensor.placed == kNone ? tensor.type : tensor.placed].mesh);
   }
-  return name.find_first_not_of(' ') == std::string::npos ? "unnamed" : name;
-}
-
-Repeats repeats_from(const Graph& graph, const std::vector<Section>& siblings, std::size_t first) {
-  std::size_t end = first + 1;
-  while (end < siblings.size() && siblings[end].same_as == siblings[first].same_as &&
-         siblings[end].begin == siblings[end - 1].end) {
-    ++end;
+  used.erase(kNone);
+  std::set<std::string> meshes;
+  for (const Id mesh : used) {
+    meshes.insert(spell_mesh(trace.meshes[mesh]));
   }
-  Repeats repeats{end, section_name(graph, siblings[first]),
-                  section_name(graph, siblings[siblings[first].same_as])};
-  if (end > first + 1) {
-    repeats.name += " to " + section_name(graph, siblings[end - 1]);
-  }
-  return repeats;
+  return meshes;
 }
 
 std::string spell_place(const Location& location) {

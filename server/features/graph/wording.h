@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "server/analysis/graph/outline.h"
+#include "server/analysis/wording.h"
 #include "server/features/graph/graph_view.h"
 
 /// The words that text, JSON, DOT and hovers have in common.
@@ -17,8 +19,6 @@ std::string_view spell(graph::Pass pass);
 /// The protocol's name of a port's role; "tensor" for one without.
 std::string_view spell_role(const graph::Port& port);
 
-/// "1 node", "2 nodes".
-std::string count_of(std::int64_t count, std::string_view noun);
 /// "12 nodes, 2 collectives, 1 MiB".
 std::string spell_totals(const graph::Totals& totals);
 
@@ -29,17 +29,8 @@ std::string spell_collective(const graph::Graph& graph, Id op, std::int64_t byte
 /// What a node does to placements, and what it communicates.
 std::vector<std::string> remarks_on(const graph::Graph& graph, const graph::Node& node);
 
-/// A module's path, or its class if it is a root; a region's name; a phase.
-std::string section_name(const graph::Graph& graph, const graph::Section& section);
-
-/// Siblings from `first` up to `end` that repeat one earlier sibling.
-struct Repeats {
-  std::size_t end = 0;
-  std::string name;      ///< "blocks.1 to blocks.31".
-  std::string original;  ///< "blocks.0".
-};
-Repeats repeats_from(const graph::Graph& graph, const std::vector<graph::Section>& siblings,
-                     std::size_t first);
+/// "(dp=2, tp=4)", for each mesh that a tensor of the graph lies on.
+std::set<std::string> meshes_of(const graph::Graph& graph);
 
 /// "model.py:12", without the folder.
 std::string spell_place(const Location& location);
