@@ -38,11 +38,8 @@ def tagging_checkpoints() -> Iterator[None]:
             node.meta["ac_graph_id"] = regions[0]
         return node
 
-    patches = Patches()
-    patches.wrap(checkpoint._checkpoint_hook, "__enter__", enter)
-    patches.wrap(checkpoint._checkpoint_hook, "__exit__", leave)
-    patches.wrap(PythonKeyTracer, "create_node", create_node)
-    try:
+    with Patches() as patches:
+        patches.wrap(checkpoint._checkpoint_hook, "__enter__", enter)
+        patches.wrap(checkpoint._checkpoint_hook, "__exit__", leave)
+        patches.wrap(PythonKeyTracer, "create_node", create_node)
         yield
-    finally:
-        patches.undo()

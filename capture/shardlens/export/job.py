@@ -112,7 +112,7 @@ class _Job:
             notes.append(describe_missing_backward(subject).message)
         else:
             try:
-                forward, backward = partition(joint)
+                forward, backward = partition(joint, to_run=False)
             except Exception as error:
                 reason = describe_failure(error, places).message
                 notes.append(f"the min-cut partitioner failed, so autograd's cut stands: {reason}")

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import fx, nn
 from torch._dynamo.functional_export import dynamo_graph_capture_for_export
+from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
-from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
 from torch._subclasses import FakeTensorMode
 
 from shardlens.compat.export import keeping_record_functions
@@ -24,6 +24,7 @@ from shardlens.export.places import Places
 from shardlens.export.signature import Signature
 from shardlens.export.stamps import Marks, stamping
 from shardlens.export.subject import Subject, leaves_of
+from shardlens.simulate.patches import Patches
 
 DEFAULT_PATHS = ("dynamo", "aot")
 
@@ -57,7 +58,7 @@ class JointGraph:
     @property
     def is_checkpointed(self) -> bool:
         """Whether nodes are tagged for the partitioner to run again."""
-        return any(map(must_recompute, self.module.graph.nodes))
+        return any(map(partitioners.must_recompute, self.module.graph.nodes))
 
 
 def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
@@ -78,6 +79,8 @@ def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
     ):
         with places.following_dynamo():
             module = _FIRST_STEPS[path](subject)
+        if path == "strict" and _builds_dtensors(module):
+            stack.enter_context(pytrees.spec_as_constant())
         mode, args, kwargs = fake_inputs(subject)
         with torch._guards.tracing(torch._guards.TracingContext(mode)), stamping(places) as marked:
             exported = aot_export_joint_with_descriptors(
@@ -90,10 +93,16 @@ def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
     return joint
 
 
-def partition(joint: JointGraph) -> tuple[fx.GraphModule, fx.GraphModule]:
-    """The forward and the backward graph. It changes `joint.module`."""
-    with torch._guards.tracing(torch._guards.TracingContext(joint.mode)):
-        return min_cut_rematerialization_partition(
+def partition(joint: JointGraph, to_run: bool = True) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """The forward and the backward graph. It changes `joint.module`.
+
+    Unless they are `to_run`, a random op that is recomputed stays what it is, in place of a pair of
+    untyped calls that save and restore the generator.
+    """
+    with Patches() as patches, torch._guards.tracing(torch._guards.TracingContext(joint.mode)):
+        if not to_run:
+            patches.wrap(partitioners, "functionalize_rng_ops", lambda _, *args: args[1:3])
+        return partitioners.min_cut_rematerialization_partition(
             joint.module, None, num_fwd_outputs=joint.forward_outputs
         )
 
@@ -128,6 +137,13 @@ def _by_strict_export(subject: Subject) -> nn.Module:
             subject.module, subject.args, subject.kwargs, dynamic_shapes=shapes, strict=True
         )
         return program.module(check_guards=False)
+
+
+def _builds_dtensors(module: nn.Module) -> bool:
+    """Strict export turns `from_local` into a call whose arguments pytree must put together."""
+    flat_apply = torch.ops.higher_order.flat_apply
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    return any(node.target is flat_apply for graph in graphs for node in graph.nodes)
 
 
 _FIRST_STEPS = {

@@ -50,7 +50,7 @@ class Places:
         self.call_site = subject.frame
         self._bottom: FrameType | None = None
         self._module = NONE
-        self._blocks: list[Region] = []
+        self._blocks: list[Region | None] = []
         self._regions: tuple[Region, ...] = ()
         self._sequence_numbers: list[int] = []
         self._origins: list[Place] = []
@@ -91,7 +91,8 @@ class Places:
         patches.set(nn.Module, "_call_impl", _call_impl)
 
     def enter_block(self, name: str) -> None:
-        self._blocks.append((name, "record_function"))
+        is_torchs = name.endswith("(dynamo_timed)")
+        self._blocks.append(None if is_torchs else (name, "record_function"))
 
     def leave_block(self) -> None:
         del self._blocks[-1:]
@@ -141,7 +142,8 @@ class Places:
         tags = self._subject.surroundings.annotations | fx.traceback.get_current_meta().get(
             "custom", {}
         )
-        active = [(f"{key}={value}", "annotate") for key, value in tags.items()] + self._blocks
+        active = [(f"{key}={value}", "annotate") for key, value in tags.items()]
+        active += filter(None, self._blocks)
         lasting = [region for region in self._regions if region in active]
         self._regions = (*lasting, *(region for region in active if region not in lasting))
         return self._regions

@@ -60,7 +60,8 @@ def _fields(value: Any) -> dict[str, Any]:
 def _register(kind: Any) -> None:
     name = f"{kind.__module__}.{kind.__qualname__}"
     if issubclass(kind, BlockMask):
-        pytree.register_pytree_node(
+        # The public function registers with optree too, which 2.10 cannot undo.
+        pytree._private_register_pytree_node(
             kind,
             kind._flatten,
             kind._unflatten,

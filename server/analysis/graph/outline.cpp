@@ -35,17 +35,37 @@ std::vector<Chain> chains_of(const std::vector<Entry>& table, const Shown& is_sh
   return chains;
 }
 
+/// Containers are left out. A wrapper, as for checkpointing, stands for the module whose path it
+/// has.
+std::vector<Chain> module_chains(const std::vector<Module>& modules) {
+  std::vector<Id> wrapped(modules.size(), kNone);
+  for (Id index = 0; index < std::ssize(modules); ++index) {
+    const Id parent = modules[index].parent;
+    if (parent != kNone && modules[parent].path == modules[index].path) {
+      wrapped[parent] = index;
+    }
+  }
+  std::vector<Chain> chains = chains_of(modules, [](const Module& module) {
+    return module.class_name != "ModuleList" && module.class_name != "ModuleDict";
+  });
+  for (Chain& chain : chains) {
+    for (Id& module : chain) {
+      while (wrapped[module] != kNone) {
+        module = wrapped[module];
+      }
+    }
+    chain.erase(std::unique(chain.begin(), chain.end()), chain.end());
+  }
+  return chains;
+}
+
 class Outliner {
  public:
   explicit Outliner(const Graph& graph)
       : graph_(graph),
         trace_(*graph.trace),
         signatures_(graph),
-        modules_(chains_of(trace_.modules,
-                           [](const Module& module) {
-                             return module.class_name != "ModuleList" &&
-                                    module.class_name != "ModuleDict";
-                           })),
+        modules_(module_chains(trace_.modules)),
         regions_(chains_of(trace_.regions, [](const Region&) { return true; })) {}
 
   std::vector<Section> run() {

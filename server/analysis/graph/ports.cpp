@@ -92,6 +92,9 @@ void list_inputs(Draft& draft) {
     }
   }
   if (!draft.extent.exported) {
+    // The order of an exported signature, with what has no role at the end.
+    std::ranges::stable_sort(
+        graph.inputs, {}, [](const Port& port) { return port.role.value_or(Role::Kind::kSaved); });
     list_leaf_gradients(draft);
   }
 }

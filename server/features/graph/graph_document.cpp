@@ -30,24 +30,18 @@ class Printer {
 
   Sections print_main(const GraphView& view) {
     Sections sections;
-    print_ports("inputs", graph_.inputs, 0, sections);
-    bool saved_printed = view.options.part == graph::Part::kBackward;
-    if (saved_printed) {
-      print_ports("saved for backward", graph_.saved, 0, sections);
-    }
+    print_ports("inputs", graph_.inputs, sections);
+    print_saved([&](Id producer) { return producer == kNone; }, sections);
     for (const Section& phase : view.sections()) {
-      if (graph_.phase_of(graph_.nodes[phase.begin]) == Phase::kBackward &&
-          !std::exchange(saved_printed, true)) {
-        print_ports("saved for backward", graph_.saved, 0, sections);
-      }
       lines_.emplace_back();
       shown_source_ = {};
       sections.push_back(print_section(phase, 0));
+      if (phase.same_as.empty()) {
+        print_saved([&](Id producer) { return producer >= phase.begin && producer < phase.end; },
+                    sections);
+      }
     }
-    if (!saved_printed) {
-      print_ports("saved for backward", graph_.saved, 0, sections);
-    }
-    print_ports("outputs", graph_.outputs, 0, sections);
+    print_ports("outputs", graph_.outputs, sections);
     return sections;
   }
 
@@ -83,23 +77,30 @@ class Printer {
     }
   }
 
-  void print_ports(std::string_view title, const std::vector<graph::Port>& ports, int indent,
-                   Sections& sections) {
+  template <typename Test>
+  void print_saved(const Test& has_producer, Sections& sections) {
+    std::vector<graph::Port> ports;
+    std::int64_t bytes = 0;
+    for (const graph::Port& port : graph_.saved) {
+      if (has_producer(graph_.tensors[port.tensor].producer)) {
+        ports.push_back(port);
+        bytes += port.bytes;
+      }
+    }
+    print_ports("saved for backward", ports, sections,
+                fmt::format(", {} on this rank", spell_bytes(bytes)));
+  }
+
+  void print_ports(std::string_view title, const std::vector<graph::Port>& ports,
+                   Sections& sections, const std::string& size = "") {
     if (ports.empty()) {
       return;
     }
-    std::string detail = count_of(std::ssize(ports), "tensor");
-    if (&ports == &graph_.saved) {
-      std::int64_t bytes = 0;
-      for (const graph::Port& port : ports) {
-        bytes += port.bytes;
-      }
-      detail += fmt::format(", {} on this rank", spell_bytes(bytes));
-    }
+    const std::string detail = count_of(std::ssize(ports), "tensor") + size;
     lines_.emplace_back();
-    add(LineWriter(indent).token(GraphToken::kKeyword, title).plain(":").remark(detail).line);
+    add(LineWriter().token(GraphToken::kKeyword, title).plain(":").remark(detail).line);
     sections.push_back({GraphSection::Kind::kList, std::string(title), detail, line_number()});
-    add_all(port_lines(graph_, text_, ports, indent + 1));
+    add_all(port_lines(graph_, text_, ports, 1));
     sections.back().last_line = line_number();
   }
 
@@ -165,7 +166,7 @@ class Printer {
     }
     out.plain(section.same_as.empty() ? ":" : ": same as " + section.same_as);
     if (entry.kind != GraphSection::Kind::kModule || !section.children.empty() ||
-        !section.same_as.empty() || graph::is_numbered(name)) {
+        !section.same_as.empty() || (graph::is_numbered(name) && totals.collectives > 0)) {
       out.remark(entry.detail);
     }
     if (for_inductor) {

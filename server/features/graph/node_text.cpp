@@ -18,7 +18,7 @@ namespace {
 using graph::Node;
 
 constexpr std::size_t kMostResultsOnALine = 2;
-constexpr std::size_t kMostOperandsListed = 3;
+constexpr std::size_t kMostOperandsListed = 4;
 constexpr std::size_t kMostItemsListed = 12;
 /// With more arguments than this, nobody knows them by position.
 constexpr std::size_t kMostBareArguments = 4;
@@ -49,16 +49,17 @@ bool needs_name(const Argument& argument, const Call& call) {
          (std::cmp_greater(positional, kMostBareArguments) && !holds_tensors);
 }
 
-/// Lists `count` items, or the first few and how many more there are.
+/// Lists `count` items, or of more than `most` the first two and the last.
 template <typename Write>
 void write_items(LineWriter& out, std::size_t count, std::size_t most, const Write& write) {
-  const std::size_t listed = count > most ? most - 1 : count;
-  for (std::size_t index = 0; index < listed; ++index) {
+  const std::size_t leading = count > most ? 2 : count;
+  for (std::size_t index = 0; index < leading; ++index) {
     out.plain(index == 0 ? "" : ", ");
     write(index);
   }
-  if (listed < count) {
-    out.plain(fmt::format(", ...{} more", count - listed));
+  if (leading < count) {
+    out.plain(fmt::format(", ...{} more, ", count - leading - 1));
+    write(count - 1);
   }
 }
 
@@ -174,12 +175,14 @@ void NodeText::write_call(LineWriter& out, const Node& node, Id layer) const {
     write_tensors(out, node.inputs, layer);
   } else {
     const char* separator = "";
+    bool named = false;
     for (const Argument& argument : call->arguments) {
       if (is_boilerplate(argument)) {
         continue;
       }
       out.plain(std::exchange(separator, ", "));
-      out.plain(needs_name(argument, *call) ? argument.name + '=' : "");
+      named = named || needs_name(argument, *call);
+      out.plain(named && !argument.name.empty() ? argument.name + '=' : "");
       write_argument(out, argument, node, layer);
     }
   }

@@ -38,6 +38,7 @@ struct Run {
   IndexedName name;
   int last = 0;
   int count = 1;
+  int more_constants = 0;  ///< Of the same type.
 
   [[nodiscard]] bool continues_with(int index) const {
     return (index - 1 == last && last >= name.index) || (index == last - 1 && last <= name.index);
@@ -48,8 +49,17 @@ std::vector<Run> find_runs(const graph::Graph& graph, const NodeText& text,
                            const std::vector<graph::Port>& ports) {
   std::vector<Run> runs;
   std::map<std::tuple<std::string, std::string, std::string, std::int64_t>, std::size_t> open;
+  std::map<Id, std::size_t> constants;  // By type.
   for (const graph::Port& port : ports) {
     const IndexedName name = split_at_index(graph.qualified_name(port.tensor));
+    if (!port.role && name.head.starts_with("constant")) {
+      const auto [entry, is_new] =
+          constants.try_emplace(graph.tensors[port.tensor].type, runs.size());
+      if (!is_new) {
+        ++runs[entry->second].more_constants;
+        continue;
+      }
+    }
     if (name.index >= 0 && port.name.empty()) {
       const auto [entry, is_new] =
           open.try_emplace({name.head, name.tail, text.type_text(port.tensor), port.bytes});
@@ -101,7 +111,9 @@ std::vector<GraphLine> port_lines(const graph::Graph& graph, const NodeText& tex
     }
     text.write_type(out.plain(": "), port.tensor);
     const TensorType& type = trace.types[graph.tensors[port.tensor].type];
-    if (saved && port.bytes == 0) {
+    if (run.more_constants > 0) {
+      out.remark(fmt::format("and {} more like it", run.more_constants));
+    } else if (saved && port.bytes == 0) {
       out.remark("no memory of its own");
     } else if (saved) {
       out.remark(spell_bytes(port.bytes) + (run.count > 1 ? " each" : ""));
