@@ -64,7 +64,7 @@ class Rendezvous:
 
     def capture(self, on_rank_done: Callable[[int], None] = lambda _: None) -> list[Captured]:
         while len(self._captured) < self._size:
-            while len(self._processes) < self._size and len(self._running) < usable_cores():
+            while len(self._processes) < self._size and len(self._running) < _usable_cores():
                 self._running.add(len(self._processes))
                 self._processes.append(self._start(len(self._processes)))
             if not self._running:
@@ -135,7 +135,7 @@ class Rendezvous:
         return Mismatch(text, place, texts)
 
 
-def usable_cores() -> int:
+def _usable_cores() -> int:
     affinity = getattr(os, "sched_getaffinity", None)
     return len(affinity(0)) if affinity else os.cpu_count() or 1
 

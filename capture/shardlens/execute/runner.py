@@ -12,7 +12,6 @@ from shardlens.execute import native
 from shardlens.execute.errors import Incomparable, Limit, first_line
 from shardlens.execute.process_groups import ProcessGroups, Store
 from shardlens.execute.program import Check, Collective, Devices, Probe, Program, Verdict
-from shardlens.execute.rendezvous import usable_cores
 from shardlens.request import Request
 from shardlens.simulate.patches import Function, Patches
 
@@ -62,8 +61,6 @@ class Runner:
 
     def execute(self, checks: list[Check], kept: list[Probe], graph: bool) -> native.Executed:
         """With `graph`, the values come from replaying a CUDA graph of the programs."""
-        if self._groups is None:
-            torch.set_num_threads(usable_cores())
 
         def run(programs: list[Program]) -> native.Executed:
             executed = native.execute(programs, checks, kept, self._devices, bool(self._groups))
