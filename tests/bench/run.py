@@ -16,10 +16,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from bench.session import Session
 from support.program import WORKLOADS, shardlens, write_targets
+from support.session import Session
 
 
 class Workload(NamedTuple):

@@ -21,6 +21,8 @@ _CHECK_SECONDS = 0.1
 
 def serve(requests: int, replies: int, folder: str) -> None:
     """Returns when the server has gone. The caller ends what still runs and removes `folder`."""
+    # Importing Dynamo creates this folder.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, "inductor")
     try:
         torch_version = warm_up()
     except Unusable as error:

@@ -1,13 +1,15 @@
 """A blocking LSP client that adds as little as it can to the times that it measures."""
 
+import contextlib
 import json
 import subprocess
 import time
 from pathlib import Path
 
+from shardlens.worker.processes import family
 from support.program import PROGRAM, environment
 
-PATIENCE = 900
+PATIENCE = 300
 POLL_SECONDS = 0.005
 
 
@@ -19,8 +21,9 @@ class Session:
         self.states = []
         self._document = {"uri": script.as_uri()}
         self._count = 0
+        self._diagnostics = []
         pipe = subprocess.PIPE
-        self._server = subprocess.Popen(
+        self.server = subprocess.Popen(
             [PROGRAM, "serve"], stdin=pipe, stdout=pipe, env=environment()
         )
         self.request(
@@ -37,9 +40,10 @@ class Session:
         return self
 
     def __exit__(self, *_):
-        self.request("shutdown")
-        self._send(method="exit")
-        self._server.communicate()
+        if self.server.poll() is None:
+            self.request("shutdown")
+            self._send(method="exit")
+        self.server.communicate()
 
     def replace(self, old, new):
         assert old in self.text, old
@@ -61,19 +65,23 @@ class Session:
         return self.request("textDocument/inlayHint", textDocument=self._document, range=span)
 
     def state(self):
-        status = self.request("shardlens/status")
-        assert status["state"] != "failed", status["message"]
-        return status["state"]
+        return self.request("shardlens/status")["state"]
+
+    def errors(self):
+        """The messages of the errors that are shown now."""
+        self.state()
+        return [found["message"] for found in self._diagnostics if found["severity"] == 1]
 
     def wait_for_hover(self, snippet, text):
-        _wait(lambda: text in (hover := self.hover(snippet)) and "stale" not in hover)
+        wait_until(lambda: text in (hover := self.hover(snippet)) and "stale" not in hover)
 
     def wait_until_current(self):
-        _wait(lambda: self.state() == "current")
+        wait_until(lambda: self.state() in ("current", "failed"))
+        assert not self.errors()
 
     def largest_process(self):
         """The peak resident bytes of the server or of a process under it that is alive."""
-        return _largest_peak(self._server.pid)
+        return max(map(_peak_bytes, family(self.server.pid)))
 
     def request(self, method, **params):
         self._count += 1
@@ -82,6 +90,8 @@ class Session:
             message = self._receive()
             if message.get("method") == "shardlens/status":
                 self.states.append(message["params"]["state"])
+            elif message.get("method") == "textDocument/publishDiagnostics":
+                self._diagnostics = message["params"]["diagnostics"]
             elif "method" not in message:
                 assert "error" not in message, message["error"]
                 return message["result"]
@@ -90,28 +100,25 @@ class Session:
 
     def _send(self, **message):
         body = json.dumps({"jsonrpc": "2.0", **message}).encode()
-        self._server.stdin.write(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
-        self._server.stdin.flush()
+        self.server.stdin.write(b"Content-Length: %d\r\n\r\n%b" % (len(body), body))
+        self.server.stdin.flush()
 
     def _receive(self):
-        length = int(self._server.stdout.readline().split(b":")[1])
-        self._server.stdout.readline()
-        return json.loads(self._server.stdout.read(length))
+        length = int(self.server.stdout.readline().split(b":")[1])
+        self.server.stdout.readline()
+        return json.loads(self.server.stdout.read(length))
 
 
-def _wait(is_done):
+def wait_until(is_done):
     deadline = time.monotonic() + PATIENCE
     while not is_done():
         assert time.monotonic() < deadline
         time.sleep(POLL_SECONDS)
 
 
-def _largest_peak(pid):
-    process = Path(f"/proc/{pid}")
-    try:
-        fields = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
-        children = " ".join(path.read_text() for path in process.glob("task/*/children")).split()
-    except OSError:
-        return 0
-    own = int(fields.get("VmHWM", "0").split()[0]) * 1024
-    return max([own, *map(_largest_peak, children)])
+def _peak_bytes(pid):
+    with contextlib.suppress(OSError):
+        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
+            if line.startswith("VmHWM:"):
+                return int(line.split()[1]) * 1024
+    return 0
