@@ -10,6 +10,7 @@
 #include "server/analysis/rule.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/suppressions.h"
+#include "server/analysis/variance/variance.h"
 
 namespace shardlens {
 namespace {
@@ -89,6 +90,7 @@ Analysis analyze(const Capture& capture, const Settings& settings) {
     analysis.collectives = summarize_collectives(trace);
     analysis.cost = estimate_cost(analysis.collectives, count_steps(trace), settings);
     analysis.memory = evidence.memory(trace);
+    analysis.variations = {capture.ranks.at(0), evidence.variance().of_first_rank};
   }
   return analysis;
 }

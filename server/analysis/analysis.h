@@ -7,6 +7,7 @@
 #include "server/analysis/diagnostic.h"
 #include "server/analysis/memory.h"
 #include "server/analysis/settings.h"
+#include "server/analysis/variance/variations.h"
 #include "server/trace/capture.h"
 
 namespace shardlens {
@@ -19,6 +20,7 @@ struct Analysis {
   std::vector<CollectiveSummary> collectives;
   Cost cost;
   Memory memory;
+  Variations variations;
   /// Every stage has run, and shardlens cut none short: no failure, no limit of the simulation.
   /// A script that raises its own error is complete.
   bool complete = false;

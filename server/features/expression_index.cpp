@@ -55,6 +55,10 @@ class Summarizer {
     for (Id role = 0; std::cmp_less(role, trace_.roles.size()); ++role) {
       if (trace_.roles[role].kind == Role::Kind::kParameter) roles[trace_.roles[role].value] = role;
     }
+    std::map<Id, const Fact*> spmd_types;
+    for (const Fact& fact : trace_.facts) {
+      if (fact.kind == "spmd_type") spmd_types[static_cast<Id>(fact.number("value"))] = &fact;
+    }
     ShardSources sources(trace_);
     for (const Sighting& sighting : trace_.sightings) {
       const bool is_value = sighting.subject == Sighting::Subject::kValue;
@@ -66,6 +70,11 @@ class Summarizer {
       if (held.gradient == kNone) held.gradient = gradient;
       if (sighting.subject == Sighting::Subject::kModule) held.modules.push_back(sighting.id);
       if (is_value && roles[sighting.id] != kNone) held.roles.push_back(roles[sighting.id]);
+      if (is_value && !trace_.type_of(sighting.id).is_dtensor()) {
+        held.sightings.push_back(static_cast<Id>(&sighting - trace_.sightings.data()));
+        const auto typed = spmd_types.find(sighting.id);
+        if (typed != spmd_types.end()) held.spmd_type = typed->second->text("text");
+      }
       if (trace_.contexts[sighting.context].recompute && held.count > 0) continue;
       held.contexts.push_back(sighting.context);
       ++held.count;

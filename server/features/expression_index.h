@@ -25,6 +25,8 @@ struct HeldInstances {
   ShardSource source;
   bool sources_differ = false;  ///< Other values were unwrapped at other places.
   std::vector<Id> contexts;     ///< Without repeats.
+  std::vector<Id> sightings;    ///< Of plain tensors.
+  std::string spmd_type;        ///< The last that the `spmd_types` package gave one of them.
   int count = 0;                ///< Recomputation is not counted.
 };
 

@@ -64,11 +64,23 @@ std::string shorten(const syntax::Node& expression) {
   return cut == std::string::npos ? text : text.substr(0, cut + 1) + "...";
 }
 
+void add_variations(const Variations& variations, const HeldInstances& held, TensorFacts& facts) {
+  if (held.sightings.empty()) return;
+  for (const Variations::OnAxis& axis : variations.axes) {
+    const Variation first = axis.by_sighting[held.sightings[0]];
+    const auto is_alike = [&](Id sighting) { return axis.by_sighting[sighting] == first; };
+    if (first != Variation{} && std::ranges::all_of(held.sightings, is_alike)) {
+      facts.variations.emplace_back(axis.name, first);
+    }
+  }
+}
+
 TensorFacts describe_tensor(const Trace& trace, const HeldInstances& held, const Location& here,
                             const LineSpeller& spell_line) {
   TensorFacts facts{.label = held.label,
                     .type = trace.type_of(held.id),
                     .local = local_type_of(trace, held.id),
+                    .spmd_type = held.spmd_type,
                     .count = held.count};
   facts.smallest_bytes = facts.largest_bytes = facts.local.bytes();
   if (facts.type.is_dtensor()) {
@@ -103,7 +115,7 @@ std::vector<const HeldInstances*> held_of(const ExpressionRecord& record, Subjec
 }
 
 void add_tensors(const Trace& trace, const ExpressionRecord& record, const Location& here,
-                 const LineSpeller& spell_line, Hover& hover) {
+                 const LineSpeller& spell_line, const Variations& variations, Hover& hover) {
   auto pending = held_of(record, Subject::kValue, kMostTensors, hover);
   while (!pending.empty()) {
     // The items of a container are no alternatives to each other.
@@ -118,6 +130,9 @@ void add_tensors(const Trace& trace, const ExpressionRecord& record, const Locat
     for (std::size_t i = 0; i < alternatives.size(); ++i) {
       hover.tensors.push_back(describe_tensor(trace, *alternatives[i], here, spell_line));
       hover.tensors.back().where = labels.each[i];
+      if (variations.trace.lock().get() == &trace) {
+        add_variations(variations, *alternatives[i], hover.tensors.back());
+      }
     }
     const int count = alternatives[0]->count;
     if (alternatives.size() > 1 || hover.omitted > 0) {
@@ -176,7 +191,7 @@ void add_collectives(const Trace& trace, const ExpressionRecord& record, Hover& 
 }  // namespace
 
 std::optional<Hover> hover_at(const ExpressionIndex& index, std::string_view path, Point point,
-                              const LineNow& line_now) {
+                              const LineNow& line_now, const Variations& variations) {
   const ExpressionIndex::File* file = index.file(path);
   if (file == nullptr) return std::nullopt;
   const Trace& trace = index.trace();
@@ -187,7 +202,8 @@ std::optional<Hover> hover_at(const ExpressionIndex& index, std::string_view pat
     if (found == file->expressions.end()) continue;
     const ExpressionRecord& record = found->second;
     if (hover.tensors.empty() && hover.meshes.empty()) {
-      add_tensors(trace, record, {std::string(path), expression.range()}, {path, line_now}, hover);
+      add_tensors(trace, record, {std::string(path), expression.range()}, {path, line_now},
+                  variations, hover);
       for (const HeldInstances* held : held_of(record, Subject::kMesh, kMostModules, hover)) {
         hover.meshes.push_back(trace.meshes[held->id]);
       }

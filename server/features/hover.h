@@ -4,8 +4,10 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "server/analysis/variance/variations.h"
 #include "server/features/expression_index.h"
 #include "server/features/overview.h"
 #include "server/features/run_labels.h"
@@ -30,6 +32,9 @@ struct TensorFacts {
     std::string unwrapped;  ///< "line 60", if that is always at one place, and not on this line.
   };
   std::optional<Source> source;
+  std::string spmd_type;  ///< "dp: V, tp: S(1)", as the `spmd_types` package has it.
+  /// Of a plain tensor, for each axis on which all runs were inferred to be alike.
+  std::vector<std::pair<std::string, Variation>> variations;
 
   /// What tells these runs from the others: "in blocks.1 to blocks.31", "called from line 60".
   std::string where;
@@ -72,8 +77,9 @@ struct Hover {
 
 /// What is known of the expression at `point` of the text that ran. None when it held no tensor,
 /// module or mesh and caused no collective, so that other servers' hovers stand alone.
+/// `variations` of another trace than the index's are not used.
 std::optional<Hover> hover_at(const ExpressionIndex& index, std::string_view path, Point point,
-                              const LineNow& line_now = {});
+                              const LineNow& line_now = {}, const Variations& variations = {});
 
 struct HoverLink {
   std::string title;  ///< "open in graph".

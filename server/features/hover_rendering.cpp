@@ -63,6 +63,12 @@ std::vector<Row> dtensor_rows(const TensorFacts& tensor, int rank) {
   return rows;
 }
 
+std::string spell_variation(const Variation& variation) {
+  if (variation.dim != variance::kNoDim) return fmt::format("sharded along dim {}", variation.dim);
+  if (variation.kind == variance::State::Kind::kPending) return "a pending sum";
+  return variation.kind == variance::State::Kind::kSame ? "the same" : "varying";
+}
+
 std::vector<Row> plain_rows(const TensorFacts& tensor, const Hover& hover) {
   std::vector<Row> rows = {
       {"plain", fmt::format("{} on rank {}", spell_bytes(tensor.type.bytes()), hover.rank)}};
@@ -72,6 +78,15 @@ std::vector<Row> plain_rows(const TensorFacts& tensor, const Hover& hover) {
          fmt::format("{}the local part of {} on {}", source->is_shard ? "" : "computed from ",
                      spell_type(source->type), fmt::join(source->mesh.names, ", "))});
     if (!source->unwrapped.empty()) rows.back()[1] += ", " + source->unwrapped;
+  }
+  if (!tensor.spmd_type.empty()) {
+    rows.push_back({"spmd", tensor.spmd_type});
+  } else if (!tensor.variations.empty()) {
+    Row axes;
+    for (const auto& [axis, variation] : tensor.variations) {
+      axes.push_back(fmt::format("{} on {}", spell_variation(variation), axis));
+    }
+    rows.push_back({"inferred", fmt::format("{}", fmt::join(axes, "; "))});
   }
   return rows;
 }

@@ -47,6 +47,7 @@ Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& 
   Verdict verdict{
       .diagnostics = analysis.diagnostics,
       .collectives = analysis.collectives,
+      .variations = std::move(analysis.variations),
       .trouble = trouble_of(capture),
       .dynamo_ended = capture.dynamo && capture.dynamo->ending != Trace::Ending::kNotYet,
       .finished = capture.finished,

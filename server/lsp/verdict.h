@@ -23,6 +23,7 @@ struct Verdict {
   /// The findings, then the capture's failures and the limits that it met.
   std::vector<Diagnostic> diagnostics;
   std::vector<CollectiveSummary> collectives;
+  Variations variations;
   std::map<std::string, std::vector<ModuleCost>> costs;  ///< By file.
   /// One line on why the script did not reach its end; empty if it did, or still may.
   std::string trouble;

@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardlens.record.recorder import Recorder
+from shardlens.record.spmd_types import SpmdTypes
 from shardlens.record.training import Training, watch_gradient
 from shardlens.simulate import instrument
 from shardlens.simulate.patches import Patches
@@ -34,6 +35,7 @@ class Probes:
         self._recorder = recorder
         self._training = training
         self._sites = sites
+        self._spmd_types = SpmdTypes(recorder.writer)
         self._ranges: dict[int, int] = {}
         self._counts: Counter[int] = Counter()
         self._last: dict[int, tuple[Any, ...]] = {}
@@ -104,6 +106,7 @@ class Probes:
 
     def _see_tensor(self, variable: str, tensor: torch.Tensor) -> int:
         value = self._recorder.values.of(tensor).id
+        self._spmd_types.note(tensor, value)
         if variable:
             self._training.variables.setdefault(value, variable)
         try:

@@ -30,6 +30,18 @@ Id unwrapped_by(const Trace& trace, Id to_local) {
   return dtensor;
 }
 
+/// Leaves out what is only a guess, which is good enough to stay silent on but not to show.
+Variation variation_of(const State& state) {
+  if (state.blank) {
+    return {};
+  }
+  if (state.pending() && !state.incomplete()) {
+    return {.kind = State::Kind::kVarying};
+  }
+  const bool has_dim = state.sharded() && !state.guessed() && !state.presumed;
+  return {.kind = state.kind, .dim = has_dim ? state.dim : std::int8_t{kNoDim}};
+}
+
 }  // namespace
 
 Interpreter::Interpreter(const Trace& trace, std::span<const Operator> operators, const Axis& axis,
@@ -97,6 +109,12 @@ void Interpreter::catch_up(Id op) {
   for (; next_gradient_ < trace_.gradients.size() && trace_.gradients[next_gradient_].before <= op;
        ++next_gradient_) {
     check_parameter(trace_.gradients[next_gradient_]);
+  }
+  while (variations_.size() < trace_.sightings.size() &&
+         trace_.sightings[variations_.size()].before <= op) {
+    const Sighting& sighting = trace_.sightings[variations_.size()];
+    const bool is_value = sighting.subject == Sighting::Subject::kValue;
+    variations_.push_back(is_value ? variation_of(store_.read(sighting.id)) : Variation{});
   }
 }
 

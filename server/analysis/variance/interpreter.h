@@ -4,6 +4,7 @@
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "server/analysis/sources.h"
@@ -12,6 +13,7 @@
 #include "server/analysis/variance/pairing.h"
 #include "server/analysis/variance/store.h"
 #include "server/analysis/variance/transfer.h"
+#include "server/analysis/variance/variations.h"
 
 namespace shardlens::variance {
 
@@ -27,6 +29,8 @@ class Interpreter {
   std::vector<Contradiction> run();
   /// After `run`.
   [[nodiscard]] State state_of(Id value) const { return store_.read(value); }
+  /// After `run`: for each sighting of the trace.
+  std::vector<Variation> take_variations() { return std::move(variations_); }
 
  private:
   using Kind = Contradiction::Kind;
@@ -78,6 +82,7 @@ class Interpreter {
   Store store_;
 
   std::vector<Id> open_;  ///< The compound ops around the current one.
+  std::vector<Variation> variations_;
   std::size_t next_digest_ = 0;
   std::size_t next_gradient_ = 0;
   std::size_t next_disturbance_ = 0;

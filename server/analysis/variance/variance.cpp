@@ -110,6 +110,9 @@ void analyze_rank(const Trace& trace, const std::vector<const Trace*>& ranks,
         variance.contradictions.push_back(std::move(contradiction));
       }
     }
+    if (trace.rank == 0 && !peers.empty() && axis.innermost()) {
+      variance.of_first_rank.push_back({spell_group(axis.group()), interpreter.take_variations()});
+    }
     if (raised) {
       collect_last_shards(trace, axis, interpreter, variance);
     }

@@ -6,6 +6,7 @@
 
 #include "server/analysis/sources.h"
 #include "server/analysis/variance/state.h"
+#include "server/analysis/variance/variations.h"
 #include "server/trace/trace.h"
 
 namespace shardlens {
@@ -45,6 +46,7 @@ struct Variance {
   std::vector<Contradiction> contradictions;
   /// For ranks that raised, the shards that they had touched last, the latest first.
   std::vector<LocalShard> last_shards;
+  std::vector<Variations::OnAxis> of_first_rank;
 };
 
 /// Follows, on each mesh axis, how every local tensor relates to its counterparts on the other

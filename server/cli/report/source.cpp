@@ -14,7 +14,8 @@ namespace {
 using nlohmann::json;
 
 /// The hover of every expression that has one.
-json hovers_of(const ExpressionIndex& index, const std::string& path, const Places& places) {
+json hovers_of(const ExpressionIndex& index, const Variations& variations, const std::string& path,
+               const Places& places) {
   // An expression's last character, such as a call's `)`, mostly belongs to no inner one.
   std::set<Point> points;
   for (const auto& [range, record] : index.file(path)->expressions) {
@@ -23,7 +24,7 @@ json hovers_of(const ExpressionIndex& index, const std::string& path, const Plac
   std::set<TextRange> seen;
   json hovers = json::array();
   for (const Point point : points) {
-    const std::optional<Hover> hover = hover_at(index, path, point);
+    const std::optional<Hover> hover = hover_at(index, path, point, {}, variations);
     if (!hover || !seen.insert(hover->range).second) continue;
     json entry = place_data({path, hover->range}, places);
     entry.erase("file");
@@ -33,7 +34,8 @@ json hovers_of(const ExpressionIndex& index, const std::string& path, const Plac
   return hovers;
 }
 
-json file_data(const ExpressionIndex& index, const std::string& path, const Places& places) {
+json file_data(const ExpressionIndex& index, const Variations& variations, const std::string& path,
+               const Places& places) {
   const LineIndex& lines = places.lines(path);
   json data = {{"path", places.path(path)},
                {"lines", json::array()},
@@ -43,7 +45,7 @@ json file_data(const ExpressionIndex& index, const std::string& path, const Plac
     data["lines"].push_back(lines.line(number));
   }
   if (!index.file(path)) return data;
-  data["hovers"] = hovers_of(index, path, places);
+  data["hovers"] = hovers_of(index, variations, path, places);
   for (const InlayHint& hint : inlay_hints(index, path)) {
     const Point end = hint.range.end;
     data["hints"].push_back({{"line", end.line},
@@ -64,7 +66,7 @@ json source_data(const TargetOutcome& target, const ExpressionIndex& index, cons
   json files = json::array();
   for (const std::string& path : paths) {
     files.insert(path == target.capture.script ? files.begin() : files.end(),
-                 file_data(index, path, places));
+                 file_data(index, target.analysis.variations, path, places));
   }
   return files;
 }

@@ -41,14 +41,18 @@ std::optional<FoundHover> find_hover(const Session& session, const Json& params)
   const std::shared_ptr<const SourceText> text = session.sources.text(path);
   const Point point = text->lines().point(position, session.client.encoding);
 
+  const Verdict* verdict = target->fullest_verdict();
+  const Variations none;
   for (const auto& view : target->views().newest_first()) {
     const RanFile* ran = view->provenance.file(path);
     const std::optional<Point> then = ran != nullptr ? text->trace_back(*ran, point) : std::nullopt;
     if (!then) continue;
-    std::optional<Hover> hover = hover_at(view->index, path, *then, [&](const Location& location) {
+    const auto line_now = [&](const Location& location) {
       const auto place = session.sources.place(view->provenance, location);
       return place ? place->range.start.line + 1 : location.range.begin.line;
-    });
+    };
+    std::optional<Hover> hover = hover_at(view->index, path, *then, line_now,
+                                          verdict != nullptr ? verdict->variations : none);
     if (!hover) continue;
     if (const auto place = session.sources.place(view->provenance, {path, hover->range})) {
       return FoundHover{std::move(*hover), *place, target->is_outdated(view->provenance)};
