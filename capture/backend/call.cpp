@@ -86,6 +86,19 @@ bool runs_only_on_cpu(const c10::OperatorHandle& op) {
          !op.hasComputedKernelForDispatchKey(c10::DispatchKey::CUDA);
 }
 
+/// `tensor[mask] = number`. With the number on a GPU, torch would ask the host for the mask's
+/// positions, which a CUDA graph cannot do.
+bool is_masked_assignment(const Call& call, const std::vector<at::Tensor>& inputs) {
+  return call.name == "aten::index_put_" && call.arguments[1].items.size() == 1 &&
+         call.arguments[3].integer == 0 && inputs[1].scalar_type() == c10::kBool &&
+         inputs[2].dim() == 0;
+}
+
+at::Tensor assign_masked(const at::Tensor& tensor, at::Tensor mask, const at::Tensor& number) {
+  while (mask.dim() < tensor.dim()) mask = mask.unsqueeze(-1);
+  return tensor.copy_(number.to(tensor.scalar_type()).where(mask, tensor));
+}
+
 }  // namespace
 
 Call read_call(Message& message) {
@@ -100,6 +113,9 @@ std::vector<at::Tensor> invoke(const Call& call, const std::vector<at::Tensor>& 
                                const Devices& devices) {
   const c10::OperatorHandle op =
       c10::Dispatcher::singleton().findSchemaOrThrow(call.name.c_str(), call.overload.c_str());
+  if (!devices.host.is_cpu() && is_masked_assignment(call, inputs)) {
+    return {assign_masked(inputs[0], inputs[1], inputs[2])};
+  }
   if (devices.host.is_cpu() || !runs_only_on_cpu(op)) return dispatch(op, call, inputs, devices);
 
   std::vector<at::Tensor> copies;

@@ -9,7 +9,7 @@
 
 namespace shardlens {
 
-/// How a validation went, in words. docs/validation.md lists the facts that it is made from.
+/// How a validation went, in words. docs/protocol.md lists the facts that it is made from.
 struct ValidationSummary {
   enum class Verdict : std::uint8_t {
     kPassed,        ///< It was compared with an unsharded model, and no result was left out.

@@ -215,7 +215,7 @@ VARIANTS = {
                 sent, received = (c.view(size, -1).sum(1).tolist() for c in (counts, arriving))
                 group = mesh.get_group()
                 routed = funcol.all_to_all_single_autograd(x[order], received, sent, group)
-                owners = (torch.arange(4, device=x.device) % len(weights)).repeat_interleave(arriving)
+                owners = torch.arange(4, device=x.device).repeat_interleave(arriving) % len(weights)
                 results = torch.einsum("td,tde->te", routed, weights[owners])
                 back = funcol.all_to_all_single_autograd(results, sent, received, group)
                 unsorted = back[order.argsort() if OK else order]  # here

@@ -39,8 +39,11 @@ def library(cache: Path, on_build: Callable[[], None]) -> Path:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not path.exists():
                 unfinished = path.with_suffix(f".{os.getpid()}.part")
-                _compile([*compiler, *flags, "-o", str(unfinished)], sources)
-                unfinished.replace(path)
+                try:
+                    _compile([*compiler, *flags, "-o", str(unfinished)], sources)
+                    unfinished.replace(path)
+                finally:
+                    unfinished.unlink(missing_ok=True)
     except OSError as error:
         raise Limit(
             f"the backend cannot be built in {cache}: {error.strerror}",

@@ -62,7 +62,7 @@ class ProgramBuilder:
         return Program(self.rank, self.storages, self.views, calls, collectives, self.instructions)
 
     def run(self, operator: Operator, args: Any, kwargs: Any, random: bool) -> tuple[Any, Any]:
-        """Carries out an op. Returns its result, and its `Call` unless its results are constants."""
+        """Carries out an op. Returns its result, and its `Call` unless it made constants."""
         arguments = operator.bind(args, kwargs)
         operands = tensors_in(list(arguments.values()))
         for tensor in operands:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import signal
 import tempfile
@@ -24,6 +25,8 @@ from shardlens.request import Request, Send
 def run(request: Request, send: Send) -> None:
     # A pool of threads would not survive the forks.
     torch.set_num_threads(1)
+    # The ranks' outlines are many small objects, none of them garbage.
+    gc.disable()
     report = Report(request, send)
 
     def time_out(*_: object) -> None:

@@ -183,9 +183,9 @@ class ModuleOracle:
         if result.gradient:
             name = result.subject.split("`")[1]
             doubt = doubt or run.doubt or doubts.about_gradient(outline, root, name)
-            if len(stage.ranks) > 1 and communicates_by_hand(outline, root):
-                if abs(match.comparison.factor / len(stage.ranks) - 1) < 0.02:
-                    doubt = doubt or "the ranks feed in equal batches, which may be meant to add up"
+            adds_up = abs(match.comparison.factor / len(stage.ranks) - 1) < 0.02
+            if adds_up and len(stage.ranks) > 1 and communicates_by_hand(outline, root):
+                doubt = doubt or "the ranks feed in equal batches, which may be meant to add up"
         if doubt:
             return doubt
         frames = len(result.place.stack)

@@ -35,7 +35,7 @@ class Store(NamedTuple):
 
 
 class ProcessGroups:
-    """The groups are bare backends: the script's own, fake, groups stay registered in this process."""
+    """The groups are bare backends, since the script's fake groups stay registered here."""
 
     def __init__(self, backend: str, store: Store, rank: int, device: str, timeout: float) -> None:
         if not (dist.is_nccl_available() if backend == "nccl" else dist.is_gloo_available()):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -123,6 +124,8 @@ def _run_child(main: Callable[[Channel], None], channel: Channel, quiet: bool) -
     try:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, int(signal.SIGKILL))
+        gc.freeze()
+        gc.enable()
         faulthandler.enable(os.dup(2))
         for descriptor in (1, 2) if quiet else ():
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -103,7 +103,7 @@ class ReferenceRun:
 
 
 def unshard(followed: Followed, journal: Journal) -> nn.Module:
-    """Turns the script's own module back into a plain one, whose numbers are yet to be filled in."""
+    """Turns the script's module back into a plain one, whose numbers are yet to be filled in."""
     journal.undo()
     fresh: dict[int, torch.Tensor] = {}
     for slot in slots_of(followed.module):

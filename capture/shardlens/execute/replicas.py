@@ -72,7 +72,7 @@ def find_replicas(family: Family, outlines: list[Outline], matcher: Matcher) -> 
 def input_spread(
     replica: Replica, call: int, position: int, outlines: list[Outline], matcher: Matcher
 ) -> Spread | None:
-    """A plain input lies as the `from_local` that it reaches declares, or is the same everywhere."""
+    """A plain input lies as the `from_local` that it reaches declares, or is replicated."""
     holdings = replica.holdings(lambda root: root.calls[call].inputs[position])
     first = next(iter(holdings.values()))
     if first.spread:

@@ -21,8 +21,8 @@ def align(outlines: list[Outline], reference: Outline) -> Alignment:
 class ScriptOracle:
     """The results are the gradients, and the last values that stand for the whole.
 
-    Those are DTensors, and plain tensors that all ranks agree on. Values in between may differ, as a
-    sum does before it is divided by the number of ranks.
+    Those are DTensors, and plain tensors that all ranks agree on. Values in between may differ, as
+    a sum does before it is divided by the number of ranks.
     """
 
     def __init__(self, outlines: list[Outline], execution: Execution, reference: Reference) -> None:

@@ -48,12 +48,9 @@ class Unsharded:
             judgements.append(self._judge_module(family))
             if judgements[-1].divergence:
                 return judgements
-        if any(step.name == "recv" for outline in self._outlines for step in outline.steps):
-            if families:
-                gap = Gap(
-                    "the pipeline as a whole", f"its stages were compared one by one; {_NAME_ONE}"
-                )
-                return [*judgements, Judgement("", "", gaps=[gap])]
+        if families and any(step.name == "recv" for o in self._outlines for step in o.steps):
+            reason = f"its stages were compared one by one; {_NAME_ONE}"
+            return [*judgements, Judgement("", "", gaps=[Gap("the pipeline as a whole", reason)])]
         all_clean = bool(judgements) and all(judgement.is_clean for judgement in judgements)
         if all_clean and doubts.inputs_depend_on_rank(align(self._outlines, Outline(0))):
             return judgements

@@ -113,14 +113,14 @@ class Validation:
 
 
 def _check_reproduced(outline: Outline, values: native.Values, tolerance: float) -> None:
-    """A graph lacks what NumPy or a raw kernel wrote into a tensor, so no verdict on it would hold."""
+    """A graph lacks what NumPy or a raw kernel wrote to a tensor, so no verdict would hold."""
     negligible = 8 * outline.epsilon * max((norm for norm, _ in outline.norms.values()), default=0)
     for probe, (norm, context) in outline.norms.items():
         found = norm_of(values[Probe(outline.rank, probe)])
         if abs(found - norm) > tolerance * max(found, norm) + negligible:
             raise Limit(
-                f"the graph of rank {outline.rank} does not reproduce the value that the script had "
-                f"at {outline.places[context].line()}: something wrote to a tensor behind "
+                f"the graph of rank {outline.rank} does not reproduce the value that the script "
+                f"had at {outline.places[context].line()}: something wrote to a tensor behind "
                 "PyTorch's dispatcher",
                 "wrap NumPy code and raw kernels in `torch.library.custom_op`",
             )

@@ -52,6 +52,11 @@ class _Decisions:
             key = self._key(schema, meshes)
         except _Unrepeatable:
             return self._propagate(schema)
+        # Ranks that run side by side meet the same op at the same time.
+        with self._log.turn(key):
+            return self._recall_or_decide(key, schema, meshes)
+
+    def _recall_or_decide(self, key: str, schema: Any, meshes: list[DeviceMesh]) -> Any:
         # A decision that rewrites sizes into local ones holds for one place in the mesh.
         local_key = f"{key} at {[mesh.get_coordinate() for mesh in meshes]}"
         known = self._log.get(key) or self._log.get(local_key)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import struct
 import tempfile
 import zlib
+from collections.abc import Iterator
 
 _HEADER = struct.Struct("16sII")  # The key's digest, then the value's length and checksum.
 
@@ -14,7 +17,7 @@ _HEADER = struct.Struct("16sII")  # The key's digest, then the value's length an
 class SharedLog:
     """An unnamed file that forks inherit and append to. It stops growing at `limit` bytes.
 
-    There is no lock, which a killed run could leave held: an entry is one atomic append.
+    An entry is one atomic append, so a killed run leaves nothing half written.
     """
 
     def __init__(self, limit: int = 32 << 20) -> None:
@@ -35,6 +38,18 @@ class SharedLog:
                 self._file.write(_HEADER.pack(_digest(key), len(value), zlib.crc32(value)) + value)
             except OSError:
                 self._limit = 0
+
+    @contextlib.contextmanager
+    def turn(self, key: str) -> Iterator[None]:
+        """Waits while another run works on `key`. The kernel ends the turn of a run that dies."""
+        position = int.from_bytes(_digest(key)[:4])
+        with contextlib.suppress(OSError):
+            fcntl.lockf(self._file, fcntl.LOCK_EX, 1, position)
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(self._file, fcntl.LOCK_UN, 1, position)
 
     def _catch_up(self) -> None:
         try:
