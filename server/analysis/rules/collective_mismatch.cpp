@@ -192,11 +192,9 @@ std::string reservation(const Disagreement& found, const Sources& sources) {
     return "the script had acted on numbers that the simulation makes up, so real ranks may agree";
   }
   // A rank that left a loop early lacks calls that its later iterations would have made.
-  const std::set<Location> ours = loops_left(*found.first.trace);
-  const std::set<Location> theirs = loops_left(*found.second.trace);
-  if (!ours.empty() && !theirs.empty() && !std::ranges::includes(ours, theirs) &&
-      !std::ranges::includes(theirs, ours)) {
-    return "the simulation left different loops early on these ranks, so real ranks may agree";
+  if (!std::ranges::includes(loops_left(*found.first.trace), loops_left(*found.second.trace))) {
+    return fmt::format("the simulation left a loop early on rank {}, so real ranks may agree",
+                       found.second.trace->rank);
   }
   return {};
 }

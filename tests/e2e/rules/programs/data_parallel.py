@@ -223,3 +223,94 @@ optimizer.step()
 for batch in data:
     model(batch[0]).square().mean().backward()
     optimizer.step()
+
+# %% ddp_options slow
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+model = DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True)
+model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+for batch in data:
+    model(batch[rank]).square().mean().backward()
+    optimizer.step()
+
+# %% fsdp_accumulation slow
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+fully_shard(model, mp_policy=policy)
+optimizer = torch.optim.AdamW(model.parameters())
+for index, batch in enumerate(data):
+    model.set_requires_gradient_sync(index % 2 == 1)
+    model(batch[rank]).square().mean().backward()
+    if index % 2 == 1:
+        optimizer.step()
+
+# %% accumulation_by_hand_without_an_optimizer slow
+for index, batch in enumerate(data):
+    model(batch[rank]).square().mean().backward()
+    print(sum(parameter.grad.norm() for parameter in model.parameters()))
+    if index % 3 == 2:
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)
+            parameter.data -= 0.1 * parameter.grad
+
+# %% signs_gathered slow
+model(data[0, rank]).square().mean().backward()
+for parameter in model.parameters():
+    signs = [torch.empty_like(parameter) for _ in range(world)]
+    dist.all_gather(signs, parameter.grad.sign())
+    parameter.grad = sum(signs)
+optimizer.step()
+
+# %% first_rank_owns_the_update slow
+model(data[0, rank]).square().mean().backward()
+for parameter in model.parameters():
+    dist.reduce(parameter.grad, 0)
+if rank == 0:
+    optimizer.step()
+for parameter in model.parameters():
+    dist.broadcast(parameter.data, 0)
+
+# %% averaged_after_the_step slow
+for batch in data:
+    model(batch[rank]).square().mean().backward()
+    for parameter in list(model.parameters())[:-1]:
+        dist.all_reduce(parameter.grad)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    dist.all_reduce(model[2].bias.grad)
+    optimizer.step()
+
+# %% one_gradient_left_out slow
+for batch in data:
+    model(batch[rank]).square().mean().backward()  # expect: wrong-gradient "`model.2.bias`"
+    for parameter in list(model.parameters())[:-1]:
+        dist.all_reduce(parameter.grad)
+    optimizer.step()
+
+# %% result_of_the_sum_dropped slow
+model(data[0, rank]).square().mean().backward()  # expect: wrong-gradient
+for parameter in model.parameters():
+    funcol.all_reduce(parameter.grad, "avg", dist.group.WORLD)
+optimizer.step()
+
+# %% pipeline_schedule slow
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+example = torch.randn(2, 8)
+stage = PipelineStage(model, rank, world, torch.device("cpu"), example, example)
+schedule = ScheduleGPipe(stage, 2, loss_fn=F.mse_loss)
+if rank == 0:
+    schedule.step(data[0, 0])
+else:
+    schedule.step(target=data[0, 1])
+optimizer.step()
+
+# %% ddp_around_tensor_parallel ranks=4 slow
+from torch.distributed._composable.replicate import replicate
+
+mesh = grid()
+model = replicate(parallel_mlp(mesh["tp"]), device_mesh=mesh["dp"])
+model(data[0, mesh["dp"].get_local_rank()]).square().mean().backward()
+step(*model.parameters())

@@ -333,3 +333,59 @@ q, k = sharded(mesh, 0, 4, 8), nn.Parameter(sharded(mesh, 0, 4, 8))
 keys = k.redistribute(placements=[Replicate()]).to_local()  # expect: wrong-gradient
 y = (q.to_local() @ keys.T).softmax(-1)
 DTensor.from_local(y, mesh, [Shard(0)]).square().sum().backward()
+
+# %% plain_input_of_a_column_parallel_layer slow
+x = torch.randn(4, 8, requires_grad=True)
+parallel_mlp(mesh)(x).square().sum().backward()
+print(x.grad)
+
+# %% grouped_layer slow
+weight, x = nn.Parameter(sharded(mesh, 0, 2, 4, 4)), sharded(mesh, 1, 3, 8)
+y = (x.to_local() @ weight.to_local()[0]).relu()
+DTensor.from_local(y, mesh, [Shard(1)]).sum().backward()
+
+# %% convolution_on_batch_shards slow
+kernel, x = nn.Parameter(replicated(mesh, 2, 3, 3, 3)), sharded(mesh, 0, 4, 3, 5, 5)
+y = F.conv2d(x.to_local(), kernel.to_local())  # expect: wrong-gradient
+DTensor.from_local(y, mesh, [Shard(0)]).square().sum().backward()
+
+# %% gradient_of_a_partial_output slow
+x, w = sharded(mesh, 1, 4, 8), nn.Parameter(sharded(mesh, 0, 8, 4))
+y = DTensor.from_local(x.to_local() @ w.to_local(), mesh, [Partial()])
+y.redistribute(placements=[Shard(0)]).tanh().sum().backward()
+step(w)
+
+# %% scalar_temperature slow
+temperature, x = nn.Parameter(replicated(mesh, 1)), sharded(mesh, 0, 4, 8)
+y = (x.to_local() / temperature.to_local()).softmax(-1)  # expect: wrong-gradient
+DTensor.from_local(y, mesh, [Shard(0)]).square().sum().backward()
+
+# %% under_autocast slow
+weight, x = nn.Parameter(replicated(mesh, 8, 8)), sharded(mesh, 1, 2, 4, 8)
+with torch.autocast("cpu", torch.bfloat16):
+    y = F.linear(x.to_local(), weight.to_local())  # expect: wrong-gradient
+DTensor.from_local(y.float(), mesh, [Shard(1)]).sum().backward()
+
+# %% asked_for_with_autograd_grad slow
+gain, x = nn.Parameter(replicated(mesh, 8)), sharded(mesh, 0, 4, 8)
+y = x.to_local() * gain.to_local()  # expect: wrong-gradient
+print(torch.autograd.grad(DTensor.from_local(y, mesh, [Shard(0)]).square().sum(), gain))
+
+# %% router_gates_for_expert_shards slow
+router, experts = nn.Parameter(replicated(mesh, 8, 4)), nn.Parameter(sharded(mesh, 0, 4, 8, 8))
+x = replicated(mesh, 3, 8)
+gates = (x @ router).softmax(-1).to_local()  # expect: wrong-gradient
+y = torch.einsum("te,td,edf->tf", gates.chunk(world, 1)[rank], x.to_local(), experts.to_local())
+DTensor.from_local(y, mesh, [Partial()]).full_tensor().square().sum().backward()
+
+# %% gradient_relabelled_afterwards slow
+gain, x = nn.Parameter(replicated(mesh, 8)), sharded(mesh, 0, 4, 8)
+DTensor.from_local(x.to_local() * gain.to_local(), mesh, [Shard(0)]).square().sum().backward()
+terms = DTensor.from_local(gain.grad.to_local(), mesh, [Partial()])
+gain.grad = terms.redistribute(placements=[Replicate()])
+step(gain)
+
+# %% shard_gradient_declared_replicated slow
+weight, x = nn.Parameter(sharded(mesh, 0, 8, 8)), replicated(mesh, 4, 8)
+y = F.linear(x.to_local(), weight.to_local(grad_placements=[Shard(0)]))
+DTensor.from_local(y, mesh, [Shard(1)]).full_tensor().square().sum().backward()

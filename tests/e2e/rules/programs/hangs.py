@@ -208,3 +208,69 @@ if loss.item() < best and rank == 0:
 # %% ring_of_sends ranks=4 slow
 dist.send(torch.ones(4), (rank + 1) % world)  # expect: collective-mismatch
 dist.recv(torch.empty(4), (rank - 1) % world)
+
+# %% producer_and_trainer slow
+model = mlp()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+if rank == 0:
+    for _ in range(5):
+        dist.send(torch.randn(4, 8), 1)
+if rank == 1:
+    for _ in range(5):
+        batch = torch.empty(4, 8)
+        dist.recv(batch, 0)
+        model(batch).sum().backward()
+        optimizer.step()
+
+# %% evaluation_loop_on_one_rank slow
+model = fully_shard(mlp(), mesh=mesh)
+if rank == 0:
+    with torch.no_grad():
+        for _ in range(20):
+            model(torch.randn(4, 8))  # expect: collective-mismatch
+dist.barrier()
+
+# %% uneven_all_to_all slow
+counts = torch.tensor([1 + rank, 2 + rank])
+incoming = torch.empty_like(counts)
+dist.all_to_all_single(incoming, counts)
+received = torch.empty(int(incoming.sum()), 8)
+dist.all_to_all_single(received, torch.ones(3 + 2 * rank, 8), incoming.tolist(), counts.tolist())
+
+# %% checkpoint_on_all_ranks slow
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+model = fully_shard(mlp(), mesh=mesh)
+dcp.save(get_model_state_dict(model), checkpoint_id="saved")
+options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+state = get_model_state_dict(model, options=options)
+if rank == 0:
+    torch.save(state, "model.pt")
+
+# %% gathers_in_another_order slow
+a, b = sharded(mesh, 0, 4, 8), sharded(mesh, 0, 6, 8)
+for tensor in (a, b) if rank == 0 else (b, a):
+    tensor.full_tensor()  # expect: collective-mismatch
+
+# %% placements_by_rank slow
+y = DTensor.from_local(torch.ones(4, 8), mesh, [Partial() if rank else Shard(0)])
+y.full_tensor()  # expect: collective-mismatch
+
+# %% layer_skipped_on_one_rank slow
+layers = [fully_shard(nn.Linear(8, 8), mesh=mesh) for _ in range(3)]
+h = torch.randn(4, 8)
+for index, layer in enumerate(layers):
+    if index != 1 or rank == 0:
+        h = layer(h)  # expect: collective-mismatch
+h.sum().backward()
+
+# %% step_skipped_on_own_loss slow
+model = DistributedDataParallel(mlp())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.ones(3, 4, 8) * rank:
+    if batch.sum() == 0:
+        continue
+    model(batch).sum().backward()  # expect: collective-mismatch
+    optimizer.step()
+dist.barrier()

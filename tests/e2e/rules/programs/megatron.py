@@ -361,3 +361,106 @@ else:
     stage(h).square().mean().backward()
     dist.send(h.grad, 0)
 step(*stage.parameters())
+
+# %% vocabulary_parallel_embedding_from_one_seed slow
+table, tokens = nn.Embedding(16 // world, 8), torch.randint(16, (4, 2))
+own = tokens - rank * table.num_embeddings
+inside = (own >= 0) & (own < table.num_embeddings)
+y = table(own.clamp(0, table.num_embeddings - 1)) * inside.unsqueeze(-1)
+norm(Reduce.apply(y)).square().mean().backward()
+step(table.weight, *norm.parameters())
+
+# %% local_expert_from_one_seed slow
+expert, router, tokens = nn.Linear(8, 8), nn.Linear(8, world), x.flatten(0, 1)
+mine = (router(tokens).argmax(-1) == rank).nonzero().flatten()
+y = torch.zeros_like(tokens).index_add(0, mine, expert(Copy.apply(tokens)[mine]))
+Reduce.apply(y).square().mean().backward()
+step(*expert.parameters())
+
+# %% gains_and_biases_of_own_features slow
+gain, shift = nn.Parameter(torch.ones(16 // world)), nn.Parameter(torch.zeros(16 // world))
+h = F.linear(x, up, shift).relu() * gain
+Reduce.apply(F.linear(h, down)).square().mean().backward()
+step(gain, shift, up, down)
+
+# %% one_scale_for_each_head slow
+scale = nn.Parameter(torch.ones(1))
+q = F.linear(x, up).view(4, 2, 1, 8).transpose(0, 2)
+h = F.scaled_dot_product_attention(q * scale.view(1, 1, 1, 1), q, q).transpose(0, 2).flatten(2)
+Reduce.apply(F.linear(h, down)).square().mean().backward()
+step(scale, up, down)
+
+# %% positions_of_own_tokens slow
+positions = nn.Parameter(torch.zeros(4 // world, 1, 8))
+own = x.chunk(world)[rank] + positions
+ScatterSequence.apply(F.linear(F.linear(GatherSequence.apply(own), up), down)).sum().backward()
+step(positions)
+
+# %% attention_over_key_shards slow
+q = torch.randn(3, 8)
+k, v = (torch.randn(8, 8).chunk(world)[rank] for _ in range(2))
+scores = q @ k.T
+out, weight = scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True).exp()
+total, out = weight.clone(), out * weight
+dist.all_reduce(total)
+dist.all_reduce(out)
+print((out / total).tanh())
+
+# %% overlapped_in_chunks slow
+h = F.linear(x, up).relu().detach()
+y = F.linear(h, down).detach()
+for work in [dist.all_reduce(piece, async_op=True) for piece in y.chunk(2)]:
+    work.wait()
+print((y + bias).relu())
+
+# %% quantised_sum slow
+y = F.linear(F.linear(x, up).relu(), down).detach()
+peak = y.abs().amax()
+dist.all_reduce(peak, dist.ReduceOp.MAX)
+steps = (y / peak * 63).round().clamp(-63, 63).to(torch.int8)
+dist.all_reduce(steps)
+print(steps * peak / 63)
+
+# %% loss_divided_for_summed_gradients slow
+import torch.distributed.nn.functional as differentiable
+
+y = differentiable.all_reduce(F.linear(F.gelu(F.linear(norm(x), up)), down))
+(y.square().mean() / world).backward()
+for parameter in norm.parameters():
+    dist.all_reduce(parameter.grad)
+step(up, down, *norm.parameters())
+
+# %% gathered_with_a_summing_backward slow
+import torch.distributed.nn.functional as differentiable
+
+parts = differentiable.all_gather(F.linear(x, up))  # expect: partial-escape "already complete"
+torch.cat(parts, -1).square().mean().backward()
+step(up)
+
+# %% gathered_rows_for_own_labels slow
+import torch.distributed.nn.functional as differentiable
+
+own = F.linear(x[:, 0].chunk(world)[rank], nn.Parameter(torch.randn(8, 8)))
+logits = own @ torch.cat(differentiable.all_gather(own)).T
+F.cross_entropy(logits, torch.arange(2) + 2 * rank).backward(inputs=[own])
+
+# %% tensor_and_data_parallel ranks=4 slow
+mesh = grid()
+tp, dp = mesh["tp"], mesh["dp"]
+up = nn.Parameter(torch.randn(16, 8).chunk(2)[tp.get_local_rank()].clone())
+down = nn.Parameter(torch.randn(8, 16).chunk(2, 1)[tp.get_local_rank()].clone())
+h = norm(x.chunk(2)[dp.get_local_rank()])
+h.register_hook(lambda grad: funcol.all_reduce(grad, "sum", tp))
+y = F.linear(F.linear(h, up).relu(), down)
+loss = (y + (funcol.all_reduce(y.detach(), "sum", tp) - y.detach()) + bias).square().mean()
+loss.backward()
+for parameter in (up, down, bias, *norm.parameters()):
+    dist.all_reduce(parameter.grad, dist.ReduceOp.AVG, dp.get_group())
+step(up, down, bias, *norm.parameters())
+
+# %% summed_over_the_wrong_axis ranks=4 slow
+mesh = grid()
+own = mesh["tp"].get_local_rank()
+y = x.chunk(2, -1)[own] @ torch.randn(8, 8).chunk(2)[own]
+dist.all_reduce(y, group=mesh["dp"].get_group())
+print(y.relu())  # expect: partial-escape "pending on `tp`"

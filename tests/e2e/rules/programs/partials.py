@@ -128,3 +128,62 @@ mesh = grid()
 x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0), Shard(1)])
 half = x.sum().redistribute(placements=[Partial(), Replicate()])
 print(half.item())  # expect: partial-escape "pending on `dp`"
+
+# %% sums_for_a_mean_of_means slow
+loss = (x @ w).full_tensor().square().mean()
+totals = torch.stack([loss * 4, torch.tensor(4.0)])
+dist.all_reduce(totals)
+total, count = totals.tolist()
+print(total / count)
+
+
+# %% average_in_a_helper slow
+def average(value):
+    value = value.detach().clone()
+    dist.all_reduce(value)
+    return value.item() / world
+
+
+print(average(parallel_mlp(mesh)(torch.randn(4, 8)).square().mean()))
+
+# %% own_share_by_name slow
+local_total = x.sum().to_local().item()
+print(local_total)
+
+# %% norm_by_hand slow
+squares = x.norm().to_local() ** 2
+dist.all_reduce(squares)
+print(squares.sqrt().item())
+
+# %% terms_stacked slow
+y = (x.to_local() @ w.to_local()).unsqueeze(0)
+print(DTensor.from_local(y, mesh, [Shard(0)]).sum(0).full_tensor())
+
+# %% sum_declared_as_an_average slow
+y = x.to_local() @ w.to_local()
+print(DTensor.from_local(y * world, mesh, [Partial("avg")]).full_tensor())
+
+# %% local_mean_declared_replicated slow
+mean = DTensor.from_local(x.to_local().mean(), mesh, [Replicate()])  # expect: partial-escape
+print(mean.item())
+
+# %% bias_in_local_map slow
+inputs = ([Shard(1)], [Shard(1)], [Replicate()])
+linear = local_map(F.linear, [Partial()], inputs, device_mesh=mesh)
+print(
+    linear(x, sharded(mesh, 1, 4, 8), replicated(mesh, 4)).full_tensor()
+)  # expect: partial-escape
+
+# %% formatted slow
+print(f"{x.sum():.3f}")  # expect: partial-escape
+
+# %% regulariser_added_to_each_term slow
+gain = replicated(mesh, 4).to_local()
+loss = x.to_local().square().sum() + gain.square().sum()  # expect: partial-escape
+print(DTensor.from_local(loss, mesh, [Partial()]).full_tensor())
+
+# %% data_parallel_term_with_a_shared_part slow
+gain = replicated(mesh, 4).to_local()
+loss = x.to_local().square().mean() + gain.square().sum()
+print(DTensor.from_local(loss, mesh, [Partial("avg")]).full_tensor())
+print(DTensor.from_local(loss / world, mesh, [Partial()]).full_tensor())

@@ -65,3 +65,33 @@ print(table.full_tensor())
 rows = (table * 2)[:3]
 rows.relu_()
 print(rows.full_tensor())
+
+# %% masks_and_indices slow
+mask = distribute_tensor(torch.randn(8, 4) > 0, mesh, [Shard(0)])
+table.masked_fill_(mask, 0.0)
+table.add_(replicated(mesh, 8, 4)).add_(sharded(mesh, 1, 8, 4))
+table.T.mul_(2)
+table.view(32).abs_()
+print(table.full_tensor())
+
+# %% diagonal slow
+table[:4].diagonal().zero_()  # expect: lost-write
+print(table.full_tensor())
+
+# %% write_to_a_redistributed_tensor slow
+table.redistribute(placements=[Replicate()]).mul_(0)  # expect: lost-write
+print(table.full_tensor())
+
+# %% rows_in_a_loop slow
+for index in range(3):
+    table[index].copy_(replicated(mesh, 4))  # expect: lost-write
+print(table.full_tensor())
+
+# %% initialised_and_never_used slow
+layer = parallelize_module(nn.Linear(4, 8), mesh, ColwiseParallel())
+with torch.no_grad():
+    layer.bias[4:].fill_(1.0)  # expect: lost-write
+
+# %% shard_of_a_slice slow
+table[:2].to_local().zero_()  # expect: lost-write
+print(table.full_tensor())

@@ -1,0 +1,37 @@
+"""The static verdict on random programs, against validation with real numbers."""
+
+from collections import Counter
+
+import pytest
+from support.backend import validate_targets, verdict_of
+
+from e2e.rules.marked_programs import NO_DYNAMO
+from e2e.rules.random_programs import make_program
+from support.program import check_targets
+
+
+@pytest.mark.parametrize(
+    ("seeds", "least_share"),
+    [(range(6), 0.5), pytest.param(range(100), 0.8, marks=pytest.mark.slow)],
+)
+def test_no_false_alarm_and_most_faults_found(tmp_path, seeds, least_share):
+    programs = {f"seed_{seed}.py": make_program(seed) for seed in seeds}
+    for name, program in programs.items():
+        (tmp_path / name).write_text(program.text, encoding="utf-8")
+    targets = {name: {"world-size": 2, "rules": NO_DYNAMO} for name in programs}
+    checked, validated = check_targets(tmp_path, targets), validate_targets(tmp_path, targets)
+
+    wrong = {name for name in programs if verdict_of(validated[name]) == "failed"}
+    right = {name for name in programs if verdict_of(validated[name]) == "passed"}
+    warned = {name for name in programs if checked[name].problems}
+    for fault, count in Counter(programs[name].fault for name in wrong).most_common():
+        print(
+            f"{fault}: {sum(programs[name].fault == fault for name in wrong & warned)} of {count}"
+        )
+    print(f"found {len(wrong & warned)} of {len(wrong)}; {len(right)} programs are right")
+
+    assert all(result.complete for result in checked.values())
+    assert wrong | right == set(programs)
+    assert wrong == {name for name, program in programs.items() if program.fault}
+    assert {name: checked[name].problems for name in right & warned} == {}
+    assert len(wrong & warned) >= least_share * len(wrong)
