@@ -1,10 +1,16 @@
 #include "server/analysis/cost.h"
 
 #include <algorithm>
-#include <limits>
 #include <bit>
+#include <limits>
 #include <map>
 #include <utility>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include "server/analysis/wording.h"
+#include "server/trace/notation.h"
 
 namespace shardlens {
 namespace {
@@ -81,6 +87,24 @@ Cost estimate_cost(std::span<const CollectiveSummary> collectives, int steps,
     cost.rows.push_back({key.first, key.second, traffic});
   }
   return cost;
+}
+
+std::vector<std::string> spell_traffic_by_axis(const Cost& cost) {
+  std::map<std::string, std::pair<std::vector<std::string>, double>> axes;
+  for (const AxisTraffic& row : cost.rows) {
+    if (row.phase != Phase::kSetup && row.traffic.moved > 0) {
+      auto& [amounts, seconds] = axes[row.axis];
+      amounts.push_back(
+          fmt::format("{} {}", spell_bytes(row.traffic.moved / cost.steps), spell(row.phase)));
+      seconds += row.traffic.seconds / cost.steps;
+    }
+  }
+  std::vector<std::string> lines;
+  for (const auto& [axis, traffic] : axes) {
+    lines.push_back(fmt::format("{}: moves {} a step, about {}", axis,
+                                fmt::join(traffic.first, ", "), spell_seconds(traffic.second)));
+  }
+  return lines;
 }
 
 int count_steps(const Trace& trace) {

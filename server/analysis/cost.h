@@ -40,6 +40,9 @@ Cost estimate_cost(std::span<const CollectiveSummary> collectives, int steps,
 /// The cost of all `count` calls.
 Traffic traffic_of(const CollectiveSummary& collective, const Settings& settings);
 
+/// For each axis, "tp: moves 2 MiB forward, 3 MiB backward a step, about 1.2 ms".
+std::vector<std::string> spell_traffic_by_axis(const Cost& cost);
+
 /// How many training steps ran, wholly or in part; at least 1.
 int count_steps(const Trace& trace);
 

@@ -147,6 +147,58 @@ std::optional<Disagreement> compare_collectives(const Schedule& ours, const Sche
   return std::nullopt;
 }
 
+/// The body of the loop with that header, unless it may end otherwise than with its last item, or
+/// DDP's `join` may stand in for the ranks that are done.
+std::optional<TextRange> body_of_plain_loop(const Location& header, const Sources& sources) {
+  syntax::Node loop = sources.node(header);
+  while (loop && loop.kind() != "for_statement") {
+    loop = loop.parent();
+  }
+  bool plain =
+      loop && sources.files_with(".join():").empty() && sources.files_with("Join(").empty();
+  loop.walk([&](const syntax::Node& node, int /*depth*/) {
+    const std::string_view kind = node.kind();
+    plain = plain && kind != "break_statement" && kind != "return_statement" &&
+            kind != "continue_statement";
+    return plain;
+  });
+  return plain ? std::optional(loop.field("body").range()) : std::nullopt;
+}
+
+/// Ranks that agree as far as they ran still hang if a loop that communicates is longer on one.
+std::optional<Disagreement> compare_loops(const Schedule& ours, const Schedule& theirs,
+                                          const Sources& sources) {
+  const auto lengths_of = [](const Trace& trace) {
+    std::map<Location, int> lengths;
+    for (const Fact& fact : trace.facts) {
+      if (fact.kind == "loop_left" && fact.number("length") > 0) {
+        lengths.try_emplace(trace.location_of_frame(fact.frame),
+                            static_cast<int>(std::min(fact.number("length"), 1e9)));
+      }
+    }
+    return lengths;
+  };
+  auto their_lengths = lengths_of(*theirs.trace);
+  for (const auto& [header, length] : lengths_of(*ours.trace)) {
+    const auto [shorter, longer] = std::minmax(length, their_lengths[header]);
+    const auto body =
+        shorter > 0 && shorter < longer ? body_of_plain_loop(header, sources) : std::nullopt;
+    const Schedule& waiting = length == longer ? ours : theirs;
+    const Trace& trace = *waiting.trace;
+    const Trace* done = length == longer ? theirs.trace : ours.trace;
+    for (const Id op : body ? shared_with(waiting, done->rank) : std::vector<Id>()) {
+      for (Id frame = trace.contexts[trace.ops[op].context].frame; frame != kNone;
+           frame = trace.frames[frame].caller) {
+        const Location place = trace.location_of_frame(frame);
+        if (place.file == header.file && body->contains(place.range)) {
+          return Disagreement{Kind::kRepeats, {&trace, op, longer}, {done, kNone, shorter}};
+        }
+      }
+    }
+  }
+  return std::nullopt;
+}
+
 /// The other rank's call that a message's `op` pairs with; none if that is not known.
 std::optional<Side> counterpart(const Schedule& ours, Id op,
                                 const std::vector<Schedule>& schedules) {
@@ -253,7 +305,9 @@ std::vector<Disagreement> find_disagreements(const std::vector<const Trace*>& ra
   };
   for (const auto& [first, second] : pairs) {
     if (first != second) {
-      keep(compare_collectives(schedules[first], schedules[second]));
+      const auto disagreement = compare_collectives(schedules[first], schedules[second]);
+      keep(disagreement ? disagreement
+                        : compare_loops(schedules[first], schedules[second], sources));
     }
   }
   keep(find_cycle(schedules, sources));

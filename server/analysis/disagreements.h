@@ -12,6 +12,7 @@ namespace shardlens {
 struct Disagreement {
   enum class Kind : std::uint8_t {
     kMissing,    ///< The second rank never makes the call.
+    kRepeats,    ///< It has fewer iterations of a loop, which the simulation left early.
     kOperation,  ///< It waits in another kind of collective, or in another group.
     kCycle,      ///< It waits in a `send` or `recv` of its own, and so on around a cycle.
     kPayload,    ///< Size or dtype.
@@ -21,7 +22,8 @@ struct Disagreement {
 
   struct Side {
     const Trace* trace = nullptr;
-    Id op = kNone;  ///< The collective in which it stands; kNone when it runs to its end.
+    Id op = kNone;    ///< The collective in which it stands; kNone when it runs to its end.
+    int repeats = 0;  ///< For `kRepeats`, the loop's length.
   };
 
   Kind kind = Kind::kMissing;

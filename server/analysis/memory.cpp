@@ -8,7 +8,11 @@
 #include <tuple>
 #include <utility>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include "server/analysis/cost.h"
+#include "server/trace/notation.h"
 
 namespace shardlens {
 namespace {
@@ -198,6 +202,19 @@ Memory measure_memory(const Trace& trace) {
   }
   charge_state(trace, memory);
   return memory;
+}
+
+std::string spell_parts(const MemoryUse& use) {
+  std::vector<std::string> parts;
+  for (const auto& [bytes, what] : {std::pair{use.parameters, "parameters"},
+                                    {use.gradients, "gradients"},
+                                    {use.optimizer, "optimizer state"},
+                                    {use.activations, "activations"}}) {
+    if (bytes > 0) {
+      parts.push_back(fmt::format("{} {}", what, spell_bytes(bytes)));
+    }
+  }
+  return fmt::format("{}", fmt::join(parts, ", "));
 }
 
 }  // namespace shardlens

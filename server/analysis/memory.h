@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "protocol/source_range.h"
@@ -40,5 +41,8 @@ struct Memory {
 };
 
 Memory measure_memory(const Trace& trace);
+
+/// "parameters 2 MiB, activations 5 MiB", without the parts that are empty.
+std::string spell_parts(const MemoryUse& use);
 
 }  // namespace shardlens

@@ -25,7 +25,7 @@ constexpr std::array kRules{
 
 constexpr std::string_view kIntroduction = R"(# Rules
 
-<!-- Generated from server/analysis/rules/; docs/analysis.md says how. -->
+<!-- Generated from server/analysis/rules/; analysis.md says how. -->
 
 `shardlens explain RULE` prints one entry of this page. [Analysis](analysis.md) describes how the
 silent faults are found, and [Configuration](configuration.md) how to change a rule's severity.

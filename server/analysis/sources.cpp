@@ -180,16 +180,14 @@ bool Sources::is_returned(const Location& location) const {
 }
 
 bool Sources::may_be_divided(const Location& location) const {
-  const auto escapes = [](const Node& node) {
-    return within(node, [](const Node& outer) {
-      return is_scaling(outer) || outer.kind() == "return_statement" || outer.kind() == "yield" ||
-             outer.field("function").field("attribute").text() == "append";
-    });
-  };
   const Node value = node(location);
-  const std::string name = assigned_name(location);
-  return !value || escapes(value) || name.find_first_of(".[") != std::string::npos ||
-         (!name.empty() && any_mention(scope_of(value), name, escapes));
+  return !value || flows_into(value, [](const Node& outer) {
+    const std::string_view target = outer.field("left").kind();
+    const bool stores =
+        outer.kind().ends_with("assignment") && (target == "attribute" || target == "subscript");
+    return stores || is_scaling(outer) || outer.kind() == "return_statement" ||
+           outer.kind() == "yield" || outer.field("function").field("attribute").text() == "append";
+  });
 }
 
 bool Sources::mentioned_after(const Location& location, std::string_view name) const {

@@ -34,7 +34,7 @@ class Sources {
   [[nodiscard]] bool steers_control(const Location& location) const;
   /// Whether its function returns it, likewise.
   [[nodiscard]] bool is_returned(const Location& location) const;
-  /// Whether Python may go on to divide the value there, at once or through the name it is given.
+  /// Whether Python may go on to divide the value there, at once or through names.
   /// A value that is returned or stored may be.
   [[nodiscard]] bool may_be_divided(const Location& location) const;
   /// Whether `name` stands anywhere after the statement at `location`, in the same function.

@@ -51,17 +51,7 @@ std::string communication_title(const ModuleCost& cost) {
 }
 
 std::string memory_title(const MemoryUse& use, std::string_view prefix) {
-  std::vector<std::string> parts;
-  for (const auto& [bytes, what] : {std::pair{use.parameters, "parameters"},
-                                    {use.gradients, "gradients"},
-                                    {use.optimizer, "optimizer"},
-                                    {use.activations, "activations"}}) {
-    if (bytes > 0) {
-      parts.push_back(fmt::format("{} {}", what, spell_bytes(bytes)));
-    }
-  }
-  return fmt::format("{}{} on each rank: {}", prefix, spell_bytes(use.total()),
-                     fmt::join(parts, ", "));
+  return fmt::format("{}{} on each rank: {}", prefix, spell_bytes(use.total()), spell_parts(use));
 }
 
 }  // namespace

@@ -104,11 +104,11 @@ class Session:
         if see_values:
             self._reach = Reach(lasting, recorder, instrumenter)
 
-        def leave_loop(site: int, iterations: int) -> None:
+        def leave_loop(site: int, iterations: int, length: int) -> None:
             self.endings.after_shortcut = True
             header = recorder.stacks.range(*instrumenter.sites[site][:5])
             frame = recorder.stacks.frame(header, "")
-            self.writer.fact("loop_left", frame=frame, iterations=iterations)
+            self.writer.fact("loop_left", frame=frame, iterations=iterations, length=length)
             if self._reach:
                 self._reach.leave_loop(site)
 

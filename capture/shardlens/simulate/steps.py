@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -104,24 +104,35 @@ class Loop:
         return repeats and self.iterations >= steps.wanted
 
 
-def control_loops(patches: Patches, steps: Steps, on_leave: Callable[[int, int], None]) -> None:
-    """Defines the builtins that instrumented loops call. `on_leave` gets site and iterations."""
+def _length_of(iterable: Any, iterations: int) -> int:
+    """How many items a loop has in all, after so many were taken; 0 if that is not known."""
+    if type(iterable) is enumerate:
+        iterable = iterable.__reduce__()[1][0]
+    with contextlib.suppress(Exception):
+        if isinstance(iterable, Sized):
+            return len(iterable)
+        return iterations + iterable.__length_hint__()
+    return 0
+
+
+def control_loops(patches: Patches, steps: Steps, on_leave: Callable[[int, int, int], None]) -> None:
+    """Defines the builtins that loops call. `on_leave` gets site, iterations and length."""
     running: dict[int, Loop] = {}
 
-    def goes_on(site: int, loop: Loop) -> bool:
+    def goes_on(site: int, loop: Loop, iterable: Any = None) -> bool:
         if loop.should_leave():
-            on_leave(site, loop.iterations)
+            on_leave(site, loop.iterations, _length_of(iterable, loop.iterations))
             return False
         loop.iterations += 1
         return True
 
-    def items(site: int, iterator: Iterator[Any], length: int) -> Iterator[Any]:
+    def items(site: int, iterable: Any, iterator: Iterator[Any], length: int) -> Iterator[Any]:
         loop = Loop(steps)
         loop.iterations = 1
         for item in iterator:
             yield item
             del item
-            if loop.iterations != length and not goes_on(site, loop):
+            if loop.iterations != length and not goes_on(site, loop, iterable):
                 return
 
     def iterate(site: int, iterable: Iterable[Any]) -> Iterable[Any]:
@@ -129,7 +140,7 @@ def control_loops(patches: Patches, steps: Steps, on_leave: Callable[[int, int],
             return iterable
         # A loop that is about to end by itself is not cut short, and must not be reported so.
         length = len(iterable) if isinstance(iterable, range | tuple) else -1
-        return items(site, iter(iterable), length)
+        return items(site, iterable, iter(iterable), length)
 
     def enter_loop(site: int) -> None:
         if not is_dynamo_compiling():

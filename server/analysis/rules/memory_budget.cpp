@@ -40,9 +40,7 @@ void find_memory_budget(const Evidence& evidence, Findings& findings) {
                               spell_bytes(use.total()), spell_bytes(budget)),
        .location = memory.peak_location,
        .label = fmt::format("the peak is here, in the {} phase", spell(memory.peak.phase)),
-       .notes = {fmt::format("parameters {}, gradients {}, optimizer state {}, activations {}",
-                             spell_bytes(use.parameters), spell_bytes(use.gradients),
-                             spell_bytes(use.optimizer), spell_bytes(use.activations))},
+       .notes = {spell_parts(use)},
        .help = {way_out(use)},
        .ranks = ranks.size() == evidence.ranks().size() ? std::vector<int>() : ranks});
 }

@@ -166,7 +166,8 @@ across `to_local()` or `full_tensor()`, which by default declare the gradient to
 tensor did, and not for a plain parameter. The loss is right, nothing raises, and the replicas
 drift apart.
 
-Nothing is reported when the gradient is reduced later: by hand, by DDP or by FSDP.)",
+Nothing is reported when the gradient is reduced later: by hand, by DDP or by FSDP. A plain
+parameter that only sees different batches is reported once its gradient changes it.)",
     .bad = R"py(
 gain = nn.Parameter(distribute_tensor(torch.ones(8), mesh, [Replicate()]))
 x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])

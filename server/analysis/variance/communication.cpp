@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "server/analysis/variance/interpreter.h"
+#include "server/trace/notation.h"
 
 namespace shardlens::variance {
 namespace {
@@ -37,7 +38,7 @@ void Interpreter::communicate(Id op) {
   for (const int position : collective.sends) {
     sent.push_back(operand(op, position));
   }
-  if (relation != Relation::kCrosses && trace_.ops[op].parent == kNone) {
+  if (relation != Relation::kCrosses && trace_.ops[op].parent == kNone && !is_discarded(op)) {
     for (const Operand& tensor : sent) {
       doubts_.note(tensor.state.doubt,
                    collective.reduce.empty() ? Doubts::Event::kSent : Doubts::Event::kReduced);
@@ -73,6 +74,18 @@ void Interpreter::communicate(Id op) {
     }
     store_.write(targets[index], received(op, source, targets[index]));
   }
+}
+
+/// A functional collective changes nothing in place, so as a statement of its own it mends nothing.
+bool Interpreter::is_discarded(Id op) const {
+  const Call& call = call_of(op);
+  if (!call.writes.empty() || !hand_written(op) || call.collective->reduce.empty()) {
+    return false;
+  }
+  const Location place = trace_.location_of(trace_.ops[op]);
+  const auto site = sources_.call(place);
+  return site && site->name == spell(call.collective->kind) &&
+         sources_.node(place).parent().kind() == "expression_statement";
 }
 
 State Interpreter::received(Id op, const Operand& sent, Id target) {
@@ -119,7 +132,7 @@ State Interpreter::reduced(Id op, const Operand& sent, State result) {
   }
   if (hand_written(op) && context_of(op).phase == Phase::kForward && state.computed &&
       sent.type->shape.size() > 1) {
-    guesses_refuted_ = guesses_refuted_ || (state.sharded() && state.guessed());
+    guesses_refuted_ = guesses_refuted_ || (state.varying() && state.guessed());
     presumption_confirmed_ = presumption_confirmed_ || (state.pending() && state.presumed);
   }
   if (result.same() && (state.differs() || state.whole)) {

@@ -59,6 +59,7 @@ class Interpreter {
 
   // Collectives.
   void communicate(Id op);
+  [[nodiscard]] bool is_discarded(Id op) const;
   State received(Id op, const Operand& sent, Id target);
   State reduced(Id op, const Operand& sent, State result);
   bool carry_gathered_parameters(Id op);

@@ -26,6 +26,12 @@ State made_by_factory(const Operator& known) {
   return state;
 }
 
+/// A term may be rounded, and then clamped, on its way into a sum.
+bool quantizes(const Operator& known, const State& operand) {
+  return known.name == "round" || known.name == "floor" ||
+         (known.name == "clamp" && !operand.incomplete());
+}
+
 /// Whether it may undo a sum over the ranks. A metric is often divided by more than their number.
 bool may_average(const Step& step, const TensorType& output) {
   if (step.known.family == Family::kDivide && step.operands.size() > 1) {
@@ -254,7 +260,8 @@ Id Interpreter::carry_doubts(const Step& step, Id target) {
     }
     // To sum a gradient's norm over the ranks does not mend the gradient.
     const bool summary = type.elements() == 1 && source.type->elements() > 1;
-    if (is_rearrangement(family) || (!summary && (step.backward || phase == Phase::kOptimizer))) {
+    if (is_rearrangement(family) || quantizes(step.known, source.state) ||
+        (!summary && (step.backward || phase == Phase::kOptimizer))) {
       doubt = doubts_.join(doubt, inherited);
     }
   }

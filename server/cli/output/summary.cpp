@@ -72,7 +72,11 @@ std::string describe_cost(const TargetOutcome& target) {
 }
 
 std::vector<std::string> describe_rest(const TargetOutcome& target) {
-  std::vector<std::string> lines = target.remarks;
+  std::vector<std::string> lines = spell_traffic_by_axis(target.analysis.cost);
+  if (const MemoryUse& peak = target.analysis.memory.peak.use; peak.parameters > 0) {
+    lines.push_back("at the peak: " + spell_parts(peak));
+  }
+  lines.insert(lines.end(), target.remarks.begin(), target.remarks.end());
   if (target.validation) {
     const ValidationSummary& summary = target.validation->summary;
     lines.insert(lines.end(), summary.lines.begin(), summary.lines.end());

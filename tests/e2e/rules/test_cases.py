@@ -2,15 +2,18 @@
 
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from support.program import CASES, WORKLOADS, check_targets
+from e2e.rules.marked_programs import NO_DYNAMO
+from support.program import CASES, WORKLOADS, check_targets, environment
 
 pytestmark = pytest.mark.compat
 
 EXPECTED = json.loads((CASES / "expected.json").read_text(encoding="utf-8"))
-NO_DYNAMO = {"graph-break": "off", "recompile": "off"}
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +68,15 @@ def test_a_hang_shows_where_the_other_rank_stands(checked):
     assert [(each["line"], each["message"]) for each in hang["related"]] == [
         (20, "rank 1 stands here, in barrier on `dp`")
     ]
+
+
+def test_the_decoders_peak_memory_is_near_that_of_pytorchs_tracker(checked):
+    tracked = subprocess.run(
+        [sys.executable, Path(__file__).with_name("track_memory.py"), "4", "2"],
+        env=environment(PYTHONPATH=str(WORKLOADS)),
+        capture_output=True,
+        check=True,
+    )
+    assert checked["decoder.py"].target["peak_memory"] == pytest.approx(
+        int(tracked.stdout), rel=0.1
+    )

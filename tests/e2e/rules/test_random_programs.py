@@ -3,10 +3,10 @@
 from collections import Counter
 
 import pytest
-from support.backend import validate_targets, verdict_of
 
 from e2e.rules.marked_programs import NO_DYNAMO
 from e2e.rules.random_programs import make_program
+from support.backend import validate_targets, verdict_of
 from support.program import check_targets
 
 

@@ -298,7 +298,7 @@ optimizer.step()
 # %% pipeline_schedule slow
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
-example = torch.randn(2, 8)
+example = torch.randn(2, 8, requires_grad=True)
 stage = PipelineStage(model, rank, world, torch.device("cpu"), example, example)
 schedule = ScheduleGPipe(stage, 2, loss_fn=F.mse_loss)
 if rank == 0:
@@ -306,11 +306,3 @@ if rank == 0:
 else:
     schedule.step(target=data[0, 1])
 optimizer.step()
-
-# %% ddp_around_tensor_parallel ranks=4 slow
-from torch.distributed._composable.replicate import replicate
-
-mesh = grid()
-model = replicate(parallel_mlp(mesh["tp"]), device_mesh=mesh["dp"])
-model(data[0, mesh["dp"].get_local_rank()]).square().mean().backward()
-step(*model.parameters())

@@ -72,9 +72,31 @@ for _ in range(2 + rank):
 # %% uneven_number_of_batches slow
 model = DistributedDataParallel(mlp())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-for batch in torch.randn(5, 4, 8)[rank::world]:
-    model(batch).sum().backward()
+for _, batch in enumerate(torch.randn(5, 4, 8)[rank::world]):
+    model(batch).sum().backward()  # expect: collective-mismatch "3 times, but rank 1 only 2"
     optimizer.step()
+
+# %% uneven_number_of_batches_joined slow
+model = DistributedDataParallel(mlp())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with model.join():
+    for batch in torch.randn(5, 4, 8)[rank::world]:
+        model(batch).sum().backward()
+        optimizer.step()
+
+# %% uneven_number_of_batches_cut slow
+model = fully_shard(mlp(), mesh=mesh)
+for index, batch in enumerate(torch.randn(5, 4, 8)[rank::world]):
+    if index == 2:
+        break
+    model(batch).sum().backward()
+
+# %% uneven_evaluation_without_collectives slow
+model, total = mlp(), torch.zeros(())
+with torch.no_grad():
+    for batch in torch.randn(9, 4, 8)[rank::world]:
+        total += model(batch).sum()
+dist.all_reduce(total)
 
 # %% early_exit slow
 import sys

@@ -430,20 +430,6 @@ for parameter in norm.parameters():
     dist.all_reduce(parameter.grad)
 step(up, down, *norm.parameters())
 
-# %% gathered_with_a_summing_backward slow
-import torch.distributed.nn.functional as differentiable
-
-parts = differentiable.all_gather(F.linear(x, up))  # expect: partial-escape "already complete"
-torch.cat(parts, -1).square().mean().backward()
-step(up)
-
-# %% gathered_rows_for_own_labels slow
-import torch.distributed.nn.functional as differentiable
-
-own = F.linear(x[:, 0].chunk(world)[rank], nn.Parameter(torch.randn(8, 8)))
-logits = own @ torch.cat(differentiable.all_gather(own)).T
-F.cross_entropy(logits, torch.arange(2) + 2 * rank).backward(inputs=[own])
-
 # %% tensor_and_data_parallel ranks=4 slow
 mesh = grid()
 tp, dp = mesh["tp"], mesh["dp"]

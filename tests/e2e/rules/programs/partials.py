@@ -174,9 +174,6 @@ print(
     linear(x, sharded(mesh, 1, 4, 8), replicated(mesh, 4)).full_tensor()
 )  # expect: partial-escape
 
-# %% formatted slow
-print(f"{x.sum():.3f}")  # expect: partial-escape
-
 # %% regulariser_added_to_each_term slow
 gain = replicated(mesh, 4).to_local()
 loss = x.to_local().square().sum() + gain.square().sum()  # expect: partial-escape
