@@ -14,7 +14,7 @@ from support.variants import PRELUDE
 SCRIPTS = {
     "dies.py": "import os\nos.kill(os.getpid(), 11) if rank else dist.barrier()",
     "sleeps.py": "import time\ntime.sleep(3600)",
-    "raises_on_real_numbers.py": "x = torch.tensor([rank + 0.5])\ndist.all_reduce(x)\nassert x != 2",
+    "raises_on_real_numbers.py": "x = torch.tensor(rank + 0.5)\ndist.all_reduce(x)\nassert x != 2",
     "writes_behind_torch.py": (
         "import ctypes\nx = torch.ones(4) * 3\nctypes.memset(x.data_ptr(), 0, 16)\n"
         "DTensor.from_local(x, mesh, [Shard(0)]).sum()"
