@@ -49,6 +49,16 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
         _map_path(module, "serialize_file", 1, "filename", files.for_writing)
         _map_path(module, "safe_open", 0, "filename", files.for_reading)
 
+    def adapt_arrow(module: ModuleType) -> None:
+        def memory_map(original: Function, /, path: Any, mode: str = "r") -> Any:
+            return original((files.for_reading if mode in ("r", "rb") else updating)(path), mode)
+
+        def source(given: Any) -> Any:
+            return files.for_reading(given) if isinstance(given, str | os.PathLike) else given
+
+        redirect(module, "memory_map", memory_map)
+        _map_path(module, "input_stream", 0, "source", source)
+
     def adapt_sqlite(module: ModuleType) -> None:
         def database(name: Any) -> Any:
             special = os.fsdecode(name).startswith(("file:", ":memory:")) or not name
@@ -67,6 +77,7 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
         "torch.serialization": adapt_serialization,
         "torch.distributed": lambda module: redirect(module, "barrier", barrier),
         "safetensors": adapt_safetensors,
+        "pyarrow": adapt_arrow,
         "sqlite3": adapt_sqlite,
         "sqlite3.dbapi2": adapt_sqlite,
     }
