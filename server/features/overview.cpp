@@ -30,6 +30,11 @@ ParameterFacts describe_parameter(const Trace& trace, const Role& role) {
           .local_bytes = local_type_of(trace, role.value).bytes()};
 }
 
+bool is_mere_wrapper(const ModuleTree& tree, Id module) {
+  const ModuleTree::Entry& entry = tree[module];
+  return entry.state.empty() && entry.children.size() == 1 && tree[entry.children[0]].name.empty();
+}
+
 bool has_all_axes_of(const Mesh& whole, const Mesh& part) {
   for (std::size_t axis = 0; axis < part.names.size(); ++axis) {
     const auto same = std::ranges::find(whole.names, part.names[axis]);
@@ -55,7 +60,9 @@ std::vector<Mesh> distinct_meshes(std::vector<Mesh> meshes) {
 
 Overview overview_of(const ExpressionIndex& index) {
   Overview overview{.meshes = distinct_meshes(index.trace().meshes)};
-  for (const Id root : index.modules().roots()) {
+  for (Id root : index.modules().roots()) {
+    // `torch.compile` and its like wrap a model in a module that adds nothing to its paths.
+    while (is_mere_wrapper(index.modules(), root)) root = index.modules()[root].children.front();
     // Leaves out losses and activations that the script keeps beside its model.
     const ModuleTree::Entry& entry = index.modules()[root];
     if (!entry.state.empty() || !entry.children.empty()) {

@@ -31,7 +31,7 @@ void ActiveTarget::configure(ConfiguredTarget configured, std::filesystem::path 
   python_ = std::move(python);
   if (other_run) {
     if (rank_ >= target().world_size) rank_ = 0;
-    if (newest_verdict_ || views_.fullest() != nullptr) first_current_generation_ = generation_ + 1;
+    outdate_results();
     on_busy(true);
     services_.captures.set_target(key_, {.target = target(), .python = python_});
   } else if (other_settings && (newest_verdict_ || !judging_.idle())) {
@@ -50,7 +50,7 @@ void ActiveTarget::need_rank(int rank) {
   const bool missing =
       capture_.finished && !capture_.ranks.empty() && !capture_.ranks.contains(rank);
   if (busy_ || !missing || !syntax_error_.empty() || !asked_ranks_.insert(rank).second) return;
-  begin_stage();
+  on_busy(true);
   services_.captures.request_rank(key_, rank);
 }
 
@@ -60,20 +60,14 @@ void ActiveTarget::recapture() {
 }
 
 void ActiveTarget::request_export(const ExportStage& stage) {
-  begin_stage();
+  on_busy(true);
   services_.captures.request_export(key_, stage);
 }
 
 void ActiveTarget::request_validation(const ValidateStage& stage) {
-  begin_stage();
+  on_busy(true);
   validating_ = true;
   services_.captures.request_validation(key_, stage);
-}
-
-void ActiveTarget::begin_stage() {
-  // Had a data file's change mattered, the target would not be idle.
-  data_changed_ = false;
-  on_busy(true);
 }
 
 void ActiveTarget::cancel() { services_.captures.cancel(key_); }
@@ -90,7 +84,7 @@ void ActiveTarget::on_update(CaptureUpdate update) {
     return;
   }
   if (update.generation != generation_) {
-    validating_ = data_changed_ = false;
+    validating_ = false;
     asked_ranks_.clear();
   }
   generation_ = update.generation;
@@ -105,15 +99,13 @@ void ActiveTarget::on_busy(bool busy) {
   busy_ = busy;
   progress_ = {};
   if (!busy) {
-    validating_ = data_changed_ = false;
+    validating_ = false;
     need_rank(rank_);
   }
   services_.on_change();
 }
 
-void ActiveTarget::on_file_changed(const std::string& path) {
-  if (data_files_.contains(path)) data_changed_ = true;
-}
+void ActiveTarget::outdate_results() { first_current_generation_ = generation_ + 1; }
 
 std::string ActiveTarget::half_typed_code_in(const Capture& capture) const {
   const auto first = capture.ranks.find(0);
@@ -198,7 +190,7 @@ bool ActiveTarget::runs(const std::string& path) const {
 }
 
 bool ActiveTarget::is_outdated(const Provenance& provenance) const {
-  if (provenance.generation < first_current_generation_ || (data_changed_ && busy_)) return true;
+  if (provenance.generation < first_current_generation_) return true;
   const Sources& sources = services_.sources;
   // A closed file's bytes may be in another encoding than the text that ran. They are therefore
   // only compared while a change is being captured.

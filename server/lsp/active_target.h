@@ -47,7 +47,8 @@ class ActiveTarget {
   void on_update(CaptureUpdate update);
   void on_progress(const Progress& progress) { progress_ = progress; }
   void on_busy(bool busy);
-  void on_file_changed(const std::string& path);
+  /// The results so far are of other data or arguments than the next ones.
+  void outdate_results();
 
   [[nodiscard]] const std::string& key() const { return key_; }
   [[nodiscard]] const Target& target() const { return configured_.target; }
@@ -84,7 +85,6 @@ class ActiveTarget {
   [[nodiscard]] bool is_outdated() const;
 
  private:
-  void begin_stage();
   void prepare_view();
   void prepare_verdict();
   void accept(std::shared_ptr<const Verdict> verdict);
@@ -100,7 +100,6 @@ class ActiveTarget {
   bool busy_ = false;
   bool validating_ = false;
   std::set<std::string> data_files_;
-  bool data_changed_ = false;
   Progress progress_;
   Capture capture_;
   std::uint64_t generation_ = 0;

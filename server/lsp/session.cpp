@@ -34,6 +34,8 @@ Scheduler::Callbacks Session::capture_callbacks() {
           [this](const std::string& key, bool busy) {
             with_target(key, [busy](ActiveTarget& target) { target.on_busy(busy); });
           },
+      .on_data_changed =
+          [this](const std::string& key) { with_target(key, &ActiveTarget::outdate_results); },
   };
 }
 
@@ -62,7 +64,6 @@ void Session::reload() {
 void Session::file_changed(const std::string& path) {
   if (projects.configuration_files().contains(path)) reload();
   sources.changed_on_disk(path);
-  for (ActiveTarget* target : targets.active()) target->on_file_changed(path);
   captures->file_changed(path);
   changed();
 }

@@ -55,8 +55,9 @@ void LiveTarget::check_disk() {
   const auto data_differs = [&](const Input* input) {
     return input->kind != Input::Kind::kSource && !is_current(*input);
   };
-  if (std::ranges::any_of(sources_.paths(), source_differs) ||
-      std::ranges::any_of(capture_->inputs(), data_differs)) {
+  const bool data_changed = std::ranges::any_of(capture_->inputs(), data_differs);
+  if (data_changed && editor_.callbacks.on_data_changed) editor_.callbacks.on_data_changed(key_);
+  if (data_changed || std::ranges::any_of(sources_.paths(), source_differs)) {
     outdate(debounce_for(cost_));
   }
 }

@@ -36,10 +36,11 @@ constexpr std::size_t kVariants = 4;
 /// Variables that tell shells, terminals, editors and CI jobs apart, and no training script reads.
 constexpr std::array<std::string_view, 10> kSessionVariables = {
     "_", "SHLVL", "PWD", "OLDPWD", "DISPLAY", "WINDOWID", "COLUMNS", "LINES", "STY", "PS1"};
-constexpr std::array<std::string_view, 19> kSessionPrefixes = {
-    "TERM",   "COLORTERM",   "NO_COLOR",   "SSH_",          "TMUX",          "VSCODE_", "NVIM",
-    "KITTY_", "WEZTERM_",    "ITERM_",     "XDG_SESSION",   "DBUS_",         "GNOME_",  "GITHUB_",
-    "GIT_",   "WSL_INTEROP", "PRE_COMMIT", "INVOCATION_ID", "JOURNAL_STREAM"};
+constexpr std::array<std::string_view, 21> kSessionPrefixes = {
+    "TERM",           "COLORTERM",    "NO_COLOR", "SSH_",        "TMUX",        "VSCODE_",
+    "NVIM",           "KITTY_",       "WEZTERM_", "ITERM_",      "XDG_SESSION", "DBUS_",
+    "GNOME_",         "GITHUB_",      "GIT_",     "WSL_INTEROP", "PRE_COMMIT",  "INVOCATION_ID",
+    "JOURNAL_STREAM", "CODE_SERVER_", "ELECTRON_"};
 
 bool is_about_the_session(std::string_view name) {
   return std::ranges::count(kSessionVariables, name) > 0 ||

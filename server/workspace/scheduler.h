@@ -50,6 +50,8 @@ class Scheduler {
     /// runs or waits for it any more, after its last update. The two alternate, and each
     /// `recapture` and `request_` call lies between such a pair.
     std::function<void(const std::string& key, bool busy)> on_busy;
+    /// A data file has changed, which outdates all of the target's updates so far.
+    std::function<void(const std::string& key)> on_data_changed;
   };
 
   using LauncherFactory = std::function<std::unique_ptr<Launcher>(EventLoop&)>;

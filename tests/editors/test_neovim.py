@@ -1,23 +1,32 @@
 """The plugin in the newest and the oldest Neovim, against the real server and torch."""
 
-import os
+import shlex
 import sys
 import tomllib
 
 import pytest
 
 from editors.neovim import Neovim
-from editors.tools import SCRIPT, eventually, new_project, place_of, showing, tool
+from editors.tools import SCRIPT, eventually, new_project, own_cache, place_of, showing, tool
 from support.program import PROGRAM
+
+
+def new_environment(folder):
+    """Stands for a virtual environment with torch and the program under test."""
+    (folder / "bin").mkdir()
+    (folder / "bin" / "shardlens").symlink_to(PROGRAM)
+    python = folder / "bin" / "python"
+    python.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    return folder
 
 
 @pytest.fixture(scope="module", params=["editors", "oldest-neovim"])
 def session(request, tmp_path_factory):
     """Starts as a new user does: one line of configuration, and a script with none."""
     project = new_project(tmp_path_factory.mktemp("neovim") / "my project")
-    commands = tmp_path_factory.mktemp("bin")
-    (commands / "shardlens").symlink_to(PROGRAM)
-    variables = {"PATH": f"{commands}:{os.environ['PATH']}", "VIRTUAL_ENV": sys.prefix}
+    environment = new_environment(tmp_path_factory.mktemp("environment"))
+    variables = {"VIRTUAL_ENV": environment, **own_cache(environment)}
     editor = Neovim(tool("nvim", request.param), project, variables)
     try:
         editor.run("edit train.py")
@@ -60,8 +69,16 @@ def test_hints_can_be_switched_off(nvim):
 
 def test_an_unsaved_edit_changes_the_hover(nvim):
     nvim.run("%s/HIDDEN = 32/HIDDEN = 48/")
-    showing(nvim.screen, "hidden f32[4, 48] S(1)")
+    showing(nvim.screen, "hidden f32[4, 48] S(1) =")
     assert "local f32[4, 24]" in nvim.hover("hidden =")
+
+
+def test_hints_follow_a_capture_that_ends_while_their_buffer_is_hidden(nvim):
+    nvim.run("%s/HIDDEN = 32/HIDDEN = 64/ | enew")
+    overview = "vim.lsp.get_clients()[1]:request_sync('shardlens/overview', {}, 60000).result"
+    eventually(lambda: str(nvim.lua(overview)), lambda text: "f32[64, 16]" in text)
+    nvim.run("buffer train.py")
+    showing(nvim.screen, "hidden f32[4, 64] S(1) =")
 
 
 def test_half_typed_code_is_stale(nvim):
@@ -144,8 +161,10 @@ def test_the_output(nvim):
 
 def test_validation_can_be_cancelled(nvim):
     nvim.run("Shardlens validate")
+    showing(nvim.status, "validating")
     nvim.run("Shardlens cancel")
     showing(nvim.notices, "cancelled")
+    showing(nvim.status, "up to date")
     nvim.run("Shardlens cancel")
     showing(nvim.notices, "no validation is running")
 

@@ -15,16 +15,22 @@ def session(tmp_path_factory):
     """Starts as a new user does: in Restricted Mode, on a script with no configuration."""
     project = new_project(tmp_path_factory.mktemp("vscode") / "my project")
     with open_vscode(tmp_path_factory.mktemp("code-server"), project) as editor:
-        editor.open("train.py")
-        expect(editor.status).to_contain_text("shardlens: not trusted")
-        editor.status.click()
-        editor.page.get_by_role("button", name="Trust", exact=True).click()
-        expect(editor.status).to_be_hidden()
-        editor.command("View: Close All Editors")
-        editor.open("train.py")
-        editor.page.get_by_text("Capture this script with shardlens").click()
-        editor.answer("2 --note 'two words'")
+        trust_and_capture(editor)
         yield editor
+
+
+def trust_and_capture(editor):
+    editor.open("train.py")
+    expect(editor.status).to_contain_text("shardlens: not trusted")
+    editor.status.click()
+    editor.page.get_by_role("button", name="Trust", exact=True).click()
+    expect(editor.status).to_be_hidden()
+    editor.command("View: Close All Editors")
+    editor.open("train.py")
+    expect(editor.status).to_have_attribute("aria-label", re.compile("no target is configured"))
+    editor.click_lens("Capture this script with shardlens")
+    expect(editor.picker).to_contain_text("The world size")
+    editor.answer("2 --note 'two words'")
 
 
 @pytest.fixture
@@ -47,22 +53,22 @@ def test_the_hover_stands_beside_the_python_servers(code):
     expect(hover).to_contain_text("hidden: DTensor(f32[4, 32], S(1))")
     expect(hover).to_contain_text("from the Python server")
     hover.get_by_text("open in graph").click()
-    showing(code.cursor_line, "aten.")
+    showing(code.cursor_line, "from_local")
 
 
 def test_hints_can_be_switched_off(code):
-    expect(code.source).to_contain_text("f32[4, 32] S(1)")
+    expect(code.lines).to_contain_text("f32[4, 32] S(1)")
     code.command("shardlens: Toggle Inlay Hints")
-    expect(code.source).not_to_contain_text("S(1)")
+    expect(code.lines).not_to_contain_text("S(1)")
     code.command("shardlens: Toggle Inlay Hints")
-    expect(code.source).to_contain_text("f32[4, 32] S(1)")
+    expect(code.lines).to_contain_text("f32[4, 16] · all_reduce on tp")
 
 
 def test_an_unsaved_edit_changes_the_hover(code):
     code.go_to("32")
     code.page.keyboard.press("Shift+End")
     code.page.keyboard.insert_text("48")
-    expect(code.source).to_contain_text("f32[4, 48] S(1)")
+    expect(code.lines).to_contain_text("f32[4, 48] S(1)")
     expect(code.hover("hidden =")).to_contain_text("local f32[4, 24]")
 
 
@@ -93,7 +99,7 @@ def test_jumps_between_source_and_graph(code):
 
 
 def test_a_code_lens_opens_a_graph_that_folds(code):
-    code.source.get_by_text("Open joint graph").click()
+    code.click_lens("Open joint graph")
     expect(code.active_tab).to_contain_text("joint.shardlens")
     code.command("shardlens: Choose Graph Level, Part or Pass...")
     code.pick("Forward")
@@ -105,11 +111,12 @@ def test_a_code_lens_opens_a_graph_that_folds(code):
 
 def test_the_side_view_leads_to_the_source_and_to_shards(code):
     code.page.locator(".activitybar").get_by_role("tab", name="shardlens").click()
-    expect(code.row("size 2, rank 0 is at 0")).to_contain_text("tp")
+    expect(code.row("rank 0 is at 0")).to_contain_text("tp")
     code.row("256 B all_reduce on tp").click()
     showing(code.cursor_line, "self.")
     code.row(re.compile("^down")).click()
     code.expect_cursor(place_of("self.down =")[0])
+    code.row(re.compile("^down")).locator(".monaco-tl-twistie").click()
     code.row("S(1) on tp · f32[16, 32] · 1 KiB").hover()
     code.row("S(1) on tp").get_by_label("Show Shards").click()
     expect(code.picture().locator(".ranks")).to_contain_text("[:, 16:32]")
@@ -119,6 +126,9 @@ def test_the_picture_of_uneven_shards(code):
     code.hover("table").get_by_text("show shards").click()
     expect(code.picture().locator(".shard")).to_have_text(["tp 0", "tp 1"])
     expect(code.picture().locator(".ranks tr").last).to_contain_text("[3:5, :]")
+    code.go_to("5, 4")
+    code.page.keyboard.insert_text("1")
+    expect(code.picture().locator(".ranks tr").last).to_contain_text("[8:15, :]")
 
 
 def test_another_rank_and_the_output(code):
@@ -138,6 +148,7 @@ def test_validation_can_be_cancelled(code):
     expect(code.notifications).to_contain_text("Validating train")
     code.notifications.get_by_role("button", name="Cancel").click()
     expect(code.notifications.get_by_text("Validating train")).to_have_count(0)
+    expect(code.status).to_contain_text("up to date")
 
 
 def test_restart(code):

@@ -31,6 +31,11 @@ def new_project(folder):
     return folder
 
 
+def own_cache(folder):
+    """It holds no backend, so a validation has to build one and lasts until it is cancelled."""
+    return {"XDG_CACHE_HOME": str(folder / "cache")}
+
+
 def place_of(text, script=SCRIPT):
     """The line and column, from 1, of the first `text` in the script."""
     before, found, _ = script.read_text().partition(text)

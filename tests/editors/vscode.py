@@ -11,11 +11,12 @@ import zipfile
 
 from playwright.sync_api import expect, sync_playwright
 
-from editors.tools import PATIENCE, SCRIPT, eventually, place_of, tool
+from editors.tools import PATIENCE, SCRIPT, eventually, own_cache, place_of, tool
 from support.program import PROGRAM, REPOSITORY
 
 SETTINGS = {
     "chat.disableAIFeatures": True,
+    "editor.cursorBlinking": "solid",
     "editor.minimap.enabled": False,
     "extensions.autoCheckUpdates": False,
     "extensions.ignoreRecommendations": True,
@@ -24,6 +25,7 @@ SETTINGS = {
     "security.workspace.trust.startupPrompt": "never",
     "telemetry.telemetryLevel": "off",
     "workbench.editor.useModal": "off",
+    "workbench.reduceMotion": "on",
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.startupEditor": "none",
 }
@@ -61,6 +63,7 @@ def code_server(folder):
     """Installs the packaged extension, and yields the address. No Python environment is active."""
     program = tool("code-server")
     variables = {**os.environ, "PATH": f"{program.parent}:{os.defpath}", "EXTENSIONS_GALLERY": "{}"}
+    variables |= own_cache(folder)
     for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "VSCODE_IPC_HOOK_CLI"):
         variables.pop(name, None)
     tasks = REPOSITORY / "editors" / "tasks"
@@ -115,6 +118,7 @@ class VsCode:
         self.picker = page.locator(".quick-input-widget")
         self.active_tab = page.locator(".editor-group-container.active .tab.active")
         self.source = page.locator(".editor-group-container .editor-instance").first
+        self.lines = self.source.locator(".view-lines").first
         self.active = page.locator(".editor-group-container.active .editor-instance")
         self.notifications = page.locator(".notifications-toasts")
 
@@ -138,6 +142,10 @@ class VsCode:
     def open(self, name):
         self.page.locator(".explorer-item").get_by_text(name, exact=True).dblclick()
         expect(self.active_tab).to_contain_text(name)
+
+    def click_lens(self, title):
+        """Until it has its command, a lens is drawn as plain text."""
+        self.source.locator(".codelens-decoration a").filter(has_text=title).click()
 
     def go_to(self, text, script=SCRIPT):
         line, column = place_of(text, script)

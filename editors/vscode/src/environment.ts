@@ -31,10 +31,19 @@ export async function interpreter(): Promise<string | undefined> {
   return (await environments.resolveEnvironment(active))?.executable.uri?.fsPath;
 }
 
-export async function onInterpreterChange(
-  listener: () => unknown,
-): Promise<vscode.Disposable | undefined> {
-  return (await pythonApi())?.environments.onDidChangeActiveEnvironmentPath(listener);
+/** The Python extension may come later: it is installed, or the workspace's trust enables it. */
+export function onInterpreterChange(listener: () => unknown): vscode.Disposable {
+  let subscription: vscode.Disposable | undefined;
+  const subscribe = async () => {
+    const environments = (await pythonApi())?.environments;
+    if (subscription || !environments) return;
+    subscription = environments.onDidChangeActiveEnvironmentPath(listener);
+    listener();
+  };
+  void subscribe();
+  return vscode.Disposable.from(vscode.extensions.onDidChange(subscribe), {
+    dispose: () => void subscription?.dispose(),
+  });
 }
 
 async function pythonApi(): Promise<PythonApi | undefined> {

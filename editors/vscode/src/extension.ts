@@ -13,11 +13,6 @@ let running: Server | undefined;
 
 export function activate(context: vscode.ExtensionContext): void {
   const server = (running = new Server(context));
-  const start = async () => {
-    await server.restart();
-    const subscription = await onInterpreterChange(() => server.sendSettings());
-    if (subscription) context.subscriptions.push(subscription);
-  };
   context.subscriptions.push(
     server.log,
     ...registerStatusBar(server),
@@ -27,13 +22,14 @@ export function activate(context: vscode.ExtensionContext): void {
     ...registerShardPanel(server, context),
     command("restart", () => server.restart()),
     command("toggleInlayHints", toggleInlayHints),
-    vscode.workspace.onDidGrantWorkspaceTrust(start),
+    onInterpreterChange(() => server.sendSettings()),
+    vscode.workspace.onDidGrantWorkspaceTrust(() => server.restart()),
     vscode.workspace.onDidChangeConfiguration(async (change) => {
       if (change.affectsConfiguration("shardlens.path")) await server.restart();
       else if (change.affectsConfiguration("shardlens")) await server.sendSettings();
     }),
   );
-  void start();
+  void server.restart();
 }
 
 export async function deactivate(): Promise<void> {

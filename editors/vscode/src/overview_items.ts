@@ -17,14 +17,14 @@ const { Collapsed, Expanded, None } = vscode.TreeItemCollapsibleState;
 
 export function meshRow(mesh: Mesh, rank: number): Row {
   return {
-    label: mesh.shape.join(" × "),
+    label: mesh.names.map((name, axis) => `${name}=${mesh.shape[axis] ?? 0}`).join(", "),
     description: `${product(mesh.shape)} ranks on ${mesh.device}`,
     iconPath: new vscode.ThemeIcon("server"),
     collapsibleState: Expanded,
     children: mesh.names.map((name, axis) => {
       const coordinate = mesh.coordinate[axis];
       const where = coordinate === undefined ? "is not in it" : `is at ${coordinate}`;
-      return { label: name, description: `size ${mesh.shape[axis] ?? 0}, rank ${rank} ${where}` };
+      return { label: name, description: `rank ${rank} ${where}` };
     }),
   };
 }

@@ -3,7 +3,7 @@
 import type { Location, Position, Range, TextDocumentIdentifier } from "vscode-languageclient";
 
 export interface Status {
-  state: "untrusted" | "unconfigured" | "capturing" | "current" | "stale" | "failed";
+  state: "untrusted" | "unconfigured" | "capturing" | "validating" | "current" | "stale" | "failed";
   message: string;
   target: string | null;
   rank: number;

@@ -7,13 +7,14 @@ import type { Shards, ShardsParams } from "./protocol";
 import type { Server } from "./server";
 import { shardPage } from "./shard_picture";
 
-/** One panel shows the picture of the tensor that was last asked for. */
+/** One panel shows the picture of the tensor that was last asked for, and follows each capture. */
 export function registerShardPanel(
   server: Server,
   context: vscode.ExtensionContext,
 ): vscode.Disposable[] {
   const styleSheet = vscode.Uri.joinPath(context.extensionUri, "media", "shards.css");
   let panel: vscode.WebviewPanel | undefined;
+  let shown: { params: ShardsParams; shards: Shards; style: string } | undefined;
 
   const createPanel = () => {
     const created = vscode.window.createWebviewPanel(
@@ -27,19 +28,38 @@ export function registerShardPanel(
   };
 
   const show = async (subject?: ShardsParams | Row) => {
-    const shards = await server.request<Shards | null>("shardlens/shards", paramsFor(subject));
+    const params = paramsFor(subject);
+    const shards = await server.request<Shards | null>("shardlens/shards", params);
     if (!shards?.tensors[0]) {
       void vscode.window.showInformationMessage("shardlens: there is no DTensor at the cursor");
       return;
     }
-    const style = await vscode.workspace.fs.readFile(styleSheet);
+    const style = new TextDecoder().decode(await vscode.workspace.fs.readFile(styleSheet));
+    shown = { params, shards, style };
     panel ??= createPanel();
     panel.title = `Shards of ${shards.tensors[0].name}`;
-    panel.webview.html = shardPage(shards, new TextDecoder().decode(style));
+    panel.webview.html = shardPage(shards, style);
     panel.reveal(undefined, true);
   };
 
-  return [command("showShards", show), new vscode.Disposable(() => void panel?.dispose())];
+  /** After an edit, another expression may stand at the place. */
+  const refresh = async () => {
+    const asked = panel && shown;
+    if (!asked) return;
+    const now = await server
+      .request<Shards | null>("shardlens/shards", asked.params)
+      .catch(() => null);
+    if (!panel || shown !== asked) return;
+    const isSame = now && now.tensors[0]?.name === asked.shards.tensors[0]?.name;
+    asked.shards = isSame ? now : { ...asked.shards, stale: true };
+    panel.webview.html = shardPage(asked.shards, asked.style);
+  };
+
+  return [
+    command("showShards", show),
+    server.onStatus(refresh),
+    new vscode.Disposable(() => void panel?.dispose()),
+  ];
 }
 
 /** From a hover's link or a row of the side view; a menu passes the document's URI. */

@@ -10,6 +10,7 @@ const STATES: Record<Status["state"], { icon: string; words: string }> = {
   untrusted: { icon: "workspace-untrusted", words: "not trusted" },
   unconfigured: { icon: "circle-outline", words: "no target" },
   capturing: { icon: "sync~spin", words: "capturing" },
+  validating: { icon: "sync~spin", words: "validating" },
   current: { icon: "check", words: "up to date" },
   stale: { icon: "history", words: "stale" },
   failed: { icon: "error", words: "failed" },

@@ -10,14 +10,17 @@ import { inert } from "./text";
 
 export function registerTargets(server: Server): vscode.Disposable[] {
   const lensesChanged = new vscode.EventEmitter<void>();
+  let known = "";
   return [
     command("addTarget", () => addTarget(server)),
     command("capture", () => server.execute("shardlens.capture")),
     command("selectTarget", () => selectTarget(server)),
     command("selectRank", () => selectRank(server)),
     command("validate", (options?: object) => validate(server, options)),
-    server.onStatus(() => {
-      lensesChanged.fire();
+    server.onStatus(({ files, targets }) => {
+      const now = JSON.stringify([files, targets, vscode.workspace.isTrusted]);
+      if (now !== known) lensesChanged.fire();
+      known = now;
     }),
     vscode.languages.registerCodeLensProvider(
       { scheme: "file", language: "python" },

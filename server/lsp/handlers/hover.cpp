@@ -1,5 +1,6 @@
 #include "server/lsp/handlers/hover.h"
 
+#include <cctype>
 #include <utility>
 
 #include <nlohmann/json.hpp>
@@ -9,6 +10,17 @@
 
 namespace shardlens::lsp {
 namespace {
+
+/// A cursor that stands just after a name, and on nothing else, means the name.
+Point onto_word(const LineIndex& lines, Point point) {
+  const std::string_view line = lines.line(point.line);
+  if (point.column == 0) return point;
+  const auto before = static_cast<unsigned char>(line[point.column - 1]);
+  const std::string_view rest = line.substr(point.column);
+  const bool ends_word = std::isalnum(before) != 0 || before == '_';
+  if (ends_word && (rest.empty() || rest.find_first_of(" \t,:=") == 0)) --point.column;
+  return point;
+}
 
 HoverLink link_to_graph(const Json& params) {
   const Json argument = {{"textDocument", {{"uri", params.at("textDocument").at("uri")}}},
@@ -39,7 +51,8 @@ std::optional<FoundHover> find_hover(const Session& session, const Json& params)
   const ActiveTarget* target = session.targets.running(path);
   if (target == nullptr) return std::nullopt;
   const std::shared_ptr<const SourceText> text = session.sources.text(path);
-  const Point point = text->lines().point(position, session.client.encoding);
+  const Point point =
+      onto_word(text->lines(), text->lines().point(position, session.client.encoding));
 
   const Verdict* verdict = target->fullest_verdict();
   const Variations none;

@@ -21,10 +21,11 @@ struct State {
 };
 
 std::string activity_of(const ActiveTarget& target) {
-  return target.progress().message.empty() ? "capturing" : target.progress().message;
+  return target.progress().message.empty() ? "starting" : target.progress().message;
 }
 
 State state_of(const ActiveTarget& target) {
+  if (target.is_validating()) return {"validating", activity_of(target)};
   if (!target.idle()) return {"capturing", activity_of(target)};
   if (!target.syntax_error().empty()) return {"stale", target.syntax_error()};
   if (target.is_outdated()) return {"stale", "the code has changed since it ran"};

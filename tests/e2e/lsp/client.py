@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import re
 import time
+import uuid
+from pathlib import Path
 
 import pytest_lsp
 from lsprotocol import types
@@ -59,9 +62,14 @@ class Editor:
             )
         )
 
-    async def hover(self, name, snippet):
+    async def hover(self, name, snippet, cancel=False):
+        """With `cancel`, a cancellation follows, which comes too late and must change nothing."""
         params = types.HoverParams(self.document(name), self.position(name, snippet))
-        hover = await self.client.text_document_hover_async(params)
+        key = str(uuid.uuid4())
+        answer = self.client.protocol.send_request(types.TEXT_DOCUMENT_HOVER, params, msg_id=key)
+        if cancel:
+            self.client.cancel_request(types.CancelParams(key))
+        hover = await asyncio.wrap_future(answer)
         return hover.contents.value if hover else ""
 
     async def until_hover_has(self, name, snippet, text):
@@ -88,6 +96,10 @@ class Editor:
         params = types.ExecuteCommandParams(f"shardlens.{name}", [argument])
         return await self.client.workspace_execute_command_async(params)
 
+    def server_memory(self):
+        status = Path(f"/proc/{self.client._server.pid}/status").read_text()
+        return 1024 * int(re.search(r"VmRSS:\s+(\d+)", status)[1])
+
     def diagnostics(self, name, rule):
         found = self.client.diagnostics.get(self.uri(name), ())
         return [diagnostic for diagnostic in found if diagnostic.code == rule]
@@ -96,7 +108,8 @@ class Editor:
 @contextlib.asynccontextmanager
 async def editor_in(folder, capabilities="visual-studio-code", **options):
     editor = Editor(folder)
-    capabilities = pytest_lsp.client_capabilities(capabilities)
+    named = capabilities and pytest_lsp.client_capabilities(capabilities)
+    capabilities = named or types.ClientCapabilities()
     capabilities.general = None  # For UTF-16.
     await editor.client.start_io(str(PROGRAM), "serve", env=environment())
     try:

@@ -1,12 +1,16 @@
 """Sessions with real torch. Each starts one worker, so each tells a long story."""
 
+import asyncio
+import random
 import shutil
 from pathlib import Path
 from urllib.request import url2pathname
 
+import pytest
 from lsprotocol import types
 
 from e2e.lsp.client import editor_in
+from support.backend import share_backend
 from support.program import WORKLOADS, write_files, write_targets
 
 TRAIN = """
@@ -32,6 +36,18 @@ MODEL = """
             print(mark)
             return doubled.relu()
 """
+LINEAR = """
+    import torch
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+    ROWS = 2
+    torch.manual_seed(0)
+    mesh = init_device_mesh("cpu", (2,))
+    layer = parallelize_module(torch.nn.Linear(4, 4), mesh, ColwiseParallel(use_local_output=False))
+    out = layer(torch.ones(ROWS, 4))
+    out.full_tensor().square().mean().backward()
+"""
 
 
 async def test_the_decoder_shows_its_sharding_and_follows_an_unsaved_edit(tmp_path):
@@ -53,6 +69,7 @@ async def test_the_decoder_shows_its_sharding_and_follows_an_unsaved_edit(tmp_pa
     assert (tmp_path / "decoder.py").read_text() == (WORKLOADS / "decoder.py").read_text()
 
 
+@pytest.mark.compat
 async def test_a_session_in_an_imported_file(tmp_path):
     write_files(tmp_path, {"train.py": TRAIN, "model.py": MODEL})
     train, model = tmp_path / "train.py", tmp_path / "model.py"
@@ -66,6 +83,7 @@ async def test_a_session_in_an_imported_file(tmp_path):
 
         editor.open("model.py")
         assert "DTensor(f32[8, 4], S(0))" in await editor.hover("model.py", "doubled =")
+        await _check_that_a_comment_starts_nothing(editor)
         await _check_the_graph(editor)
         await _check_the_quick_fix(editor)
 
@@ -85,6 +103,28 @@ async def test_a_session_in_an_imported_file(tmp_path):
         # The client does not tell of this change.
         train.write_text(train.read_text().replace("8, 4", "6, 4"))
         await editor.until_hover_has("model.py", "doubled =", "f32[4, 6]")
+
+
+async def test_a_client_without_capabilities_makes_2000_edits_and_validates(tmp_path):
+    share_backend()
+    write_files(tmp_path, {"train.py": LINEAR})
+    write_targets(tmp_path, {"train.py": {"world-size": 2}})
+    chance = random.Random(0)
+    async with editor_in(tmp_path, capabilities=None) as editor:
+        editor.open("train.py")
+        rows, memory = 2, []
+        for edit in range(2000):
+            editor.replace("train.py", f"ROWS = {rows}", f"ROWS = {rows + 1}")
+            rows += 1
+            hover = await editor.hover("train.py", "out =", cancel=chance.random() < 0.3)
+            assert not hover or "stale" in hover or f"f32[{rows}, 2]" in hover
+            if edit % 250 == 0:
+                await editor.until_hover_has("train.py", "out =", f"f32[{rows}, 2]")
+                memory.append(editor.server_memory())
+        assert memory[-1] - memory[1] < 16 << 20
+
+        result = await editor.command("validate")
+        assert result["passed"], result["summary"]
 
 
 async def test_bad_input_is_explained_and_the_server_lives_on(tmp_path):
@@ -118,6 +158,14 @@ async def test_an_untrusted_folder_runs_nothing(tmp_path):
             await editor.reach("failed" if trusted else "untrusted")
             assert bool(editor.questions) != trusted
         assert (tmp_path / "ran").exists() == trusted
+
+
+async def _check_that_a_comment_starts_nothing(editor):
+    captures = len(editor.client.progress_reports)
+    editor.replace("model.py", "import torch", "import  torch  # A comment.")
+    await asyncio.sleep(1)  # Twice the longest pause before a capture.
+    assert "stale" not in await editor.hover("model.py", "doubled =")
+    assert len(editor.client.progress_reports) == captures
 
 
 async def _check_the_graph(editor):

@@ -16,6 +16,8 @@ const auto kStale = Contains("stale", Catch::CaseSensitive::No);
 TEST_CASE_METHOD(Editor, "results move with the text and are stale until the next capture") {
   start("x = shard(8)\nprint(x)\n");
   CHECK_THAT(hover(0), Contains("DTensor(f32[8], S(0))") && !kStale);
+  CHECK(hover(0, 1) == hover(0));
+  CHECK(hover(0, 3) == "none");
 
   edit({{0, 0}, {0, 0}}, "# only a comment\n");
   CHECK_THAT(hover(1), Contains("f32[8]") && !kStale);

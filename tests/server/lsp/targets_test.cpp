@@ -112,6 +112,23 @@ TEST_CASE_METHOD(Editor, "changes on disk are seen without the client's help") {
   CHECK(state() == "unconfigured");
 }
 
+TEST_CASE_METHOD(Editor, "a data file makes results stale only once the capture depends on it") {
+  start("x = shard(8)\n");
+  workspace->update.files = {folder / "data.json"};
+  workspace->finish();
+  begin_command("validate");
+  write("data.json", "{}");
+  look_at_disk(*this);
+  look_at_disk(*this);
+  CHECK_THAT(hover(0), !Contains("stale"));
+
+  workspace->callbacks.on_data_changed(workspace->update.key);
+  settle();
+  CHECK_THAT(hover(0), Contains("stale"));
+  capture();
+  CHECK_THAT(hover(0), !Contains("stale"));
+}
+
 TEST_CASE_METHOD(Editor, "a missing interpreter is reported at the target, until it is changed") {
   parameters["initializationOptions"]["python"] = "/no/such/python";
   initialize();
@@ -233,6 +250,7 @@ TEST_CASE_METHOD(Editor, "a validation waits for the capture, and can be stopped
   settle();
   CHECK_THAT(workspace->calls, VectorContains<std::string>("validate gloo"));
   CHECK_THAT(command("validate")["message"], Contains("already running"));
+  CHECK(state() == "validating");
 
   SECTION("by the request's id") {
     notify("$/cancelRequest", {{"id", id}});

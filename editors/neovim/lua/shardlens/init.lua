@@ -6,6 +6,7 @@ local WORDS = {
   untrusted = "not trusted",
   unconfigured = "no target",
   capturing = "capturing",
+  validating = "validating",
   current = "up to date",
   stale = "stale",
   failed = "failed",
