@@ -64,7 +64,8 @@ class Contexts:
             phase = self.forced or ("setup" if creates and not self.training else self._ambient)
         else:
             self.place = self._backward_place(frame)
-            phase, recompute = "backward", self.is_recomputing()
+            phase = "setup" if self.forced == "setup" else "backward"
+            recompute = self.is_recomputing()
         step = self._steps.done
         return self._writer.intern("context", *self.place[:3], phase, step, self.agent, recompute)
 

@@ -22,6 +22,9 @@ struct Draft {
 /// neither does a view that undoes another.
 Draft lower(const std::shared_ptr<const Trace>& trace, const Extent& extent, Level level);
 
+/// Lists a model's output that backward starts from once: as a loss if it is a single number.
+void drop_repeated_roots(Graph& graph);
+
 /// Keeps what communicates, is read by Python, or leads to an output or a change of an input.
 void remove_dead_nodes(Draft& draft);
 

@@ -60,7 +60,7 @@ class Folding {
     const Original& original = originals_.at(last.kin);
     std::string same_as = original.name;
     if (last.kind != Section::Kind::kPhase && original.phase != phase_) {
-      same_as += " in " + original.phase;
+      same_as = (original.name == first->name ? "in " : same_as + " in ") + original.phase;
     } else if (original.name == first->name) {
       same_as = "above";
     }

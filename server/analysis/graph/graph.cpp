@@ -10,6 +10,7 @@ namespace {
 
 Graph build(const std::shared_ptr<const Trace>& trace, const Extent& extent, Level level) {
   Draft draft = lower(trace, extent, level);
+  drop_repeated_roots(draft.graph);
   remove_dead_nodes(draft);
   list_inputs(draft);
   name_tensors(draft);

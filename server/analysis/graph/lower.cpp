@@ -29,8 +29,8 @@ class Lowering {
         graph_(draft_.graph),
         local_(level == Level::kLocal) {
     for (const Role& role : trace_.roles) {
-      if (role.kind == Role::Kind::kParameter) {
-        parameter_in_.try_emplace(trace_.values[role.value].storage, role.value);
+      if (role.kind == Role::Kind::kParameter || role.kind == Role::Kind::kBuffer) {
+        member_in_.try_emplace(trace_.values[role.value].storage, role.value);
       } else if (role.kind == Role::Kind::kTangent) {
         tangents_.insert(role.value);
       }
@@ -295,7 +295,7 @@ class Lowering {
         merged.sources.insert(merged.sources.end(), flow->second.sources.begin(),
                               flow->second.sources.end());
         merged.node = std::max(merged.node, flow->second.node);
-      } else if (const Id source = source_in(storage); source != kNone) {
+      } else if (const Id source = source_of(trace_.inputs(op)[position]); source != kNone) {
         merged.sources.push_back(source);
       }
     }
@@ -315,12 +315,21 @@ class Lowering {
     }
   }
 
-  Id source_in(Id storage) {
-    if (const auto siblings = values_in_.find(storage); siblings != values_in_.end()) {
-      return draft_.tensor_of[siblings->second.back()];
+  /// The tensor that a copy reads: the value itself, else what it is a view or the shard of.
+  Id source_of(Id value) {
+    const Id storage = trace_.values[value].storage;
+    if (const Id known = find(value); known != kNone) {
+      return known;
     }
-    const auto parameter = parameter_in_.find(storage);
-    return storage == kNone || parameter == parameter_in_.end() ? kNone : use(parameter->second);
+    if (const auto siblings = values_in_.find(storage); siblings != values_in_.end()) {
+      const auto whole = std::ranges::find_if(siblings->second, [&](Id other) {
+        return trace_.values[other].local != kNone &&
+               same_tensor(value, trace_.values[other].local);
+      });
+      return draft_.tensor_of[whole == siblings->second.end() ? siblings->second.back() : *whole];
+    }
+    const auto member = member_in_.find(storage);
+    return storage == kNone || member == member_in_.end() ? kNone : use(member->second);
   }
 
   void add_outputs() {
@@ -342,26 +351,12 @@ class Lowering {
       graph_.outputs.resize(std::max(end, slot + 1));
       graph_.outputs[slot] = port;
     }
-    drop_repeated_roots();
     for (const Gradient& gradient : trace_.gradients) {
       const Id of = find(gradient.value);
       if (of != kNone && graph_.tensors[of].producer == kNone && find(gradient.gradient) != kNone) {
         draft_.escaping.push_back(find(gradient.gradient));
       }
     }
-  }
-
-  /// A model's output that backward starts from is a loss if it is a single number.
-  void drop_repeated_roots() {
-    const std::vector<Port> ports = graph_.outputs;
-    std::erase_if(graph_.outputs, [&](const Port& port) {
-      const bool is_number = trace_.types[graph_.tensors[port.tensor].type].shape.empty();
-      const Role::Kind kept = is_number ? Role::Kind::kLoss : Role::Kind::kOutput;
-      return port.role != kept && port.role != Role::Kind::kGradient &&
-             std::ranges::any_of(ports, [&](const Port& other) {
-               return other.tensor == port.tensor && other.role == kept;
-             });
-    });
   }
 
   /// At local level a DTensor stands for its shard, and tells where that lies.
@@ -386,7 +381,7 @@ class Lowering {
   bool local_;
   Id current_ = kNone;                                 ///< The latest outermost op of the graph.
   std::unordered_map<Id, std::vector<Id>> values_in_;  ///< By storage, those that define a tensor.
-  std::unordered_map<Id, Id> parameter_in_;            ///< By storage.
+  std::unordered_map<Id, Id> member_in_;               ///< By storage, a parameter or buffer.
   std::unordered_set<Id> tangents_;                    ///< Values.
   std::unordered_map<Id, Flow> flows_;                 ///< By storage.
 };

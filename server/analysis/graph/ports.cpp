@@ -99,6 +99,18 @@ void list_inputs(Draft& draft) {
   }
 }
 
+void drop_repeated_roots(Graph& graph) {
+  const std::vector<Port> ports = graph.outputs;
+  std::erase_if(graph.outputs, [&](const Port& port) {
+    const bool is_number = graph.trace->types[graph.tensors[port.tensor].type].shape.empty();
+    const Role::Kind kept = is_number ? Role::Kind::kLoss : Role::Kind::kOutput;
+    return port.role != kept && port.role != Role::Kind::kGradient &&
+           std::ranges::any_of(ports, [&](const Port& other) {
+             return other.tensor == port.tensor && other.role == kept;
+           });
+  });
+}
+
 void list_saved(Graph& graph) {
   const Trace& trace = *graph.trace;
   std::vector<bool> read_later(graph.tensors.size());

@@ -77,18 +77,24 @@ class Printer {
     }
   }
 
+  /// One that keeps no memory of its own is only counted, if the document defines it elsewhere.
   template <typename Test>
   void print_saved(const Test& has_producer, Sections& sections) {
     std::vector<graph::Port> ports;
     std::int64_t bytes = 0;
+    int views = 0;
     for (const graph::Port& port : graph_.saved) {
-      if (has_producer(graph_.tensors[port.tensor].producer)) {
+      const Id producer = graph_.tensors[port.tensor].producer;
+      if (has_producer(producer) && port.bytes == 0 && producer != kNone) {
+        ++views;
+      } else if (has_producer(producer)) {
         ports.push_back(port);
         bytes += port.bytes;
       }
     }
     print_ports("saved for backward", ports, sections,
-                fmt::format(", {} on this rank", spell_bytes(bytes)));
+                fmt::format(", {} on this rank{}", spell_bytes(bytes),
+                            views == 0 ? "" : fmt::format("; also {}", count_of(views, "view"))));
   }
 
   void print_ports(std::string_view title, const std::vector<graph::Port>& ports,

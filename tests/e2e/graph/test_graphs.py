@@ -75,7 +75,8 @@ def test_two_mlps_reduce_twice_forward_and_once_backward(project, by_aot, option
 def test_the_partition_lists_what_is_saved(project, joint):
     text = project.text("mlps --part backward")
     assert "# partition: by the min-cut partitioner\n" in text
-    assert "tensors, 1 KiB on this rank\n  hidden: f32[8, 8]  # 256 B\n" in text
+    assert "saved for backward:  # 4 tensors, 1 KiB on this rank\n" in text
+    assert "\n  hidden: f32[8, 8]  # 256 B\n" in text
 
 
 def test_the_decoder_is_exported_without_fsdp_and_recorded_with_it(project, joint):

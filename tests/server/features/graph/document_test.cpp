@@ -82,6 +82,19 @@ TEST_CASE_METHOD(Stack, "each part has its own nodes, and what is saved between 
   CHECK_THAT(second.text(), Contains("blocks.0.redistribute: DTensor(f32[8, 4], S(1))  # 64 B"));
 }
 
+TEST_CASE_METHOD(Stack, "a saved view keeps no memory, and is only counted") {
+  context.module = root;
+  const Id hidden = op("aten.relu.default", {tensor("f32[2, 3]")}, "f32[2, 3]");
+  const Id flat = op("aten.view.default", {hidden}, "f32[6]", Call::Kind::kView);
+  context.phase = Phase::kBackward;
+  role(op("aten.mul.Tensor", {hidden, flat}, "f32[6]"), Role::Kind::kGradient, "weight");
+  CHECK_THAT(document().text(),
+             Contains("saved for backward:  # 1 tensor, 24 B on this rank; also 1 view\n"
+                      "  relu: f32[2, 3]  # 24 B\n\n"));
+  CHECK_THAT(document({.part = graph::Part::kBackward}).text(),
+             Contains("  view: f32[6]  # no memory of its own\n"));
+}
+
 TEST_CASE_METHOD(Stack, "a layer that differs is not folded, and nothing is on request") {
   add_layers(4);
   for (Layer& layer : layers) {
