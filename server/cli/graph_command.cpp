@@ -26,8 +26,8 @@ constexpr int kNoOtherRank = std::numeric_limits<int>::min();
 /// Some ranks of one target to capture, and what came of it.
 struct RankCaptures {
   TargetOutcome target;
-  GraphSource source = GraphSource::kAuto;
-  std::vector<int> ranks;
+  GraphSource source = GraphSource::kAuto;  ///< Of the next capture.
+  std::vector<int> ranks;                   ///< Likewise.
   std::map<int, std::shared_ptr<const Trace>> exports;
 
   [[nodiscard]] GraphView view(GraphOptions options, int rank) const {
@@ -37,7 +37,6 @@ struct RankCaptures {
       (exported_rank == rank ? capture.exported : other_exports.emplace_back()) = trace;
     }
     options.rank = rank;
-    options.source = source;
     return view_graph(capture, options, other_exports);
   }
 };
@@ -143,6 +142,7 @@ class GraphCommand : public Command {
             .pass = pass_ == "bucket"     ? graph::Pass::kBucket
                     : pass_ == "prefetch" ? graph::Pass::kPrefetch
                                           : graph::Pass::kNone,
+            .source = source(),
             .fold = !no_fold_};
   }
 
@@ -208,7 +208,8 @@ class GraphCommand : public Command {
   void ask_for_peers(RankCaptures& captures) const {
     const std::vector<int> captured = std::exchange(captures.ranks, {});
     try {
-      const GraphView view = captures.view({.level = graph::Level::kLocal}, rank_);
+      const GraphView view =
+          captures.view({.level = graph::Level::kLocal, .source = source()}, rank_);
       captures.ranks = peers_of(view);
       std::erase_if(captures.ranks, [&](int rank) { return std::ranges::count(captured, rank); });
       captures.source = view.options.source;
@@ -219,8 +220,9 @@ class GraphCommand : public Command {
 
   /// Adds to the capture's failures why a graph is cut short, unless the script `raised`.
   std::string render(RankCaptures& captures, bool& raised) const {
+    GraphOptions shown = options();
     const auto view_of = [&](int rank) {
-      GraphView view = captures.view(options(), rank);
+      GraphView view = captures.view(shown, rank);
       if (!view.complete && view.graph.trace->ending == Trace::Ending::kRaised) {
         raised = true;
       } else if (!view.complete && captures.target.capture.failures.empty()) {
@@ -230,9 +232,10 @@ class GraphCommand : public Command {
     };
     const bool color = color_ == "auto" ? Palette::of(STDOUT_FILENO).enabled : color_ == "always";
     if (other_rank_ != kNoOtherRank) {
-      if (captures.view({}, rank_).options.source !=
-          captures.view({}, other_rank_).options.source) {
-        captures.source = GraphSource::kRecorded;
+      const GraphOptions plain{.source = shown.source};
+      if (captures.view(plain, rank_).options.source !=
+          captures.view(plain, other_rank_).options.source) {
+        shown.source = GraphSource::kRecorded;
       }
       return diff_graphs(print_graph(view_of(rank_)), print_graph(view_of(other_rank_)), color);
     }

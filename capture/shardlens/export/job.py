@@ -106,6 +106,8 @@ class _Job:
         writer.write_joint()
         notes = []
         checkpointed = joint.is_checkpointed
+        if joint.has_sizes_from_data:
+            notes.append("sizes that depend on data (u0, u1...) count as 0 bytes")
         if subject.left_out:
             notes.append(f"the step also trains {subject.left_out}, outside {subject.name}")
         if not joint.has_backward:

@@ -52,8 +52,8 @@ class NodeWriter:
             self._results[node.name] = results[node.args[1]] if isinstance(results, list) else None
             return
         known = self._tables.operator(node.target)
-        writes = known and known.written
-        if not writes and not tensors_in(node.meta.get("val")):
+        has_effect = known and (known.written or known.kind == "read")
+        if not has_effect and not tensors_in(node.meta.get("val")):
             return
         place, compounds = stamp_of(node)
         self.close(keep=compounds)

@@ -14,6 +14,7 @@ from torch._functorch import partitioners
 from torch._functorch._aot_autograd import descriptors
 from torch._functorch.aot_autograd import aot_export_joint_with_descriptors
 from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from shardlens.compat.export import keeping_record_functions
 from shardlens.export import pytrees
@@ -24,6 +25,7 @@ from shardlens.export.places import Places
 from shardlens.export.signature import Signature
 from shardlens.export.stamps import Marks, stamping
 from shardlens.export.subject import Subject, leaves_of
+from shardlens.simulate.operators import tensors_in
 from shardlens.simulate.patches import Patches
 
 DEFAULT_PATHS = ("dynamo", "aot")
@@ -54,6 +56,11 @@ class JointGraph:
     @property
     def has_backward(self) -> bool:
         return bool(self.gradients)
+
+    @property
+    def has_sizes_from_data(self) -> bool:
+        examples = tensors_in([node.meta.get("val") for node in self.module.graph.nodes])
+        return any(free_unbacked_symbols(example.shape) for example in examples)
 
     @property
     def is_checkpointed(self) -> bool:
@@ -126,7 +133,11 @@ def _check_gradients(joint: JointGraph, subject: Subject) -> None:
 def _by_dynamo(subject: Subject) -> nn.Module:
     _refuse_captured_tensors(subject)
     with keeping_record_functions():
-        return dynamo_graph_capture_for_export(subject.module)(*subject.args, **subject.kwargs)
+        module = dynamo_graph_capture_for_export(subject.module)(*subject.args, **subject.kwargs)
+    for node in _nodes_within(module):
+        # These name symbols of Dynamo's shape environment, and AOT gets a new one.
+        node.meta.pop("unbacked_bindings", None)
+    return module
 
 
 def _by_strict_export(subject: Subject) -> nn.Module:
@@ -141,9 +152,12 @@ def _by_strict_export(subject: Subject) -> nn.Module:
 
 def _builds_dtensors(module: nn.Module) -> bool:
     """Strict export turns `from_local` into a call whose arguments pytree must put together."""
-    flat_apply = torch.ops.higher_order.flat_apply
+    return any(node.target is torch.ops.higher_order.flat_apply for node in _nodes_within(module))
+
+
+def _nodes_within(module: nn.Module) -> list[fx.Node]:
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    return any(node.target is flat_apply for graph in graphs for node in graph.nodes)
+    return [node for graph in graphs for node in graph.nodes]
 
 
 _FIRST_STEPS = {

@@ -52,6 +52,7 @@ struct Port {
   std::optional<Role::Kind> role;
   std::string name;        ///< "blocks.0.norm.weight.grad"; empty when the tensor's name says it.
   std::int64_t bytes = 0;  ///< Of a saved tensor, the memory it keeps; a storage counts once.
+  bool is_view = false;    ///< A saved tensor in memory that is kept anyway.
 };
 
 struct Graph {

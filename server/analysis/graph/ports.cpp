@@ -135,10 +135,11 @@ void list_saved(Graph& graph) {
     for (const Id output : node.outputs) {
       if (read_later[output] && graph.phase_of(node) == Phase::kForward) {
         const Id storage = graph.tensors[output].storage;
-        graph.saved.push_back(
-            {.tensor = output,
-             .role = Role::Kind::kSaved,
-             .bytes = counted.insert(storage).second ? trace.storages[storage].bytes : 0});
+        const bool is_view = !counted.insert(storage).second;
+        graph.saved.push_back({.tensor = output,
+                               .role = Role::Kind::kSaved,
+                               .bytes = is_view ? 0 : trace.storages[storage].bytes,
+                               .is_view = is_view});
       }
     }
   }

@@ -85,7 +85,7 @@ class Printer {
     int views = 0;
     for (const graph::Port& port : graph_.saved) {
       const Id producer = graph_.tensors[port.tensor].producer;
-      if (has_producer(producer) && port.bytes == 0 && producer != kNone) {
+      if (has_producer(producer) && port.is_view && producer != kNone) {
         ++views;
       } else if (has_producer(producer)) {
         ports.push_back(port);

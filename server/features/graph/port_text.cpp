@@ -113,7 +113,7 @@ std::vector<GraphLine> port_lines(const graph::Graph& graph, const NodeText& tex
     const TensorType& type = trace.types[graph.tensors[port.tensor].type];
     if (run.more_constants > 0) {
       out.remark(fmt::format("and {} more like it", run.more_constants));
-    } else if (saved && port.bytes == 0) {
+    } else if (port.is_view) {
       out.remark("no memory of its own");
     } else if (saved) {
       out.remark(spell_bytes(port.bytes) + (run.count > 1 ? " each" : ""));

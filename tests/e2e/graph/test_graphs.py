@@ -110,6 +110,14 @@ def test_a_dimension_marked_dynamic_stays_symbolic(project, joint):
     assert f"output['scores']: f32[2*{size}, 8]" in text
 
 
+def test_sizes_that_depend_on_data_are_symbols_too(project, joint):
+    graph = joint["routed"]
+    assert graph["path"] == "dynamo"
+    assert "count as 0 bytes" in graph["notes"][0]
+    assert len(nodes(graph, op="aten._local_scalar_dense")) == 4
+    assert "u" in nodes(graph, op="all_to_all")[1]["outputs"][0]["shape"][0]
+
+
 def test_a_plain_function_is_exported(project, joint):
     text = project.text("function")
     assert "# source: gated exported by path dynamo" in text
