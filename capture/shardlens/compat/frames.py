@@ -20,6 +20,9 @@ def resumes(code: CodeType) -> bool:
 def function_name(code: CodeType) -> str:
     return _RESUMED.sub(r"\1", code.co_qualname)
 
+# It compiles a function of its own, and fails if that runs eagerly under Dynamo.
+_NEEDS_DYNAMO = "flex_attention.py"
+
 
 def never_compile(code: CodeType) -> None:
     """Neither this function nor anything that it calls is offered to Dynamo."""
@@ -32,7 +35,8 @@ def hide_from_dynamo(folder: str) -> None:
     original = convert_frame.CatchErrorsWrapper.__call__
 
     def convert(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
-        if frame.f_code.co_filename.startswith(folder):
+        file = frame.f_code.co_filename
+        if file.startswith(folder) and not file.endswith(_NEEDS_DYNAMO):
             return convert_frame.ConvertFrameReturn()
         return original(wrapper, frame, *args, **kwargs)
 
