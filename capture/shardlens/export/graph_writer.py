@@ -129,7 +129,7 @@ class GraphWriter:
 
     def _renames(self, graph: fx.Graph) -> dict[str, str]:
         """The partitioner merges equal nodes. Their users show which one stands for which."""
-        renames = {}
+        renames: dict[str, str] = {}
         for node in graph.nodes:
             before, after = self._operands.get(node.name, []), _operand_names(node)
             if len(before) == len(after):

@@ -22,6 +22,12 @@ def nodes(graph, **fields):
 
 
 @pytest.fixture(scope="module")
+def by_dynamo(project):
+    """Only what torch 2.10 is tested on."""
+    return project.graphs("mlps flex")
+
+
+@pytest.fixture(scope="module")
 def by_aot(project):
     return project.graphs("mlps regions --export-path aot")
 
@@ -52,9 +58,12 @@ def test_a_product_is_printed_in_pytorchs_notation(project, joint):
     assert "B.grad: DTensor(f32[128, 128], P(sum)) = aten.mm(" in text
 
 
-@pytest.mark.compat
-@pytest.mark.parametrize("option", ["", "--export-path aot"])
-def test_two_mlps_reduce_twice_forward_and_once_backward(project, by_aot, option):
+@pytest.mark.parametrize(
+    "option", [pytest.param("", marks=pytest.mark.compat), "--export-path aot"]
+)
+def test_two_mlps_reduce_twice_forward_and_once_backward(project, by_dynamo, request, option):
+    if option:
+        request.getfixturevalue("by_aot")
     graph = project.graph(f"mlps {option}")
     assert graph["path"] == ("aot" if option else "dynamo")
     forward, backward = {("forward", "all_reduce", "tp"): 2}, {("backward", "all_reduce", "tp"): 1}
@@ -153,8 +162,8 @@ def test_wrappers_autocast_dropout_and_a_custom_backward(project, joint):
 
 
 @pytest.mark.compat
-def test_flex_attention_has_its_block_mask_and_subgraphs(project):
-    graph = project.graph("flex")
+def test_flex_attention_has_its_block_mask_and_subgraphs(by_dynamo):
+    graph = by_dynamo["flex"]
     assert graph["source"] == "exported"
     for op in ("higher_order.flex_attention", "higher_order.flex_attention_backward"):
         (node,) = nodes(graph, op=op)
