@@ -3,6 +3,7 @@
 
 OLDEST_TORCH=build/tools/oldest-torch
 EDITORS=build/tools/editors
+LIBRARIES=build/tools/libraries
 
 step() { printf '\n==> %s\n' "$*" >&2; }
 
@@ -111,6 +112,19 @@ install_oldest_torch() {
   conda_environment "$OLDEST_TORCH" python=3.11 pytorch-cpu=2.10 numpy pip
   grep -E '^(pytest|jsonschema|markdown-it|playwright)' .ci/requirements.txt |
     xargs "$OLDEST_TORCH/bin/python" -m pip install --quiet --disable-pip-version-check
+}
+
+# The libraries that tests/e2e/real_code runs, apart from any torch. Each torch has its torchtitan.
+install_libraries() {
+  ! cmp -s .ci/libraries.txt "$LIBRARIES/libraries.txt" || return 0
+  step "Installing transformers, Accelerate and torchtitan"
+  rm -rf "$LIBRARIES"
+  local install=(.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps
+    --no-compile --target)
+  "${install[@]}" "$LIBRARIES/common" -r .ci/libraries.txt
+  "${install[@]}" "$LIBRARIES/torch-2.10" torchtitan==0.2.1
+  "${install[@]}" "$LIBRARIES/torch-2.14" torchtitan==0.3.0
+  cp .ci/libraries.txt "$LIBRARIES"
 }
 
 # editor_task ARGUMENT...: runs editors/tasks, with the editors' own Node.js where it can be had.

@@ -20,6 +20,7 @@ def resumes(code: CodeType) -> bool:
 def function_name(code: CodeType) -> str:
     return _RESUMED.sub(r"\1", code.co_qualname)
 
+
 # It compiles a function of its own, and fails if that runs eagerly under Dynamo.
 _NEEDS_DYNAMO = "flex_attention.py"
 

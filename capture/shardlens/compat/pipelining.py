@@ -28,9 +28,20 @@ def agree_without_peers(patches: Patches, package: ModuleType, has_peers: bool) 
             disguise.set(dist, "get_backend", lambda *_: "nccl")
             return original(schedule, *args, **kwargs)
 
-    def assume(_: Function, schedule: Any, stages: list[Any], backward: bool, *__: Any) -> None:
+    def assume(
+        original: Function,
+        schedule: Any,
+        /,
+        stages: list[Any],
+        has_backward: bool,
+        *a: Any,
+        **k: Any,
+    ) -> None:
+        with Patches() as static:
+            static.set(modes, "needs_dynamic", staticmethod(lambda *_: False))
+            original(schedule, stages, has_backward, *a, **k)
         inferring = [stage for stage in stages if isinstance(stage, stage_class)]
-        dynamic = any(modes.needs_dynamic(stage._user_meta, backward) for stage in inferring)
+        dynamic = any(modes.needs_dynamic(stage._user_meta, has_backward) for stage in inferring)
         for stage in inferring:
             stage._inference_mode = modes.DYNAMIC if dynamic else modes.STATIC
 
@@ -56,10 +67,20 @@ def agree_without_peers(patches: Patches, package: ModuleType, has_peers: bool) 
         )
         return utilities._StageBackwardMeta(backward_metas=gradients)
 
-    patches.wrap(package.schedules._PipelineSchedule, "_warmup_p2p", vote if has_peers else assume)
+    base = package.schedules._PipelineSchedule
+    name = (
+        "_warmup_p2p" if hasattr(base, "_warmup_p2p") else "_initialize_pipeline_distributed_state"
+    )
+    patches.wrap(base, name, vote if has_peers else assume)
     if not has_peers:
         patches.wrap(stage_class, "_send_meta", send)
         patches.wrap(stage_class, "_recv_meta", receive)
+
+
+def gradient_reductions(stage_class: type) -> list[str]:
+    """The methods in which a stage reduces its gradients. Later releases can do so in two parts."""
+    parts = ["start_gradient_reduction", "wait_for_gradient_reduction"]
+    return ["perform_reduce_grad", *(name for name in parts if hasattr(stage_class, name))]
 
 
 def _shapes(metas: Any) -> list[tuple[Any, ...]]:

@@ -66,7 +66,8 @@ def _flags() -> list[str]:
     return [
         *("-std=c++20", "-O0", "-w", "-shared", "-fPIC", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        *("-isystem", str(TORCH / "include")),
+        # conda keeps torch's headers with those of its other packages.
+        *("-isystem", str(TORCH / "include"), "-idirafter", f"{sys.prefix}/include"),
         *("-x", "c++", "-", f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"),
         f"-Wl,-rpath,{TORCH / 'lib'}",
     ]

@@ -56,7 +56,7 @@ class Endings:
             return "finished"
         frame = self._frame_of(error)
         limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
-        limit = limit or self._for_want_of_objects(error)
+        limit = limit or self._for_want_of_objects(error) or self._for_want_of_support(error)
         if limit:
             fields = {"message": limit.message, "help": limit.help, "traceback": _format(error)}
             self._recorder.writer.fact("limit", frame=frame, **fields)
@@ -127,6 +127,18 @@ class Endings:
             f"the script needs what `{self._peers.missed}` brings from a rank other than 0, which "
             f"a simulated rank does not get ({_headline(error)})",
             "give the target `args` with which the script leaves this out",
+        )
+
+    def _for_want_of_support(self, error: BaseException) -> SimulationLimit | None:
+        """Unless an op failed, torch's own complaint may be about what could not be simulated."""
+        missing = self._recorder.cluster.patches.unavailable
+        by_torch = _places(error.__traceback__)[-1][0].co_filename.startswith(TORCH_FOLDER)
+        if not missing or not by_torch or _failed_op(error) != NONE:
+            return None
+        return SimulationLimit(
+            f"torch {torch.__version__} raised {_headline(error)}, which may be because "
+            f"shardlens cannot simulate {' or '.join(missing)} on it",
+            "use a newer shardlens, or a release of torch that it was tested with",
         )
 
     def _frame_of(self, error: BaseException) -> int:

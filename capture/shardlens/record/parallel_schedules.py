@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from shardlens.compat.pipelining import gradient_reductions
 from shardlens.record.recorder import Recorder
 from shardlens.simulate.patches import Function, Patches
 
@@ -36,7 +37,8 @@ def follow_pipelines(patches: Patches, recorder: Recorder) -> None:
                     patches.wrap(stage, name, functools.partial(prepare, phase))
             patches.wrap(dist.ProcessGroup, "send", transfer)
             patches.wrap(dist.ProcessGroup, "recv", transfer)
-            patches.enclose(stage, "perform_reduce_grad", lambda: contexts.phase("backward"))
+            for name in gradient_reductions(stage):
+                patches.enclose(stage, name, lambda: contexts.phase("backward"))
             # Stages run once to learn their shapes.
             setup = functools.partial(contexts.phase, "setup")
             patches.enclose(schedules.PipelineScheduleSingle, "_initialize_stage", setup)

@@ -83,10 +83,11 @@ class Training:
     ) -> Any:
         recorder = self._recorder
         contexts = recorder.contexts
-        if not recorder.is_live() or contexts.backward_frame is not None:
-            return original(roots, tangents, *args, **kwargs)
         # `autograd.grad` is part of a step, not its end.
         accumulates = kwargs.get("accumulate_grad", False)
+        self._steps.has_other_gradients |= not accumulates
+        if not recorder.is_live() or contexts.backward_frame is not None:
+            return original(roots, tangents, *args, **kwargs)
         if accumulates:
             self._steps.begin_backward(recorder.stacks.current(sys._getframe()))
         contexts.training = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 
 import torch
+import torch.nn.attention
 
 from shardlens.request import Request
 from shardlens.simulate.autocast import install_autocast
@@ -40,9 +41,12 @@ class Cluster:
             install_cuda_api(self.patches, self.devices, gpus)
             with self.patches.feature("CUDA's autocast"):
                 install_autocast(self.patches, self.devices)
+            # Other builds of flash attention are kernels for the same operators.
+            self.patches.wrap(torch.nn.attention, "activate_flash_attention_impl", lambda *_: None)
             self.imports.after("torch.nn.attention.flex_attention", self._allow_flex_backward)
         install_process_groups(self.patches, request, self.devices)
         install_launchers(self.patches, request, self.code, self.steps)
+        self.imports.after("torch.fx.passes.regional_inductor", self._skip_inductor)
         stop_trainers(self.patches, self.imports, self.steps)
         with self.patches.feature("data loading without workers"):
             install_data_loading(self.patches, self.imports)
@@ -50,6 +54,10 @@ class Cluster:
     def _on_cuda(self) -> None:
         if self._emulates_cuda:
             behave_like_cuda(self.patches)
+
+    def _skip_inductor(self, module: ModuleType) -> None:
+        """A script that traces its own step gets to run the graph as it is."""
+        self.patches.wrap(module, "regional_inductor", lambda _, graph, *inputs: graph)
 
     def _allow_flex_backward(self, module: ModuleType) -> None:
         with self.patches.feature("FlexAttention"):

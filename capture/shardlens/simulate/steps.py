@@ -22,8 +22,11 @@ class Steps:
         self.done = 0
         self.backward_passes = 0
         self.has_optimizer = False
+        self.has_other_gradients = False
+        """Gradients were traced, or taken with `autograd.grad`."""
         self.inferences: list[int] = []
         """The root modules that were called without building a graph, in order."""
+        self._has_accumulated = False
         self._grouped = False
         self._open_callers: set[Hashable] = set()
         self._spent_callers: set[Hashable] = set()
@@ -39,6 +42,7 @@ class Steps:
                 "pass the script an argument that limits its steps, and set `steps` to that number",
             )
         self._open_callers.add(caller)
+        self._has_accumulated = True
 
     def end_backward(self) -> bool:
         """Returns whether a step ended."""
@@ -66,7 +70,9 @@ class Steps:
 
     def end_step(self) -> bool:
         """Returns False for a second optimizer of the same step."""
-        if not self._open_callers:
+        if self.has_other_gradients and not self._has_accumulated:
+            self.backward_passes += 1
+        elif not self._open_callers:
             return False
         self.done += 1
         if self.done >= self.wanted:
@@ -115,7 +121,9 @@ def _length_of(iterable: Any, iterations: int) -> int:
     return 0
 
 
-def control_loops(patches: Patches, steps: Steps, on_leave: Callable[[int, int, int], None]) -> None:
+def control_loops(
+    patches: Patches, steps: Steps, on_leave: Callable[[int, int, int], None]
+) -> None:
     """Defines the builtins that loops call. `on_leave` gets site, iterations and length."""
     running: dict[int, Loop] = {}
 

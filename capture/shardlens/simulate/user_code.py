@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 import contextlib
 import importlib.machinery
 import importlib.util
 import linecache
 import os
+import posix
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
@@ -94,7 +96,7 @@ class UserCode:
 
     def _owns(self, path: str) -> bool:
         return not path.startswith(self._libraries) and any(
-            path.startswith(root) and _INSTALLED.isdisjoint(path[len(root) :].split(os.sep))
+            path.startswith(root) and not _is_installed(os.path.dirname(path), root)
             for root in self._roots
         )
 
@@ -128,6 +130,17 @@ class _Loader(importlib.machinery.SourceFileLoader):
 
     def get_code(self, fullname: str) -> CodeType:
         return self._code.compile(self.path)
+
+
+@functools.cache
+def _is_installed(folder: str, root: str) -> bool:
+    """Whether pip has installed into the folder, or into one between it and the root."""
+    if len(folder) < len(root) or folder == os.sep:
+        return False
+    # Through `posix`: the guard would take the listing for an input of the script.
+    names = posix.listdir(folder) if posix.access(f"{folder}/", os.R_OK) else []
+    is_site = os.path.basename(folder) in _INSTALLED or any(n.endswith(".dist-info") for n in names)
+    return is_site or _is_installed(os.path.dirname(folder), root)
 
 
 def _as_prefix(folder: str) -> str:

@@ -30,6 +30,12 @@ Diagnostic of_artefact(const Failure& failure) {
 void find_simulation_limit(const Evidence& evidence, Findings& findings) {
   for (const Trace* trace : evidence.ranks()) {
     for (const Fact& fact : trace->facts) {
+      if (fact.kind == "degraded") {
+        findings.push_back({.severity = Severity::kNote,
+                            .message = fact.text("message"),
+                            .location = {.file = evidence.capture().script},
+                            .notes = {"the rest is simulated as usual"}});
+      }
       if (fact.kind != "limit") {
         continue;
       }

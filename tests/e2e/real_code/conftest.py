@@ -20,7 +20,7 @@ def library():
     def version_of(name):
         for found in importlib.metadata.distributions(name=name, path=folders + sys.path):
             return tuple(map(int, found.version.split(".")[:2]))
-        pytest.skip(f"{name} is not installed for torch {torch}; ./dev test libraries installs it")
+        pytest.skip(f"{name} is not installed for torch {torch}; ./dev test python installs it")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", os.pathsep.join(folders), prepend=os.pathsep)
