@@ -67,7 +67,7 @@ std::string obstacle_of(const Trace& trace) {
   if (const Fact* fact = first_of(trace, "mismatch")) {
     return "the ranks disagree on their collectives: " + fact->text("message");
   }
-  if (first_of(trace, "limit")) return "shardlens met a limit";
+  if (const Fact* fact = first_of(trace, "limit")) return fact->text("message");
   return trace.ending == Trace::Ending::kFinished ? "" : "the run was cut short";
 }
 

@@ -10,7 +10,7 @@ from shardlens.execute.errors import Incomparable
 from shardlens.execute.execution import Execution
 from shardlens.execute.matching import Matcher, Reference
 from shardlens.execute.module_oracle import ModuleOracle, Stages
-from shardlens.execute.outline import Outline
+from shardlens.execute.outline import Outline, Place
 from shardlens.execute.processes import Process
 from shardlens.execute.rendezvous import Captured
 from shardlens.execute.replicas import Family, Replica, find_replicas, sender_of
@@ -52,12 +52,17 @@ class Unsharded:
             reason = f"its stages were compared one by one; {_NAME_ONE}"
             return [*judgements, Judgement("", "", gaps=[Gap("the pipeline as a whole", reason)])]
         all_clean = bool(judgements) and all(judgement.is_clean for judgement in judgements)
+        by_hand = next(filter(None, map(_sharding_outside_modules, self._outlines)), None)
         if all_clean and doubts.inputs_depend_on_rank(align(self._outlines, Outline(0))):
-            return judgements
+            if by_hand is None:
+                return judgements
+            reason = "it is outside the model, and the script's data depends on the rank"
+            gap = Gap("the tensor that is made of shards", reason, by_hand)
+            return [*judgements, Judgement("", "", gaps=[gap])]
         script = self._attempt("script", "the script", self._judge_script)
         if script.divergence or script.is_clean:
             return [*(j for j in judgements if j.is_clean or script.divergence), script]
-        return judgements if all_clean else [*judgements, script]
+        return judgements if all_clean and by_hand is None else [*judgements, script]
 
     def _judge_module(self, family: Family) -> Judgement:
         subject = f"`{next(iter(family.values())).class_name}`"
@@ -130,6 +135,20 @@ class Unsharded:
             return self._capture_alone()
         except Incomparable as error:
             return error
+
+
+def _sharding_outside_modules(outline: Outline) -> Place | None:
+    """A `from_local` of something computed from shards, which no module's reference covers."""
+    inside = {index for root in outline.roots for call in root.calls for index in call.steps}
+    for index, step in enumerate(outline.steps):
+        place = outline.place(index)
+        if step.name != "dtensor.from_local" or index in inside or place.agent:
+            continue
+        if place.phase == "forward" and any(
+            outline.steps[earlier].kind == "dtensor" for earlier in outline.ancestors(step.parents)
+        ):
+            return place
+    return None
 
 
 def _pipelines(replicas: list[Replica], outlines: list[Outline]) -> list[Stages]:
