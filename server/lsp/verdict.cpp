@@ -1,6 +1,5 @@
 #include "server/lsp/verdict.h"
 
-#include <algorithm>
 #include <utility>
 
 #include <fmt/format.h>
@@ -17,10 +16,14 @@ std::vector<const Trace*> traces_of(const Capture& capture) {
   return traces;
 }
 
-void add_failure(Verdict& verdict, const CaptureFailure& failure, Severity severity) {
-  Diagnostic diagnostic = diagnostic_of(failure, severity);
-  if (std::ranges::find(verdict.diagnostics, diagnostic) != verdict.diagnostics.end()) return;
-  verdict.diagnostics.push_back(std::move(diagnostic));
+/// The rules report only the limits that the ranks met.
+void add_limits_of_dynamo(const Trace& dynamo, std::vector<Diagnostic>& diagnostics) {
+  for (const Fact& fact : dynamo.facts) {
+    if (fact.kind != "limit") continue;
+    diagnostics.push_back(diagnostic_of({fact.text("message") + ", while finding graph breaks",
+                                         fact.text("help"), dynamo.location_of_frame(fact.frame)}));
+    diagnostics.back().severity = Severity::kWarning;
+  }
 }
 
 std::string trouble_of(const Capture& capture) {
@@ -53,19 +56,14 @@ Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& 
       .finished = capture.finished,
   };
   for (const CaptureFailure& failure : capture.failures) {
-    add_failure(verdict, failure, Severity::kError);
+    verdict.diagnostics.push_back(diagnostic_of(failure));
+  }
+  if (capture.dynamo && verdict.trouble.empty()) {
+    add_limits_of_dynamo(*capture.dynamo, verdict.diagnostics);
   }
 
   auto provenance = std::make_shared<Provenance>(Provenance{.generation = generation});
-  for (const Trace* trace : traces_of(capture)) {
-    provenance->add(*trace, earlier);
-    for (const Fact& fact : trace->facts) {
-      if (fact.kind != "limit") continue;
-      add_failure(verdict,
-                  {fact.text("message"), fact.text("help"), trace->location_of_frame(fact.frame)},
-                  Severity::kWarning);
-    }
-  }
+  for (const Trace* trace : traces_of(capture)) provenance->add(*trace, earlier);
   verdict.provenance = std::move(provenance);
   for (Diagnostic& diagnostic : verdict.diagnostics) {
     if (diagnostic.location.file.empty()) diagnostic.location = home;
@@ -83,9 +81,9 @@ Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& 
   return verdict;
 }
 
-Diagnostic diagnostic_of(const CaptureFailure& failure, Severity severity) {
+Diagnostic diagnostic_of(const CaptureFailure& failure) {
   Diagnostic diagnostic{.rule = std::string(kCaptureFailure),
-                        .severity = severity,
+                        .severity = Severity::kError,
                         .message = failure.message,
                         .location = failure.location};
   if (!failure.help.empty()) diagnostic.help.push_back(failure.help);

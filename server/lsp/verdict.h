@@ -20,7 +20,7 @@ inline constexpr std::string_view kCaptureFailure = "capture-failure";
 /// All that the analysis says of one update of a capture. It holds no trace.
 struct Verdict {
   std::shared_ptr<const Provenance> provenance;
-  /// The findings, then the capture's failures and the limits that it met.
+  /// The findings, then the capture's failures.
   std::vector<Diagnostic> diagnostics;
   std::vector<CollectiveSummary> collectives;
   Variations variations;
@@ -38,6 +38,6 @@ struct Verdict {
 Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& settings,
               const Location& home, const Provenance* earlier);
 
-Diagnostic diagnostic_of(const CaptureFailure& failure, Severity severity);
+Diagnostic diagnostic_of(const CaptureFailure& failure);
 
 }  // namespace shardlens::lsp

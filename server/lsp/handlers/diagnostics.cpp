@@ -137,7 +137,7 @@ std::map<std::string, std::vector<PlacedFinding>> placed_findings(const Session&
   };
 
   for (const CaptureFailure& failure : setup_failures(session)) {
-    add({diagnostic_of(failure, Severity::kError), std::make_shared<Provenance>()}, false);
+    add({diagnostic_of(failure), std::make_shared<Provenance>()}, false);
   }
   for (const ActiveTarget* target : session.targets.active()) {
     std::map<const Provenance*, bool> outdated;

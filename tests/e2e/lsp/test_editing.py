@@ -141,7 +141,12 @@ async def test_bad_input_is_explained_and_the_server_lives_on(tmp_path):
         assert editor.diagnostics("train.py", "capture-failure")
 
         editor.open("train.py")
-        editor.replace("train.py", "os.abort()", "import torch\nones = torch.ones(3)")
+        editor.replace("train.py", "os.abort()", "raise SystemExit")
+        await editor.until_status_has("exited")
+        [limit] = editor.client.diagnostics[editor.uri("train.py")]
+        assert (limit.code, limit.range.start.line) == ("simulation-limit", 1)
+
+        editor.replace("train.py", "raise SystemExit", "import torch\nones = torch.ones(3)")
         await editor.until_hover_has("train.py", "ones =", "f32[3]")
 
 
