@@ -16,16 +16,6 @@ std::vector<const Trace*> traces_of(const Capture& capture) {
   return traces;
 }
 
-/// The rules report only the limits that the ranks met.
-void add_limits_of_dynamo(const Trace& dynamo, std::vector<Diagnostic>& diagnostics) {
-  for (const Fact& fact : dynamo.facts) {
-    if (fact.kind != "limit") continue;
-    diagnostics.push_back(diagnostic_of({fact.text("message") + ", while finding graph breaks",
-                                         fact.text("help"), dynamo.location_of_frame(fact.frame)}));
-    diagnostics.back().severity = Severity::kWarning;
-  }
-}
-
 std::string trouble_of(const Capture& capture) {
   if (!capture.failures.empty()) return capture.failures.front().message;
   for (const auto& [rank, trace] : capture.ranks) {
@@ -57,9 +47,6 @@ Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& 
   };
   for (const CaptureFailure& failure : capture.failures) {
     verdict.diagnostics.push_back(diagnostic_of(failure));
-  }
-  if (capture.dynamo && verdict.trouble.empty()) {
-    add_limits_of_dynamo(*capture.dynamo, verdict.diagnostics);
   }
 
   auto provenance = std::make_shared<Provenance>(Provenance{.generation = generation});

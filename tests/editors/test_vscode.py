@@ -131,6 +131,7 @@ def test_the_picture_of_uneven_shards(code):
     expect(code.picture().locator(".ranks tr").last).to_contain_text("[8:15, :]")
 
 
+@pytest.mark.slow
 def test_another_rank_and_the_output(code):
     code.status.click()
     code.pick("Choose rank...")
@@ -151,6 +152,7 @@ def test_validation_can_be_cancelled(code):
     expect(code.status).to_contain_text("up to date")
 
 
+@pytest.mark.slow
 def test_restart(code):
     code.command("shardlens: Restart Server")
     expect(code.hover("hidden =")).to_contain_text("from the Python server")
