@@ -51,7 +51,11 @@ class Arena:
         self._used = 0
 
     def holds(self, storage: torch.UntypedStorage) -> bool:
-        return 0 <= storage.data_ptr() - self._start < len(self._map)
+        try:
+            return 0 <= storage.data_ptr() - self._start < len(self._map)
+        except RuntimeError:
+            # A library's placeholder, which has no memory either.
+            return True
 
     def storage(self, size: int) -> torch.UntypedStorage:
         if size > len(self._map):
