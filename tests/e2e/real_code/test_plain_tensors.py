@@ -10,14 +10,14 @@ SCRIPT = """
     import torch
     import torch.distributed as dist
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import Shard, distribute_tensor
+    from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 
     mesh = init_device_mesh("cuda", (2,), mesh_dim_names=("tp",))
     torch.manual_seed(0)
     weight = distribute_tensor(torch.randn(8, 4), mesh, [Shard(0)]).to_local()
     whole = torch.randn(2, 4)
     features = whole @ weight.T
-    term = features @ weight
+    term = DTensor.from_local(features @ weight, mesh, [Partial()]).to_local()
     total = term.clone()
     dist.all_reduce(total, group=mesh.get_group())
     print(total.shape)
