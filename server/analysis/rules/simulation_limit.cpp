@@ -73,14 +73,14 @@ early. When one of these stops the script, or may have caused its exception, wha
 still analysed and `shardlens check` exits with status 2. This note cannot be suppressed or
 turned off.)",
     .bad = R"py(
-loss = torch.ones(1)
-dist.all_reduce(loss)
-assert loss.item() == 2
+total = torch.tensor(1.0 + dist.get_rank())
+dist.all_reduce(total)
+assert total.item() == 3
 )py",
     .good = R"py(
-loss = torch.ones(1)
-dist.all_reduce(loss)
-print(loss.item())
+total = torch.tensor(1.0 + dist.get_rank())
+dist.all_reduce(total)
+print(total.item())
 )py",
     .check = find_simulation_limit,
 };

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cstddef>
 #include <optional>
 #include <set>
@@ -13,6 +14,7 @@
 #include "server/analysis/variance/explanation.h"
 #include "server/analysis/variance/operators.h"
 #include "server/analysis/wording.h"
+#include "server/trace/notation.h"
 
 namespace shardlens::rules {
 namespace {
@@ -33,9 +35,12 @@ std::optional<std::vector<Placement>> true_placements(const Repeated& repeated) 
     const Trace& trace = *each->trace;
     const TensorType& type = trace.type_of(trace.outputs(trace.ops[each->op])[0]);
     std::vector<Placement> placements = type.placements;
-    for (std::size_t axis = 0; axis < placements.size(); ++axis) {
-      if (repeated.axes().find(fmt::format("`{}`", trace.meshes[type.mesh].names[axis])) !=
-          std::string::npos) {
+    const std::vector<Id>& groups = trace.meshes[type.mesh].groups;
+    for (std::size_t axis = 0; axis < std::min(placements.size(), groups.size()); ++axis) {
+      if (groups[axis] != kNone &&
+          std::ranges::any_of(repeated.all, [&](const Contradiction* other) {
+            return other->axis == spell_group(trace.groups[groups[axis]]);
+          })) {
         placements[axis] = {.kind = Placement::Kind::kPartial, .reduce = "sum"};
       }
     }

@@ -76,6 +76,10 @@ std::vector<Axis> axes_of(const Trace& trace) {
       }
     }
   }
+  // Of groups with the same ranks, a mesh's has the name that the user knows.
+  std::vector<std::size_t> order(trace.groups.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_partition(order, [&](std::size_t index) -> bool { return used[index]; });
   for (const Call& call : trace.calls) {
     if (call.collective && call.collective->group != kNone && !call.collective->reduce.empty()) {
       used[call.collective->group] = true;
@@ -83,7 +87,7 @@ std::vector<Axis> axes_of(const Trace& trace) {
   }
   std::vector<Axis> axes;
   std::set<std::vector<int>> taken;
-  for (std::size_t index = 0; index < trace.groups.size(); ++index) {
+  for (const std::size_t index : order) {
     const Group& group = trace.groups[index];
     if (group.ranks.size() > 1 && std::ranges::count(group.ranks, trace.rank) > 0) {
       Axis axis(trace, group);

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-mesh = init_device_mesh("cpu", (2,), mesh_dim_names=("tp",))
+mesh = init_device_mesh("cpu", (2,))
 torch.manual_seed(0)
 x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 gain = nn.Parameter(distribute_tensor(torch.ones(8), mesh))
