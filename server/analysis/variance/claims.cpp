@@ -18,7 +18,7 @@ void Interpreter::check_read(Id op) {
   for (const Id value : trace_.inputs(trace_.ops[op])) {
     const State state = store_.read(value);
     const TensorType& type = trace_.type_of(value);
-    if (made_up_reads_.contains(op) && !state.differs()) {
+    if (pairing_.made_up_reads.contains(op) && !state.differs()) {
       const bool floating = type.dtype.starts_with('f') || type.dtype.starts_with("bf");
       made_up_floats_ = true;
       made_up_integers_ = made_up_integers_ || (!floating && type.dtype != "b8");

@@ -52,7 +52,9 @@ void Interpreter::communicate(Id op) {
       }
     }
   }
-  made_up_integers_ = made_up_integers_ || collective.dtype == "u8";
+  // Of pickled objects, only those that rank 0 broadcasts arrive as they really would.
+  const bool replayed = collective.kind == CollectiveKind::kBroadcast && collective.peer == 0;
+  made_up_integers_ = made_up_integers_ || (collective.dtype == "u8" && !replayed);
 
   const std::vector<Id> targets =
       collective.kind == CollectiveKind::kSend ? std::vector<Id>() : targets_of(op);

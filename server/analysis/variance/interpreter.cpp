@@ -62,11 +62,6 @@ Interpreter::Interpreter(const Trace& trace, std::span<const Operator> operators
       parameters_.insert(role.value);
     }
   }
-  for (const Fact& fact : trace.facts) {
-    if (fact.kind == "made_up_read") {
-      made_up_reads_.insert(fact.op);
-    }
-  }
 }
 
 std::vector<Contradiction> Interpreter::run() {

@@ -89,11 +89,10 @@ class Interpreter {
   std::size_t next_disturbance_ = 0;
   std::unordered_map<Id, Pairing::Verdict> draws_;  ///< By random op.
   std::unordered_set<Id> parameters_;
-  std::unordered_set<Id> made_up_reads_;
   /// By storage, the parameters that FSDP has packed into it.
   std::unordered_map<Id, std::vector<State>> packed_;
 
-  // Python has read made-up numbers, so what it computes may differ only in the simulation.
+  // Ranks have read different made-up numbers, so Python's results may differ only here.
   bool made_up_integers_ = false;
   bool made_up_floats_ = false;
   /// A forward pass summed what was guessed to be different samples, or equal: weights that look

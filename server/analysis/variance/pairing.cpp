@@ -122,6 +122,7 @@ class Matcher {
       match(op, peer_.ops[next++]);
     }
     compare_digests();
+    compare_made_up_reads(partners);
   }
 
  private:
@@ -225,6 +226,26 @@ class Matcher {
                         : Pairing::Verdict::kDifferent;
         }
         pairing_.digests[indices[nth]] = std::max(pairing_.digests[indices[nth]], verdict);
+      }
+    }
+  }
+
+  void compare_made_up_reads(const std::vector<Id>& partners) {
+    const auto hashes_of = [](const Trace& trace) {
+      std::unordered_map<Id, std::string> hashes;
+      for (const Fact& fact : trace.facts) {
+        if (fact.kind == "made_up_read" && fact.op != kNone) {
+          hashes[fact.op] = fact.text("hash");
+        }
+      }
+      return hashes;
+    };
+    auto ours = hashes_of(subject_);
+    auto theirs = hashes_of(peer_);
+    for (Id op = 0; op < std::ssize(partners); ++op) {
+      if ((ours.contains(op) || theirs.contains(partners[op])) && partners[op] != kNone &&
+          ours[op] != theirs[partners[op]]) {
+        pairing_.made_up_reads.insert(op);
       }
     }
   }

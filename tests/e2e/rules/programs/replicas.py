@@ -155,3 +155,29 @@ torch.manual_seed(rank)
 model = fully_shard(mlp(), mesh=grid())  # expect: replica-divergence "`dp`"
 model(torch.randn(4, 8)).sum().backward()
 step(*model.parameters())
+
+# %% seed_agreed_on_by_a_reduction slow
+seed = torch.tensor(7 + rank)
+dist.all_reduce(seed, dist.ReduceOp.MIN)
+model = parallel_mlp(mesh)
+torch.manual_seed(seed.item())
+model(torch.randn(4, 8)).sum().backward()
+
+# %% seed_from_the_first_rank slow
+box = [7 + rank]
+dist.broadcast_object_list(box, 0)
+model = parallel_mlp(mesh)
+torch.manual_seed(box[0])
+model(torch.randn(4, 8)).sum().backward()
+torch.manual_seed(box[0] + rank)
+model(torch.randn(4, 8))  # expect: replica-divergence
+
+# %% batch_from_the_first_rank slow
+box = [torch.randn(4, 8) if rank == 0 else None]
+dist.broadcast_object_list(box, 0)
+parallel_mlp(mesh)(box[0]).sum().backward()
+
+# %% scaled_by_a_reduced_number slow
+peak = torch.tensor(1.0 + rank)
+dist.all_reduce(peak, dist.ReduceOp.MAX)
+parallel_mlp(mesh)(torch.randn(4, 8) / peak.item()).sum().backward()
