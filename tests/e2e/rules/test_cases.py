@@ -11,8 +11,6 @@ import pytest
 from e2e.rules.marked_programs import NO_DYNAMO
 from support.program import CASES, WORKLOADS, check_targets, environment
 
-pytestmark = pytest.mark.compat
-
 EXPECTED = json.loads((CASES / "expected.json").read_text(encoding="utf-8"))
 
 
