@@ -66,7 +66,8 @@ std::optional<Fix> make_explicit(const Trace& trace, const Site& site, const Sou
   // The latest part of the expression that held the operand.
   auto sighting = std::ranges::upper_bound(trace.sightings, site.cause, {}, &Sighting::before);
   while (sighting != trace.sightings.begin() &&
-         (--sighting)->before >= trace.values[operand].before) {
+         std::prev(sighting)->before >= trace.values[operand].before) {
+    --sighting;
     if (sighting->subject != Sighting::Subject::kValue || sighting->id != operand ||
         !sighting->label.empty()) {
       continue;
