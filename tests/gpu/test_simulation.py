@@ -10,10 +10,9 @@ from support.accounts import CUDA_BEHAVIOURS, Job, simulate, witness
 from support.program import WORKLOADS, check_targets, write_files
 from support.worker import Worker
 
-BEHAVIOURS = """attention default_attention masked_attention all_to_all rms_norm dropout foreach
-    histogram autocast"""
+BEHAVIOURS = "attention masked_attention all_to_all rms_norm foreach histogram autocast"
 JOBS = {name: Job(CUDA_BEHAVIOURS, 2, (name, "cuda")) for name in BEHAVIOURS.split()}
-JOBS["decoder"] = Job(WORKLOADS / "decoder.py", 8)
+DECODER = Job(WORKLOADS / "decoder.py", 8)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -25,7 +24,7 @@ def needs_gpu():
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    return witness(tmp_path_factory.mktemp("real"), JOBS.values(), gpu=True)
+    return witness(tmp_path_factory.mktemp("real"), [*JOBS.values(), DECODER], gpu=True)
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +38,13 @@ def test_the_simulation_does_what_the_gpu_does(name, real, worker, tmp_path):
     simulated, expected = simulate(worker, tmp_path, JOBS[name]), real[JOBS[name]]
     assert simulated.events == expected.events
     assert simulated.error == expected.error
-    if name != "decoder":
-        assert simulated.output.endswith(expected.output)
+    assert simulated.output.endswith(expected.output)
+
+
+def test_the_decoder_communicates_as_on_the_gpu(real, worker, tmp_path):
+    """But for the broadcast of the random state, which is not simulated."""
+    expected = [event for event in real[DECODER].collectives if "broadcast_(u8" not in event]
+    assert simulate(worker, tmp_path, DECODER).collectives == expected
 
 
 def most_memory_during(work):

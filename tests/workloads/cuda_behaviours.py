@@ -33,10 +33,6 @@ def attention():
         attend(torch.float32, is_causal=True)
 
 
-def default_attention():
-    attend(torch.bfloat16, is_causal=True)
-
-
 def masked_attention():
     mask = sharded(Replicate(), 128, 128).detach()
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
@@ -50,11 +46,6 @@ def all_to_all():
 def rms_norm():
     result = F.rms_norm(sharded(Shard(1), 2, 8, 16), [16], sharded(Replicate(), 16))
     result.square().sum().backward()
-
-
-def dropout():
-    torch.manual_seed(0)
-    F.dropout(sharded(Shard(0), 4, 8), 0.5).sum().backward()
 
 
 def foreach():

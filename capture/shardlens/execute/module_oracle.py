@@ -168,11 +168,18 @@ class ModuleOracle:
                         if name in other.gradients
                         and any(sharing.intersection(s.ranks) for s in other.stages)
                     ]
+                    if len(terms) > 1 and not averaged and _first(holdings).spread:
+                        divisor = self._divisor(holdings, [term for *_, term in terms])
                     if terms:
                         subject = f"the gradient of `{name}`"
                         result = Result(subject, place, holdings, terms, True, divisor)
                         results.setdefault((name, tuple(holdings)), result)
         return list(results.values())
+
+    def _divisor(self, holdings: Holdings, terms: list[torch.Tensor]) -> int:
+        """Where the script itself reduces over the batches, it may take their sum or their mean."""
+        match = self._matcher.match(holdings, sum(terms[1:], terms[0]), sums=False)
+        return len(terms) if match and match.comparison.factor < (1 + 1 / len(terms)) / 2 else 1
 
     def _explain(self, run: _Run, result: Result, match: Match, source: str) -> Divergence | str:
         stage = next((s for s in run.stages if s.ranks[0] in result.holdings), None)

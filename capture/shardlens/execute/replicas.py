@@ -58,7 +58,9 @@ def find_replicas(family: Family, outlines: list[Outline], matcher: Matcher) -> 
         replica = Replica(family, ranks)
         calls = enumerate(replica.root.calls)
         inputs = [(call, i) for call, record in calls for i in range(len(record.inputs))]
-        if all(input_spread(replica, *position, outlines, matcher) for position in inputs):
+        if parts := _by_batch(replica, inputs, outlines, matcher):
+            replicas += parts
+        elif all(input_spread(replica, *position, outlines, matcher) for position in inputs):
             replicas.append(replica)
         elif communicates_by_hand(outlines[ranks[0]], replica.root):
             replicas += [Replica(family, (rank,)) for rank in ranks]
@@ -67,6 +69,22 @@ def find_replicas(family: Family, outlines: list[Outline], matcher: Matcher) -> 
                 "an input differs between ranks, and no placement is declared for it"
             )
     return replicas
+
+
+def _by_batch(
+    replica: Replica, inputs: list[tuple[int, int]], outlines: list[Outline], matcher: Matcher
+) -> list[Replica]:
+    """Parameters may span more ranks than an input does, as SimpleFSDP's do."""
+    for call, position in inputs:
+        holdings = replica.holdings(lambda root: root.calls[call].inputs[position])  # noqa: B023
+        spreads = [
+            _declared(outlines[rank], replica.family[rank].calls[call], held)
+            for rank, held in holdings.items()
+        ]
+        parts = sorted({tuple(sorted(spread.ranks)) for spread in spreads if spread})
+        if all(spreads) and len(parts) > 1 and not matcher.same_everywhere(holdings):
+            return [Replica(replica.family, ranks) for ranks in parts]
+    return []
 
 
 def input_spread(

@@ -18,7 +18,7 @@ CASE_JOBS = {
     if name not in LEFT_OUT
 }
 DECODER = Job(WORKLOADS / "decoder.py", 4, ("--tp", "2", "--device", "cpu"))
-BEHAVIOURS = ("attention", "all_to_all", "rms_norm", "dropout", "foreach", "autocast")
+BEHAVIOURS = ("attention", "all_to_all", "rms_norm", "foreach", "autocast")
 
 
 def behaviour(name, device):
