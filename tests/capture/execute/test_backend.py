@@ -26,6 +26,7 @@ def test_every_mutation_of_every_collective_is_caught():
     assert len(found) == 4 and all(oracles and all(oracles) for oracles in found.values()), found
 
 
+@pytest.mark.slow
 def test_the_interpreter_agrees_with_torchrun_and_with_the_compiled_joint_graph(tmp_path):
     options = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     torchrun = [sys.executable, "-m", "torch.distributed.run", *options]

@@ -73,6 +73,7 @@ def test_what_was_not_compared_does_not_pass(found):
     assert checked.target["validation"]["details"][-1].startswith("not validated: the pipeline")
 
 
+@pytest.mark.compat
 def test_gloo_carries_every_kind_of_collective(tmp_path):
     targets = case_targets(["clean_fsdp2_tp.py", "fused_gate_up.py"])
     variants = write_variants(tmp_path, ["pipeline", "experts"])
