@@ -129,6 +129,13 @@ VARIANTS = {
         torch.manual_seed(1 if OK else rank)
         model(batch).sum().backward()  # here
     """,
+    "softmax_outside_the_model": """
+        model = nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)).to(DEVICE)
+        parallelize_module(model, mesh, {"0": COLUMNS, "2": ROWS})
+        output = DTensor.from_local(model(torch.randn(4, 8).to(DEVICE)), mesh, [Replicate()])
+        local = output.redistribute(mesh, [Shard(1)]).to_local().softmax(0 if OK else 1)  # here
+        DTensor.from_local(local, mesh, [Shard(1)]).square().sum().full_tensor().backward()
+    """,
     "norm_of_a_shard": """
         class Block(nn.Module):
             def __init__(self):

@@ -82,7 +82,7 @@ def about_script(
     for index in (
         sorted(home.ancestors(origins) if sums and gradient else bordering) if sums else ()
     ):
-        if index in alignment.in_reference:
+        if index in alignment.in_reference and home.place(index).phase != "setup":
             theirs = alignment.reference.steps[alignment.in_reference[index]]
             if size := _scale_by(theirs, sizes):
                 return f"the factor {size} at {home.place(index).line()} may be the number of ranks"

@@ -10,8 +10,8 @@ from shardlens.execute.outline import Outline
 from shardlens.execute.report import Divergence, Gap, spell_operation
 from shardlens.execute.results import Judgement, Result, judge
 
-# Autograd's notes for backward, which no result of the script comes from.
-_BOOKKEEPING = ("aten.detach.default", "aten.alias.default")
+# Autograd's notes for backward and its first tangent: they would stand in for the loss.
+_BOOKKEEPING = ("aten.detach.default", "aten.alias.default", "aten.ones_like.default")
 
 
 def align(outlines: list[Outline], reference: Outline) -> Alignment:
