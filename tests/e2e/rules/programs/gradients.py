@@ -389,9 +389,3 @@ step(gain)
 weight, x = nn.Parameter(sharded(mesh, 0, 8, 8)), replicated(mesh, 4, 8)
 y = F.linear(x.to_local(), weight.to_local(grad_placements=[Shard(0)]))
 DTensor.from_local(y, mesh, [Shard(1)]).full_tensor().square().sum().backward()
-
-# %% axis_that_has_all_ranks slow
-mesh = init_device_mesh("cpu", (1, world), mesh_dim_names=("dp", "sp"))["sp"]
-gain, x = nn.Parameter(replicated(mesh, 8)), sharded(mesh, 0, 4, 8)
-y = x.to_local() * gain.to_local()  # expect: wrong-gradient "each `sp` rank"
-DTensor.from_local(y, mesh, [Shard(0)]).square().sum().backward()

@@ -450,3 +450,9 @@ own = mesh["tp"].get_local_rank()
 y = x.chunk(2, -1)[own] @ torch.randn(8, 8).chunk(2)[own]
 dist.all_reduce(y, group=mesh["dp"].get_group())
 print(y.relu())  # expect: partial-escape "pending on `tp`"
+
+# %% axis_that_has_all_ranks slow
+mesh = init_device_mesh("cpu", (1, world), mesh_dim_names=("dp", "sp"))["sp"]
+gain, x = nn.Parameter(replicated(mesh, 8)), sharded(mesh, 0, 4, 8)
+y = x.to_local() * gain.to_local()  # expect: wrong-gradient "each `sp` rank"
+DTensor.from_local(y, mesh, [Shard(0)]).square().sum().backward()
