@@ -25,11 +25,11 @@ function parameterCard(parameter) {
   const parts = name.split(".");
   const empty = dimensions.filter((dimension) => dimension.empty > 0);
   return el("article.card.parameter",
-    el("p.owner", parts.slice(0, -2).join("."), repeats > 1 && ` ×${repeats}`),
+    el("p.owner", parts.slice(0, -2).join(".")),
     el("h3", el("code", parts.slice(-2).join(".")), el("span.hint", shape)),
     el("p", placements || "not distributed"),
     dimensions.length > 0 && shardPicture(dimensions),
-    el("p.muted", `${spellBytes(localBytes)} of ${spellBytes(bytes)} on rank 0`,
+    el("p.muted", `${spellBytes(localBytes)} of ${spellBytes(bytes)} on rank 0`, repeats > 1 && `, ×${repeats}`,
       empty.map((dimension) => `; ${countOf(dimension.empty, "shard")} of dimension ${dimension.number} empty`)));
 }
 
