@@ -80,6 +80,15 @@ VARIANTS = {
         mean = DTensor.from_local(local, mesh, [Partial("avg" if OK else "sum")])  # here
         print(mean.full_tensor())
     """,
+    "gradients_summed_by_hand": """
+        model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4)).to(DEVICE)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.randn(8, 16).to(DEVICE).chunk(size)[rank]).square().mean().backward()
+        for parameter in model.parameters():
+            dist.all_reduce(parameter.grad)  # here
+            parameter.grad /= size if OK else 1  # here
+        optimizer.step()
+    """,
     "wrong_shard_dimension": """
         x = distribute_tensor(torch.randn(8, 8), mesh, [Shard(0)])
         local = x.to_local().T.tanh()

@@ -31,7 +31,7 @@ def bytes_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
     with torch._C._DisableTorchDispatch():
         plain = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
     memory = (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
-    memory.owner = plain  # type: ignore[attr-defined]
+    memory.owner = plain
     return pickle.PickleBuffer(memory)
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardlens.execute.claims import LOST_WRITE, READ
 from shardlens.execute.outline import Claim, Held, Outline, Place, Spread
@@ -25,14 +24,14 @@ class Checks:
         self.checks: list[Check] = []
         self._sites: list[_Site] = []
         self._gaps: list[Gap] = []
-        steps: dict[Hashable, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        steps: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
         for outline in outlines:
             for index, step in enumerate(outline.steps):
                 if step.claim:
                     place = outline.places[step.context]
                     key = (_spreads(step.claim)[0].ranks, step.name, place.stack, place.phase)
                     steps[key][outline.rank].append(index)
-        for (ranks, *_), by_rank in steps.items():  # type: ignore[misc]
+        for (ranks, *_), by_rank in steps.items():
             if {len(by_rank.get(rank, ())) for rank in ranks} != {
                 len(next(iter(by_rank.values())))
             }:

@@ -66,14 +66,16 @@ def about_script(
     """The script on one rank is a reference only while it computes the same from the same data."""
     home = alignment.home
     suspects = trail.steps | set(origins)
-    for index in sorted(home.ancestors(origins) if gradient else suspects):
+    sizes = {len(alignment.outlines), *_axis_sizes(home)} - {1}
+    # Other data would not give an exact multiple: this is a sum where an average was due.
+    is_multiple = any(math.isclose(result.comparison.factor, size, rel_tol=1e-3) for size in sizes)
+    for index in sorted(home.ancestors(origins) if gradient and not is_multiple else suspects):
         if _takes_its_own_way(alignment, index):
             return f"its data depends on the rank at {home.place(index).line()}"
     for index in sorted(suspects):
         if _brings_other_data(alignment, index) and not _is_table(alignment, index, suspects):
             return f"its data depends on the rank or their number at {home.place(index).line()}"
     sums = [index for index in sorted(suspects) if _sums_by_hand(home, index)]
-    sizes = {len(alignment.outlines), *_axis_sizes(home)} - {1}
     for index in sums:
         before = home.ancestors(home.steps[index].parents)
         if not any(_is_distributed(home, i) or _takes_its_own_way(alignment, i) for i in before):

@@ -104,7 +104,8 @@ class ExportingRank(Rank):
             graphs.append(lower(name, whole(order)))
         if joint.has_backward:
             count = joint.forward_outputs
-            parts = (*self._while_paused(lambda: partition(joint)), count, ports.inputs)
+            forward, backward = self._while_paused(lambda: partition(joint))
+            parts = (forward, backward, count, ports.inputs)
             graphs.append(lower("the partitioned graph", lambda: fx_graphs.run_partitioned(*parts)))
         self._observer.start_again(self._role.request.rank)
         place = Place(self._places.stack(subject.frame), phase="forward")

@@ -54,10 +54,11 @@ def run(request: Request, send: Send) -> None:
         report.texts |= mismatch.texts
         report.fact("mismatch", mismatch.place.stack, message=str(mismatch))
     except RankFailed as failure:
-        fact = failure.outline.facts[0]
+        fact = dict(failure.outline.facts[0])
+        kind, stack = fact.pop("kind"), fact.pop("stack")
         report.texts |= failure.outline.texts
-        report.fact(**fact, rank=failure.outline.rank)
-        ending = "stopped" if fact["kind"] == "limit" else "raised"
+        report.fact(kind, stack, **fact, rank=failure.outline.rank)
+        ending = "stopped" if kind == "limit" else "raised"
     report.end(ending)
 
 

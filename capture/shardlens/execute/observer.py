@@ -109,7 +109,8 @@ class Observer:
         self._budget.check(lineage.builder.allocated_bytes)
         if self._depth:
             return result
-        if operator.kind == "read":
+        # DDP's set-up writes integers into tensors by their address.
+        if operator.kind == "read" and operands[0].is_floating_point():
             lineage.witness(operands[0], context)
         written = [] if operator.changes_shape else written_by(operator, arguments)
         outputs = _distinct([*tensors_in(result), *written])

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardlens.execute.errors import Incomparable
 from shardlens.execute.spreads import local_of
 from shardlens.export.paths import JointGraph
-from shardlens.export.signature import Signature
+from shardlens.export.signature import Port, Signature
 from shardlens.export.subject import Subject
 
 
@@ -71,7 +71,8 @@ class Ports:
 
     def _expect(self, joint: JointGraph) -> list[Expected]:
         output = joint.module.graph.output_node()
-        ports, positions = {}, defaultdict(list)
+        ports: dict[tuple[bool, int], Port] = {}
+        positions = defaultdict(list)
         for position, (node, descriptor) in enumerate(
             zip(output.args[0], output.meta["desc"], strict=True)
         ):

@@ -47,7 +47,7 @@ class Report:
         self._writer.fact("progress", message=message, fraction=fraction)
         self._writer.mark("step")
 
-    def fact(self, kind: str, stack: tuple[Frame, ...] = (), **fields: Any) -> None:
+    def fact(self, kind: str, stack: tuple[Frame, ...] = (), /, **fields: Any) -> None:
         self._writer.fact(kind, frame=self._frame(stack), **fields)
 
     def gap(self, gap: Gap) -> None:
