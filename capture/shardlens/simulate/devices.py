@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardlens.simulate.patches import Function, Patches, calling_file
 from shardlens.simulate.user_code import UserCode
@@ -83,16 +81,7 @@ class Devices:
         patches.wrap(torch.serialization, "default_restore_location", self._restore)
         patches.wrap(FakeTensorMode, "dispatch", self._dispatch_fake)
         patches.set(torch, "Generator", self._generator_class())
-        patches.wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
         self._pretend_to_user(patches, code)
-
-    def _run_thread(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
-        """Threads are not recorded, but those that prefetch data ask for CUDA and pinned memory."""
-        torch._C._push_on_torch_dispatch_stack(_Rewriting(self))
-        try:
-            original(*args, **kwargs)
-        finally:
-            torch._C._pop_torch_dispatch_stack(None)
 
     def _index_as_device(self, value: Any) -> Any:
         return self.map("cuda" if type(value) is int else value)
@@ -175,16 +164,3 @@ class Devices:
         patches.wrap(torch.Tensor, "get_device", index)
         patches.set(torch.Tensor, "device", property(device))
         patches.set(torch.Tensor, "is_cuda", property(lambda tensor: device(tensor).type == "cuda"))
-
-
-class _Rewriting(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, devices: Devices) -> None:
-        super().__init__()
-        self._devices = devices
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        self._devices.rewrite(kwargs)
-        return op(*args, **kwargs)

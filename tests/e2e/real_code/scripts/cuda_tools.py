@@ -1,7 +1,5 @@
 """Streams, events, generators, graphs, the profiler and branches on the device."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
@@ -40,8 +38,6 @@ noise = torch.randn(4, 16, device=device, generator=generator)
 assert noise.is_cuda and noise.device == device and noise.get_device() == device.index
 assert noise.type(torch.cuda.HalfTensor).dtype == torch.float16
 assert torch.cuda.FloatTensor([1.0, 2.0]).shape == (2,)
-with ThreadPoolExecutor() as pool:
-    pool.submit(torch.zeros, 4, pin_memory=True).result()
 with torch.random.fork_rng(devices=[device]):
     torch.rand(1, device=device)
 
