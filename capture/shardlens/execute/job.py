@@ -23,8 +23,6 @@ from shardlens.request import Request, Send
 
 
 def run(request: Request, send: Send) -> None:
-    # A pool of threads would not survive the forks.
-    torch.set_num_threads(1)
     # The ranks' outlines are many small objects, none of them garbage.
     gc.disable()
     report = Report(request, send)

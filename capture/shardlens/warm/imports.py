@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
 
 import torch
 
@@ -23,6 +24,8 @@ _LAZY_MODULES = (
 def import_ahead() -> None:
     # A thread pool does not survive a fork, and real tensors are too small to gain from one.
     torch.set_num_threads(1)
+    # torch replaces the pool on its first use after a fork. Autograd's threads would race for that.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     for name in _LAZY_MODULES:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)

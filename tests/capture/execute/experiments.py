@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from shardlens import jobs
 from shardlens.execute import build, native
 from shardlens.execute.execution import Execution
 from shardlens.execute.launcher import Launcher
@@ -119,7 +120,7 @@ def agreement(processes, folder):
 
 if __name__ == "__main__":
     libraries, name, *arguments = sys.argv[1:]
-    torch.set_num_threads(1)
+    jobs.prepare()
     native.load(build.library(Path(libraries), lambda: None))
     with Processes() as all_processes:
         print(json.dumps(globals()[name](all_processes, *arguments)), flush=True)
