@@ -1,4 +1,4 @@
-"""Data parallelism in the graph itself: each layer gathers its sharded weights, as SimpleFSDP does."""
+"""Data parallelism in the graph: each layer gathers its sharded weights, as SimpleFSDP does."""
 
 import torch
 import torch.distributed as dist
