@@ -29,7 +29,7 @@ def real(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def worker():
-    with Worker() as started:
+    with Worker(checked=False) as started:
         yield started
 
 

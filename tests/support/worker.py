@@ -1,5 +1,6 @@
 """Speaks the worker protocol with a real worker, as the server does."""
 
+import functools
 import json
 import os
 import select
@@ -11,14 +12,17 @@ import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import jsonschema
-
 from support.program import REPOSITORY
 
 CAPTURE = REPOSITORY / "capture"
-SCHEMA = jsonschema.Draft202012Validator(
-    json.loads((REPOSITORY / "protocol" / "worker.schema.json").read_text())
-)
+
+
+@functools.cache
+def _schema():
+    import jsonschema  # A GPU machine without a network may lack it.
+
+    text = (REPOSITORY / "protocol" / "worker.schema.json").read_text()
+    return jsonschema.Draft202012Validator(json.loads(text))
 
 
 def fake_torch(folder, version="2.14.1"):
@@ -90,7 +94,8 @@ class Outcome:
 
 
 class Worker:
-    def __init__(self, capture=CAPTURE, env=None, python=sys.executable):
+    def __init__(self, capture=CAPTURE, env=None, python=sys.executable, checked=True):
+        self._check = _schema().validate if checked else lambda _: None
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(600)
         self.process = subprocess.Popen(
@@ -145,11 +150,11 @@ class Worker:
         return self._outcomes[run]
 
     def _send(self, message):
-        SCHEMA.validate(message)
+        self._check(message)
         self._socket.sendall(json.dumps(message).encode() + b"\n")
 
     def _receive(self):
         line = next(line for line in self._lines if line.startswith(b"{"))
         message = json.loads(line)
-        SCHEMA.validate(message)
+        self._check(message)
         return message
