@@ -7,9 +7,10 @@ if(NOT Catch2_FOUND)
   message(FATAL_ERROR "The tests need Catch2. On Debian and Ubuntu, `./dev setup` installs it.")
 endif()
 
-# Tests run once: optimising them costs more than it saves.
+# Tests run once: optimising them costs more than it saves, and sanitizing their own code would
+# double the time to compile them.
 add_library(test_flags INTERFACE)
-target_compile_options(test_flags INTERFACE -O0)
+target_compile_options(test_flags INTERFACE -O0 -fno-sanitize=all)
 target_link_libraries(test_flags INTERFACE common Catch2::Catch2)
 
 if(Catch2_VERSION VERSION_LESS 3)
