@@ -110,7 +110,7 @@ install_editors() {
 
 install_oldest_torch() {
   conda_environment "$OLDEST_TORCH" python=3.11 pytorch-cpu=2.10 numpy pip
-  grep -E '^(pytest|jsonschema|markdown-it|playwright)' .ci/requirements.txt |
+  grep -E '^(pytest|jsonschema|markdown-it|playwright|pynvim|safetensors)' .ci/requirements.txt |
     xargs "$OLDEST_TORCH/bin/python" -m pip install --quiet --disable-pip-version-check
 }
 

@@ -23,7 +23,6 @@ def test_checkpoints_are_written_to_the_overlay_and_read_back(torch_worker, proj
 
 
 def test_safetensors_are_written_to_the_overlay_and_read_back(torch_worker, project):
-    pytest.importorskip("safetensors")
     source = """
         import torch
         from safetensors.torch import load_file, save_file
