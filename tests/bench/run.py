@@ -67,17 +67,21 @@ def measure_capture(folder, workload, options):
     peer = None
     if not options.no_peers:
         command = [sys.executable, "debug_mode.py", *map(str, workload[:3])]
-        peer = min(seconds(run_quietly, command, folder) for _ in range(2))
+        peer = seconds(run_quietly, command, folder)
+        if peer < 30:
+            peer = min(peer, seconds(run_quietly, command, folder))
         report("DebugMode in a fresh process", peer)
     script = folder / "decoder.py"
     start = time.perf_counter()
-    with Session(script) as session, PeakMemory(session) as memory:
-        session.wait_for_hover(HOVERED, "DTensor")
-        report("start to first hover", time.perf_counter() - start)
-        session.wait_until_current()
-        report("start to end of capture", time.perf_counter() - start)
-        print(f"  captures after an edit of a comment: {captures_after_comment(session)}")
-        measure_edits(session, workload, options.edits, peer)
+    with Session(script) as session:
+        with PeakMemory(session) as memory:
+            session.wait_for_hover(HOVERED, "DTensor")
+            report("start to first hover", time.perf_counter() - start)
+            session.wait_until_current()
+            report("start to end of capture", time.perf_counter() - start)
+            print(f"  captures after an edit of a comment: {captures_after_comment(session)}")
+            measure_edits(session, workload, options.edits, peer)
+        # The sampling thread would hold this interpreter's lock for milliseconds.
         measure_requests(session)
     print(f"  largest process: {memory.peak / 1e6:.0f} MB")
     report("reopening to hover", statistics.median(reopen(script) for _ in range(5)))
