@@ -104,7 +104,7 @@ void check_rank(const Trace& trace, const Sources& sources, Findings& findings) 
     const auto inputs = trace.inputs(op);
     for (int position = 0; position < std::ssize(inputs); ++position) {
       const Id storage = storage_of(trace, inputs[position]);
-      const bool written = std::ranges::count(call.writes, position) > 0;
+      const bool written = std::ranges::binary_search(call.writes, position);
       const auto copy = written ? copies.find(storage) : copies.end();
       if (copy != copies.end() && copy->second.write == kNone &&
           id >= trace.ops[copy->second.op].end && call.kind != Call::Kind::kView) {
