@@ -170,9 +170,8 @@ print(mean.item())
 # %% bias_in_local_map slow
 inputs = ([Shard(1)], [Shard(1)], [Replicate()])
 linear = local_map(F.linear, [Partial()], inputs, device_mesh=mesh)
-print(
-    linear(x, sharded(mesh, 1, 4, 8), replicated(mesh, 4)).full_tensor()
-)  # expect: partial-escape
+y = linear(x, sharded(mesh, 1, 4, 8), replicated(mesh, 4))  # expect: partial-escape
+print(y.full_tensor())
 
 # %% regulariser_added_to_each_term slow
 gain = replicated(mesh, 4).to_local()
