@@ -123,4 +123,5 @@ def test_llama_with_tensor_parallelism(check):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_a_configuration(name, check):
-    check(*CONFIGURATIONS[name])
+    # torch's `trunc_normal_` really does gather a mask of each parameter's size.
+    check(*CONFIGURATIONS[name], rules={"implicit-collective": "note"})
