@@ -281,7 +281,7 @@ Call read_call(const Json& object, const Trace& trace) {
     call.arguments.back().keyword = true;
   }
   call.writes = list(member(object, "writes"), "writes", natural);
-  std::ranges::sort(call.writes);  // A foreach op has thousands, so users search them.
+  std::ranges::sort(call.writes);  // A foreach op has thousands, so rules search them.
   if (const Json* collective = find(object, "collective")) {
     call.collective = read_collective(*collective, trace);
   }
