@@ -108,24 +108,41 @@ install_editors() {
   conda_environment build/tools/oldest-neovim nvim=0.11
 }
 
-install_oldest_torch() {
-  conda_environment "$OLDEST_TORCH" python=3.11 pytorch-cpu=2.10 numpy pip
+# install_for_tests ENVIRONMENT [PACKAGE...]: what the tests import, at the versions of .venv.
+install_for_tests() {
   grep -E '^(pytest|jsonschema|markdown-it|playwright|pynvim|safetensors)' .ci/requirements.txt |
-    xargs "$OLDEST_TORCH/bin/python" -m pip install --quiet --disable-pip-version-check
+    xargs "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}"
 }
 
-# The libraries that tests/e2e/real_code runs, apart from any torch. Each torch has its torchtitan.
-install_libraries() {
-  ! cmp -s .ci/libraries.txt "$LIBRARIES/libraries.txt" || return 0
-  step "Installing transformers, Accelerate and torchtitan"
-  rm -rf "$LIBRARIES"
-  local install=(.venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps
-    --no-compile --target)
-  "${install[@]}" "$LIBRARIES/common" -r .ci/libraries.txt
-  "${install[@]}" "$LIBRARIES/torch-2.10" torchtitan==0.2.1
-  "${install[@]}" "$LIBRARIES/torch-2.14" torchtitan==0.3.0
-  cp .ci/libraries.txt "$LIBRARIES"
+install_oldest_torch() {
+  conda_environment "$OLDEST_TORCH" python=3.11 pytorch-cpu=2.10 numpy pip
+  install_for_tests "$OLDEST_TORCH"
 }
+
+# install_torch VERSION
+install_torch() {
+  local folder=build/tools/torch-$1
+  [[ -x $folder/bin/python ]] || .venv/bin/python -m venv "$folder"
+  step "Installing torch $1"
+  install_for_tests "$folder" "torch==$1" numpy
+}
+
+# install_libraries_for TORCH...: what tests/e2e/real_code runs. Each torchtitan needs its own torch.
+install_libraries_for() {
+  local name list
+  for name in common "${@/#/torch-}"; do
+    list=.ci/libraries/$name.txt
+    if [[ -f $list ]] && ! cmp -s "$list" "$LIBRARIES/$name.txt"; then
+      step "Installing $list"
+      rm -rf "${LIBRARIES:?}/$name"
+      .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile \
+        --target "$LIBRARIES/$name" -r "$list"
+      cp "$list" "$LIBRARIES"
+    fi
+  done
+}
+
+install_libraries() { install_libraries_for 2.10 2.14; }
 
 # editor_task ARGUMENT...: runs editors/tasks, with the editors' own Node.js where it can be had.
 editor_task() {

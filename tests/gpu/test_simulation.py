@@ -10,7 +10,8 @@ from support.accounts import CUDA_BEHAVIOURS, Job, simulate, witness
 from support.program import WORKLOADS, check_targets, write_files
 from support.worker import Worker
 
-BEHAVIOURS = "attention masked_attention all_to_all rms_norm foreach histogram autocast"
+BEHAVIOURS = """attention masked_attention default_attention refused_attention dropout random_state
+    all_to_all rms_norm foreach histogram autocast"""
 JOBS = {name: Job(CUDA_BEHAVIOURS, 2, (name, "cuda")) for name in BEHAVIOURS.split()}
 DECODER = Job(WORKLOADS / "decoder.py", 8)
 
@@ -42,9 +43,7 @@ def test_the_simulation_does_what_the_gpu_does(name, real, worker, tmp_path):
 
 
 def test_the_decoder_communicates_as_on_the_gpu(real, worker, tmp_path):
-    """But for the broadcast of the random state, which is not simulated."""
-    expected = [event for event in real[DECODER].collectives if "broadcast_(u8" not in event]
-    assert simulate(worker, tmp_path, DECODER).collectives == expected
+    assert simulate(worker, tmp_path, DECODER).collectives == real[DECODER].collectives
 
 
 def most_memory_during(work):

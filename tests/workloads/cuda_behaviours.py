@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, randn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 behaviour, device = sys.argv[1:]
@@ -37,6 +37,34 @@ def masked_attention():
     mask = sharded(Replicate(), 128, 128).detach()
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
         attend(torch.bfloat16, attn_mask=mask > 0)
+
+
+def default_attention():
+    attend(torch.bfloat16, is_causal=True)
+    attend(torch.bfloat16, key_heads=2, enable_gqa=True)
+    attend(torch.bfloat16, dropout_p=0.125)
+
+
+def refused_attention():
+    query = torch.ones(2, 4, 128, 64, device=device)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        try:
+            print(F.scaled_dot_product_attention(query, query, query).shape)
+        except RuntimeError as error:
+            print(str(error)[: len("No available kernel")])
+
+
+def dropout():
+    for placement in (Shard(0), Replicate(), Partial()):
+        F.dropout(sharded(placement, 4, 8), 0.1).sum().backward()
+    F.dropout(sharded(Shard(0), 4, 8), 0.1, training=False)
+
+
+def random_state():
+    sharded(Shard(0), 4, 8).detach().normal_()
+    sharded(Replicate(), 4, 8).detach().uniform_()
+    if device == "cuda":
+        print(randn(4, 8, device_mesh=mesh, placements=[Shard(1)]).to_local().shape)
 
 
 def all_to_all():

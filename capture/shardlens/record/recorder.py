@@ -20,6 +20,7 @@ from shardlens.record.stacks import Stacks
 from shardlens.record.values import Value, Values, has_own_dispatch
 from shardlens.record.writer import BATCH, Writer
 from shardlens.simulate.cluster import Cluster
+from shardlens.simulate.devices import CPU
 from shardlens.simulate.executor import Executor
 from shardlens.simulate.hollow import is_large
 from shardlens.simulate.operators import Operator, tensors_in
@@ -107,7 +108,9 @@ class Recorder(TorchDispatchMode):
         if self._descending:
             self._descending = False
             return NotImplemented
+        asked_for = None
         if kwargs:
+            asked_for = kwargs.get("device")
             self.cluster.devices.rewrite(kwargs)
         else:
             kwargs = {}
@@ -139,6 +142,9 @@ class Recorder(TorchDispatchMode):
             self._note_signs(operator, tensors, distributed)
         if distributed:
             return self._run_distributed(operator, call, args, kwargs, tensors)
+        if operator.kind == "random" and not tensors and asked_for == CPU:
+            with self.cluster.generators.drawing_on_host():
+                return self._run_local(operator, call, args, kwargs, tensors)
         return self._run_local(operator, call, args, kwargs, tensors)
 
     def is_live(self) -> bool:

@@ -1,4 +1,4 @@
-"""CUDA's choice of attention kernel, and those kernels for the CPU.
+"""CUDA's fused attention kernels, for the CPU.
 
 DTensor has sharding rules for CUDA's fused attention, and none for the CPU's.
 """
@@ -9,20 +9,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
+from torch.nn.functional import pad
+
+from shardlens.simulate.attention_choice import Attention, set_default_order
 
 aten = torch.ops.aten
 
 
 def register(library: torch.library.Library) -> None:
+    set_default_order()
     for key in ("AutogradCPU", "CPU"):
-        library.impl("scaled_dot_product_attention", _choose, key)
+        library.impl("scaled_dot_product_attention", _dispatch, key)
+    library.impl("_scaled_dot_product_cudnn_attention", _cudnn, "CPU")
+    library.impl("_scaled_dot_product_cudnn_attention_backward", _cudnn_backward, "CPU")
     library.impl("_scaled_dot_product_flash_attention", _flash, "CPU")
     library.impl("_scaled_dot_product_flash_attention_backward", _flash_backward, "CPU")
     library.impl("_scaled_dot_product_efficient_attention", _efficient, "CPU")
     library.impl("_scaled_dot_product_efficient_attention_backward", _efficient_backward, "CPU")
 
 
-def _choose(
+def _dispatch(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -40,24 +47,20 @@ def _choose(
         )
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, float("-inf"))
-    flags = torch.backends.cuda
-    fusable = query.ndim == key.ndim == value.ndim == 4 and query.shape[0] == key.shape[0]
-    same_heads = fusable and query.shape[1] == key.shape[1] == value.shape[1]
-    grouped = fusable and enable_gqa and query.shape[1] % max(key.shape[1], 1) == 0
-    is_half = query.dtype in (torch.float16, torch.bfloat16)
-    if (
-        (flags.flash_sdp_enabled() or flags.cudnn_sdp_enabled())
-        and (same_heads or grouped)
-        and is_half
-        and mask is None
-        and query.shape[-1] == value.shape[-1] <= 256
-    ):
-        flash = aten._scaled_dot_product_flash_attention
-        return flash(query, key, value, dropout, causal, scale=scale)[0]
-    if flags.mem_efficient_sdp_enabled() and same_heads and query.dtype != torch.float64:
+    backend = Attention(query, key, value, mask, float(dropout), causal, enable_gqa).choose()
+    for_backward = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
+    if backend == SDPBackend.CUDNN_ATTENTION:
+        cudnn = aten._scaled_dot_product_cudnn_attention
+        return cudnn(query, key, value, mask, for_backward, dropout, causal, scale=scale)[0]
+    if backend == SDPBackend.FLASH_ATTENTION:
+        flash, width = aten._scaled_dot_product_flash_attention, query.shape[-1]
+        if width % 8 == 0:
+            return flash(query, key, value, dropout, causal, scale=scale)[0]
+        padded = (pad(tensor, (0, -width % 8)) for tensor in (query, key, value))
+        return flash(*padded, dropout, causal, scale=scale or width**-0.5)[0][..., :width]
+    if backend == SDPBackend.EFFICIENT_ATTENTION:
         if mask is not None:
             mask = mask.expand(*query.shape[:3], key.shape[2])
-        for_backward = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
         efficient = aten._scaled_dot_product_efficient_attention
         return efficient(query, key, value, mask, for_backward, dropout, causal, scale=scale)[0]
     return aten._scaled_dot_product_attention_math(
@@ -96,14 +99,14 @@ def _forward(results: tuple[Any, ...], *operands: Any) -> tuple[Any, ...]:
     scores, _, _, value, _ = _attend(*operands)
     real[0].copy_(scores.softmax(-1).nan_to_num() @ value)
     if real[1].numel():
-        real[1][..., : scores.shape[2]] = scores.logsumexp(-1)
+        real[1].flatten(2)[..., : scores.shape[2]] = scores.logsumexp(-1)
     return tuple(real)
 
 
 def _backward(gradient: Tensor, out: Tensor, lse: Tensor, *operands: Any) -> tuple[Tensor, ...]:
     """Uses the saved output and log-sum-exp, as ring attention merges those across ranks."""
     scores, query, key, value, scale = _attend(*operands)
-    weights = (scores - lse[..., : scores.shape[2], None]).exp().nan_to_num()
+    weights = (scores - lse.flatten(2)[..., : scores.shape[2], None]).exp().nan_to_num()
     gradient = gradient.float()
     of_scores = weights * (gradient @ value.mT - (gradient * out).sum(-1, keepdim=True))
     wide = (of_scores @ key * scale, of_scores.mT @ query * scale, weights.mT @ gradient)
@@ -116,6 +119,28 @@ def _backward(gradient: Tensor, out: Tensor, lse: Tensor, *operands: Any) -> tup
 
 def _on_meta(*tensors: Tensor | None) -> list[Tensor | None]:
     return [None if t is None else torch.empty_like(t, device="meta") for t in tensors]
+
+
+def _cudnn(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    for_backward: bool,
+    dropout: float = 0.0,
+    causal: bool = False,
+    debug_mask: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Any, ...]:
+    operands = _on_meta(query, key, value, mask)
+    results = aten._scaled_dot_product_cudnn_attention(*operands, for_backward)
+    return _forward(results, query, key, value, mask, causal, scale)
+
+
+def _cudnn_backward(*args: Any, scale: float | None = None) -> tuple[Tensor, ...]:
+    gradient, query, key, value, out, lse, _, _, mask, *_, causal = args
+    return _backward(gradient, out, lse, query, key, value, mask, causal, scale)[:3]
 
 
 def _flash(

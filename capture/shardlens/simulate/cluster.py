@@ -13,6 +13,7 @@ from shardlens.simulate.cuda_api import install_cuda_api
 from shardlens.simulate.cuda_kernels import behave_like_cuda
 from shardlens.simulate.data_loading import install_data_loading
 from shardlens.simulate.devices import CPU, Devices
+from shardlens.simulate.generators import Generators
 from shardlens.simulate.imports import Imports
 from shardlens.simulate.launchers import install_launchers
 from shardlens.simulate.patches import Patches
@@ -33,6 +34,7 @@ class Cluster:
         self.imports = Imports()
         self.code = UserCode(request)
         self.steps = Steps(request.steps)
+        self.generators = Generators()
         gpus = local_world_size(request)
         self._emulates_cuda = torch.device(device) == CPU
         self.devices = Devices(request.rank % gpus, torch.device(device), self._on_cuda)
@@ -54,6 +56,8 @@ class Cluster:
     def _on_cuda(self) -> None:
         if self._emulates_cuda:
             behave_like_cuda(self.patches)
+            with self.patches.feature("DTensor's random state"):
+                self.generators.install(self.patches)
 
     def _skip_inductor(self, module: ModuleType) -> None:
         """A script that traces its own step gets to run the graph as it is."""

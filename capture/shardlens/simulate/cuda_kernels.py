@@ -30,6 +30,7 @@ def behave_like_cuda(patches: Patches) -> None:
             library.impl(torch.ops.aten._fused_rms_norm.default, _rms_norm, "CPU")
             library.impl(torch.ops.aten._fused_rms_norm_backward.default, _rms_norm_backward, "CPU")
         library.impl("histc", _count_in_bins, "AutogradCPU")
+        library.impl("dropout", _dropout, "AutogradCPU")
     # On a CPU mesh, DTensor would gather and then slice.
     with patches.feature("all-to-all between shards"):
         patches.wrap(_collective_utils, "shard_dim_alltoall", _all_to_all, everywhere=True)
@@ -60,6 +61,13 @@ def _count_in_bins(tensor: torch.Tensor, *bins: Any) -> torch.Tensor:
     with torch._C._AutoDispatchBelowAutograd():
         floats = tensor if tensor.is_floating_point() else tensor.double()
         return torch.ops.aten.histc(floats, *bins).to(tensor.dtype)
+
+
+def _dropout(tensor: torch.Tensor, rate: float, training: bool) -> torch.Tensor:
+    if training and 0 < rate < 1 and tensor.numel():
+        return torch.native_dropout(tensor, rate, training)[0]
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    return torch.ops.aten.dropout.default._op_dk(composite, tensor, rate, training)
 
 
 def _accumulation_dtype(tensor: torch.Tensor) -> torch.dtype:

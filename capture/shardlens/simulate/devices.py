@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
 
 from shardlens.simulate.patches import Function, Patches, calling_file
 from shardlens.simulate.user_code import UserCode
@@ -73,7 +75,8 @@ class Devices:
         if not torch.backends.cuda.is_built():
             # Such a torch does not know what kind of device a bare number means.
             for name in _FACTORIES.split():
-                patches.wrap(torch, name, self._create)
+                patches.wrap(torch, name, self._name_index)
+        patches.wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
         patches.set(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
         patches.wrap(DeviceMesh, "__init__", self._create_mesh)
         patches.wrap(DistributedDataParallel, "__init__", self._create_ddp)
@@ -91,6 +94,16 @@ class Devices:
             kwargs["device"] = self._index_as_device(kwargs["device"])
             kwargs.pop("pin_memory", None)
         return original(*args, **kwargs)
+
+    def _name_index(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if type(kwargs.get("device")) is int:
+            kwargs["device"] = torch.device("cuda", kwargs["device"])
+        return original(*args, **kwargs)
+
+    def _run_thread(self, original: Function, thread: threading.Thread) -> None:
+        """The run's dispatch mode is the main thread's, and data is often pinned in another."""
+        with _RewritingMode(self):
+            original(thread)
 
     def _move(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return self._create(original, *map(self._index_as_device, args), **kwargs)
@@ -161,6 +174,26 @@ class Devices:
         def index(original: Function, tensor: torch.Tensor) -> int:
             return self.current if device(tensor).type == "cuda" else original(tensor)
 
+        def device_type(mesh: Any) -> str:
+            if torch.compiler.is_dynamo_compiling() or not self.wants_cuda:
+                return real_type(mesh)
+            return "cuda" if code.path_of(calling_file()) else real_type(mesh)
+
+        real_type = DeviceMesh.device_type.fget
+        patches.set(DeviceMesh, "device_type", property(device_type))
         patches.wrap(torch.Tensor, "get_device", index)
         patches.set(torch.Tensor, "device", property(device))
         patches.set(torch.Tensor, "is_cuda", property(lambda tensor: device(tensor).type == "cuda"))
+
+
+class _RewritingMode(TorchFunctionMode):
+    def __init__(self, devices: Devices) -> None:
+        super().__init__()
+        self._devices = devices
+
+    def __torch_function__(
+        self, function: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if kwargs:
+            self._devices.rewrite(kwargs)
+        return function(*args, **kwargs or {})

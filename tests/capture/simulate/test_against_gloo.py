@@ -4,8 +4,10 @@ A script for CUDA differs in the ways that docs/compatibility.md lists, which te
 """
 
 import json
+import re
 
 import pytest
+import torch
 
 from support.accounts import CUDA_BEHAVIOURS, Job, simulate, witness
 from support.program import CASES, WORKLOADS
@@ -18,7 +20,8 @@ CASE_JOBS = {
     if name not in LEFT_OUT
 }
 DECODER = Job(WORKLOADS / "decoder.py", 4, ("--tp", "2", "--device", "cpu"))
-BEHAVIOURS = ("attention", "all_to_all", "rms_norm", "foreach", "autocast")
+BEHAVIOURS = ("attention", "refused_attention", "dropout", "random_state", "all_to_all")
+BEHAVIOURS += ("rms_norm", "foreach", "autocast")
 
 
 def behaviour(name, device):
@@ -53,7 +56,9 @@ def test_the_decoder_runs_as_on_gloo(real, simulated):
     assert simulated(DECODER).events == real[DECODER].events
     for_cuda = simulated(DECODER._replace(args=("--tp", "2")))
     assert len(for_cuda.collectives) >= 34
-    assert for_cuda.collectives == real[DECODER].collectives
+    (of_random_state,) = (event for event in for_cuda.collectives if "(u8[16])" in event)
+    assert of_random_state == "c10d.broadcast_.default(u8[16]) among [0, 1, 2, 3]"
+    assert [e for e in for_cuda.collectives if e != of_random_state] == real[DECODER].collectives
 
 
 @pytest.mark.compat
@@ -65,3 +70,12 @@ def test_only_a_script_for_cuda_gets_its_behaviours(name, real, simulated):
     assert on_cpu.output.endswith(on_gloo.output)
     assert on_cuda != on_cpu
     assert (on_cuda.error is None) == (name != "foreach")
+
+
+@pytest.mark.compat
+def test_attention_takes_the_kernel_that_torch_prefers(simulated):
+    account = simulated(behaviour("default_attention", "cuda"))
+    kernels = {re.match(r"aten._scaled_dot_product_([a-z]+)|", e)[1] for e in account.events}
+    has_cudnn = torch.backends.cudnn.is_available()
+    assert account.error is None
+    assert kernels == {None, "cudnn" if has_cudnn else "flash"}
