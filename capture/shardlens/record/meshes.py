@@ -19,14 +19,25 @@ class Meshes:
         self._devices = devices
         self._groups: dict[str, int] = {}
         self._axis_names: dict[str, str] = {}
-        self._by_identity: dict[int, tuple[DeviceMesh, int]] = {}
+        self._settled: set[str] = set()
+        self._by_identity: dict[tuple[int, bool], tuple[DeviceMesh, int]] = {}
         self._by_value: dict[str, int] = {}
 
-    def learn_names(self, mesh: DeviceMesh) -> None:
-        """Lets the mesh's axes name their groups. The first name of a group stays."""
+    def learn_names(self, mesh: DeviceMesh, holds_tensors: bool = False) -> None:
+        """Lets the mesh's axes name their groups.
+
+        Meshes share the group of all ranks. It is called by the first axis that a DTensor lies on,
+        and until there is one by the first name that says more than "world".
+        """
         groups = getattr(mesh, "_dim_group_names", ())
         for group, name in zip(groups, mesh.mesh_dim_names or (), strict=False):
-            self._axis_names.setdefault(group, name)
+            known = self._axis_names.get(group, "world")
+            if group not in self._settled and (holds_tensors or known == "world"):
+                self._axis_names[group] = name
+                if name != known:
+                    self._groups.pop(group, None)
+            if holds_tensors:
+                self._settled.add(group)
 
     def group(self, group: dist.ProcessGroup, fallback: str = "") -> int:
         key = group.group_name
@@ -37,15 +48,15 @@ class Meshes:
             self._groups[key] = self._writer.define("group", {"name": name, "ranks": ranks})
         return self._groups[key]
 
-    def mesh(self, mesh: DeviceMesh) -> int:
-        known = self._by_identity.get(id(mesh))
+    def mesh(self, mesh: DeviceMesh, holds_tensors: bool = True) -> int:
+        known = self._by_identity.get((id(mesh), holds_tensors))
         if known is None:
+            self.learn_names(mesh, holds_tensors)
             with torch._C._DisableTorchDispatch():
-                known = self._by_identity[id(mesh)] = (mesh, self._define(mesh))
+                known = self._by_identity[id(mesh), holds_tensors] = (mesh, self._define(mesh))
         return known[1]
 
     def _define(self, mesh: DeviceMesh) -> int:
-        self.learn_names(mesh)
         names = list(mesh.mesh_dim_names or (f"dim{axis}" for axis in range(mesh.ndim)))
         coordinate = list(mesh.get_coordinate() or ())
         try:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from shardlens.compat.pipelining import gradient_reductions
 from shardlens.record.recorder import Recorder
 from shardlens.simulate.patches import Function, Patches
+from shardlens.simulate.pipelines import before_first_stage
 
 _RING_ATTENTION = "torch.distributed.tensor.experimental._context_parallel._attention"
 
@@ -44,7 +45,7 @@ def follow_pipelines(patches: Patches, recorder: Recorder) -> None:
             patches.enclose(schedules.PipelineScheduleSingle, "_initialize_stage", setup)
             patches.enclose(schedules.PipelineScheduleMulti, "_initialize_stages", setup)
 
-    recorder.cluster.imports.after("torch.distributed.pipelining", adapt)
+    before_first_stage(patches, recorder.cluster.imports, adapt)
 
 
 def follow_ring_attention(patches: Patches, recorder: Recorder) -> None:

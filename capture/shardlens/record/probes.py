@@ -91,7 +91,7 @@ class Probes:
             with torch._C.DisableTorchFunction():
                 found = ("value", self._see_tensor(self._sites[site].variable, subject))
         elif isinstance(subject, DeviceMesh):
-            found = ("mesh", recorder.meshes.mesh(subject))
+            found = ("mesh", recorder.meshes.mesh(subject, holds_tensors=False))
         else:
             found = ("module", recorder.modules.id(subject))
         if site not in self._ranges:

@@ -6,15 +6,18 @@ later stage is taken to hand on tensors of the same shapes.
 
 from __future__ import annotations
 
+import functools
 import sys
 from types import ModuleType
 from typing import Any
 
 from shardlens.compat.pipelining import agree_without_peers
 from shardlens.simulate.devices import Devices
-from shardlens.simulate.imports import Imports
+from shardlens.simulate.imports import Adapter, Imports
 from shardlens.simulate.patches import Function, Patches
 from shardlens.simulate.steps import Steps
+
+_PACKAGE = "torch.distributed.pipelining"
 
 
 def install_pipelines(
@@ -33,12 +36,32 @@ def install_pipelines(
 
     def adapt(package: ModuleType) -> None:
         with patches.feature("pipeline parallelism"):
-            patches.wrap(package.stage._PipelineStageBase, "__init__", create_stage)
             patches.wrap(package.schedules.PipelineScheduleSingle, "step", step)
             patches.wrap(package.schedules.PipelineScheduleMulti, "step", step)
             agree_without_peers(patches, package, has_peers)
 
-    imports.after("torch.distributed.pipelining", adapt)
+    def place_stages(package: ModuleType) -> None:
+        with patches.feature("pipeline parallelism"):
+            patches.wrap(package.stage._PipelineStageBase, "__init__", create_stage)
+
+    imports.after(_PACKAGE, place_stages)
+    before_first_stage(patches, imports, adapt)
+
+
+def before_first_stage(patches: Patches, imports: Imports, adapt: Adapter) -> None:
+    """Adapts the package late: torchtitan edits its methods' source, and refuses wrapped ones."""
+
+    def watch(package: ModuleType) -> None:
+        adapt_once = functools.cache(adapt)
+
+        def create_stage(original: Function, /, *args: Any, **kwargs: Any) -> None:
+            adapt_once(package)
+            original(*args, **kwargs)
+
+        with patches.feature("pipeline parallelism"):
+            patches.wrap(package.stage._PipelineStageBase, "__init__", create_stage)
+
+    imports.after(_PACKAGE, watch)
 
 
 def _call_stack() -> tuple[Any, ...]:

@@ -91,17 +91,17 @@ std::optional<Fix> make_explicit(const Trace& trace, const Site& site, const Sou
 }
 
 Diagnostic report(const Trace& trace, const Site& site, const Sources& sources) {
-  const int steps = site.first.phase == Phase::kSetup ? 1 : count_steps(trace);
+  const bool once = site.first.phase == Phase::kSetup;
+  const int steps = once ? 1 : count_steps(trace);
   const bool moves_operand = site.redistribution != kNone;
   Diagnostic diagnostic{
-      .severity =
-          moves_operand && site.largest >= kWarningBytes ? Severity::kWarning : Severity::kNote,
-      .message =
-          fmt::format("{}`{}` causes an implicit {} on `{}`: {}{}",
-                      site.first.phase == Phase::kBackward ? "in the backward pass, " : "",
-                      operator_name(trace.calls[trace.ops[site.cause].call]),
-                      spell(site.first.kind), site.first.axis, spell_bytes(site.bytes / steps),
-                      site.first.phase == Phase::kSetup ? "" : " a step"),
+      .severity = moves_operand && !once && site.largest >= kWarningBytes ? Severity::kWarning
+                                                                          : Severity::kNote,
+      .message = fmt::format("{}`{}` causes an implicit {} on `{}`: {}{}",
+                             site.first.phase == Phase::kBackward ? "in the backward pass, " : "",
+                             operator_name(trace.calls[trace.ops[site.cause].call]),
+                             spell(site.first.kind), site.first.axis,
+                             spell_bytes(site.bytes / steps), once ? "" : " a step"),
       .location = site.first.location};
   if (site.count > steps) {
     diagnostic.message += fmt::format(", in {} calls", site.count / steps);
@@ -175,7 +175,7 @@ void find_implicit_collective(const Evidence& evidence, Findings& findings) {
 const Rule kImplicitCollective{
     .name = "implicit-collective",
     .severity = Severity::kWarning,
-    .severity_note = "warning from 1 MiB a call, else note",
+    .severity_note = "warning from 1 MiB a call after set-up, else note",
     .summary = "an operator communicates without being asked to",
     .explanation = R"(When an operator cannot work on its operands as they lie, DTensor
 redistributes them silently. Slicing a sharded dimension gathers the whole tensor, and a
