@@ -20,6 +20,7 @@ from shardlens.export.functions import Entry
 from shardlens.export.pytrees import tensors_within
 from shardlens.export.subject import Subject, Surroundings, leaves_of
 from shardlens.record.session import Session
+from shardlens.record.training import is_idle_backward
 from shardlens.simulate.patches import Function
 
 _HOOKED_WRAPPERS = {
@@ -150,7 +151,7 @@ class Finder:
                 self._computing[frame.f_code] = entry
 
     def _begin_backward(self, original: Function, /, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._depth == 0 and self._recorder.is_live():
+        if self._depth == 0 and self._recorder.is_live() and not is_idle_backward(roots):
             self._on_found(self.choose(leaves_of(roots)))
         return original(roots, *args, **kwargs)
 

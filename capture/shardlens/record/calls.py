@@ -56,6 +56,10 @@ def _describe(value: Any) -> str:
     return str(value) if isinstance(value, complex | int | float) else type(value).__name__
 
 
+def _bytes_of(tensors: list[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
 class Calls:
     def __init__(self, writer: Writer, meshes: Meshes) -> None:
         self._writer = writer
@@ -122,8 +126,11 @@ class Calls:
             collective.receives if collective.kind in ("scatter", "recv") else collective.sends
         )
         tensors = tensors_in(arguments.get(counted))
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        if collective.kind in ("all_gather", "gather", "scatter"):
+        size = _bytes_of(tensors)
+        if operator.name == "c10d.allgather_.default":
+            # The ranks' parts may be uneven.
+            size = _bytes_of(tensors_in(arguments[collective.receives]))
+        elif collective.kind in ("all_gather", "gather", "scatter"):
             size *= group.size()
         peer = arguments.get(collective.peer)
         return {

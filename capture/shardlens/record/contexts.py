@@ -32,7 +32,8 @@ class Contexts:
 
     A script starts in `setup`. It is in `forward` from its first computation on DTensors or on
     tensors that need a gradient, and in `optimizer` from the end of a backward pass to the next
-    such one. What creates, distributes or initialises tensors is `setup` at any time.
+    such one. What creates, distributes or initialises tensors is `setup` at any time, and so is
+    what follows the training loop, such as saving, until a model runs again.
     """
 
     def __init__(self, writer: Writer, stacks: Stacks, steps: Steps) -> None:
@@ -52,6 +53,7 @@ class Contexts:
         self.place = Place()
         """Of the context that was asked for last."""
         self._ambient = "setup"
+        self._has_trained = False
         self._sequence_numbers = [_sequence_number()]
         self._origins = [Place()]
 
@@ -75,7 +77,8 @@ class Contexts:
 
     def computes(self, needs_gradient: bool) -> None:
         """A sign of a forward pass."""
-        if self.forced is None and (needs_gradient or self._ambient == "setup"):
+        is_first = self._ambient == "setup" and not self._has_trained
+        if self.forced is None and (needs_gradient or is_first):
             self._ambient = "forward"
 
     def has_computed(self) -> bool:
@@ -83,6 +86,11 @@ class Contexts:
 
     def end_backward(self) -> None:
         self._ambient = "optimizer"
+
+    def end_training(self) -> None:
+        """The training loop has ended, or a loop after it that evaluates."""
+        if self.module == NONE and self.backward_frame is None:
+            self._ambient, self._has_trained = "setup", True
 
     def claim_nodes(self, op: int, place: Place) -> None:
         """Makes `op` the origin of the autograd nodes that were created since the last claim."""

@@ -16,7 +16,6 @@ from shardlens.record.values import fingerprint
 from shardlens.simulate.hollow import is_large
 from shardlens.simulate.limit import SimulationLimit
 from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER
-from shardlens.simulate.peers import Peers
 
 _NEEDS_GPU = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|active drivers|CUDA driver|libcuda"
@@ -39,10 +38,10 @@ _LONGEST_TEXT = 8000
 
 
 class Endings:
-    def __init__(self, recorder: Recorder, peers: Peers) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self.after_shortcut = False
-        self._peers = peers
+        self._peers = recorder.cluster.peers
         self._read_integers = self._made_up_sizes = False
         self._integers: set[str] = set()
         self._reads: set[tuple[str, int]] = set()
@@ -54,9 +53,11 @@ class Endings:
             error = self._early_exit(error)
         if error is None:
             return "finished"
+        error = _of_this_rank(error)
         frame = self._frame_of(error)
         limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
         limit = limit or self._for_want_of_objects(error) or self._for_want_of_support(error)
+        limit = limit or self._for_want_of_devices(error)
         if limit:
             fields = {"message": limit.message, "help": limit.help, "traceback": _format(error)}
             self._recorder.writer.fact("limit", frame=frame, **fields)
@@ -141,6 +142,20 @@ class Endings:
             "use a newer shardlens, or a release of torch that it was tested with",
         )
 
+    def _for_want_of_devices(self, error: BaseException) -> SimulationLimit | None:
+        """The script itself raised, just after it was told that a tensor is on CUDA."""
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        nearby = {(frame.f_code.co_filename, line - up) for up in range(_NEARBY_LINES)}
+        code, offset = _places(error.__traceback__)[-1]
+        raises = dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
+        if not raises or nearby.isdisjoint(self._recorder.cluster.devices.pretended_at):
+            return None
+        return SimulationLimit(
+            f"the script refuses a tensor's device ({_headline(error)}), but in the simulation "
+            "every tensor says that it is on CUDA, even after `.cpu()`",
+            "give the target `args` with which the script leaves this check out",
+        )
+
     def _frame_of(self, error: BaseException) -> int:
         stacks, code = self._recorder.stacks, self._recorder.cluster.code
         frame = stacks.chain(_places(error.__traceback__))
@@ -148,6 +163,14 @@ class Endings:
         if isinstance(error, SyntaxError) and path:
             return stacks.frame(stacks.line(path, error.lineno or 1), "<module>", frame)
         return frame
+
+
+def _of_this_rank(error: BaseException) -> BaseException:
+    """A `CheckpointException` only lists the ranks that failed, and holds their errors."""
+    failures = getattr(error, "failures", None)
+    if type(error).__name__ != "CheckpointException" or not failures:
+        return error
+    return next(iter(failures.values()))[0].with_traceback(error.__traceback__)
 
 
 def _places(link: TracebackType | None) -> list[tuple[CodeType, int]]:

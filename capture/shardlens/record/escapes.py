@@ -52,5 +52,9 @@ def follow_storages(patches: Patches, recorder: Recorder) -> None:
         storage = values.storage_of(untyped)
         return storage.size if storage and arena.holds(untyped) else original(untyped)
 
+    def count(_: Function, typed: torch.TypedStorage) -> int:
+        return typed._untyped_storage.size() // typed._element_size()
+
     patches.wrap(torch.UntypedStorage, "resize_", resize)
     patches.wrap(torch.UntypedStorage, "size", size)
+    patches.wrap(torch.TypedStorage, "_size", count)

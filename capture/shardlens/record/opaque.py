@@ -32,19 +32,19 @@ class Opaque:
             recorder.write_op(call, [], [])
 
     def launch(self, name: str, tensors: list[torch.Tensor], written: list[int]) -> None:
-        """A Triton kernel, which leaves stand-ins in the tensors that it writes."""
+        """A Triton or CUDA kernel, which leaves stand-ins in the tensors that it writes."""
         if self._recorder.observer:
             raise SimulationLimit(
-                f"the Triton kernel `{name}` cannot be run for validation",
+                f"the kernel `{name}` cannot be run for validation",
                 "select a code path without it with the target's `validate-args`",
             )
         for tensor in tensors:
             if has_own_dispatch(type(tensor)) and hasattr(tensor, "placements"):
                 raise TypeError(
-                    f"the Triton kernel `{name}` got a DTensor, which has no memory of its own; "
+                    f"the kernel `{name}` got a DTensor, which has no memory of its own; "
                     "pass it `to_local()`, or wrap the call in `local_map`"
                 )
-        self._overwrite(f"triton.{name}", tensors, written)
+        self._overwrite(name, tensors, written)
 
     def make_up(self, tensor: torch.Tensor) -> None:
         """Overwrites a tensor with numbers of unknown origin, such as a checkpoint's."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -24,13 +23,13 @@ from shardlens.simulate.devices import CPU
 from shardlens.simulate.executor import Executor
 from shardlens.simulate.hollow import is_large
 from shardlens.simulate.operators import Operator, tensors_in
+from shardlens.simulate.stand_ins import may_be_about_values
 
 FAILED_OP = "__shardlens_op__"
 """The attribute of an exception that holds the outermost op which it passed through."""
 ON_STAND_IN = "__shardlens_stand_in__"
 """The attribute that is true when an op refused numbers that were made up."""
 
-_ABOUT_VALUES = re.compile(r"out of (range|bounds)|probabilit|singular|positive|assert", re.I)
 _push_mode = torch._C._push_on_torch_dispatch_stack
 _pop_mode = torch._C._pop_torch_dispatch_stack
 _other_modes = torch._C._len_torch_dispatch_stack
@@ -70,7 +69,7 @@ class Recorder(TorchDispatchMode):
         self.cluster = cluster
         self.writer = writer
         self.observer = observer
-        self.executor = Executor()
+        self.executor = Executor(cluster.devices)
         self.stacks = Stacks(writer, cluster.code)
         self.meshes = Meshes(writer, cluster.devices)
         self.values = Values(writer, self.meshes, self.executor.arena, digests=observer is None)
@@ -137,6 +136,8 @@ class Recorder(TorchDispatchMode):
             return NotImplemented if distributed else function(*args, **kwargs)
         if operator.is_composite and not distributed:
             return self.run_inside(function._op_dk, (_COMPOSITE, *args), kwargs)
+        if operator.body and not distributed:
+            return self.run_inside(operator.body, args, kwargs)
         call = self.calls.of(operator, (bool(kwargs), frozen), args, kwargs)
         if self.enclosing is None:
             self._note_signs(operator, tensors, distributed)
@@ -290,8 +291,10 @@ class Recorder(TorchDispatchMode):
                 stand_in |= made_up
         except BaseException as error:
             setattr(error, FAILED_OP, self._write(call.id, location, inputs, None))
-            if isinstance(error, IndexError) or _ABOUT_VALUES.search(str(error)):
-                setattr(error, ON_STAND_IN, any(value.storage.stand_in for value in inputs))
+            made_up_operands = [
+                t for t, v in zip(tensors, inputs, strict=True) if v.storage.stand_in
+            ]
+            setattr(error, ON_STAND_IN, may_be_about_values(error, made_up_operands))
             raise
         for position in call.writes:
             self._note_write(operator, tensors[position], inputs[position], made_up, stand_in)

@@ -8,7 +8,6 @@ from types import FrameType
 
 import torch
 
-from shardlens import guard
 from shardlens.compat.frames import hide_from_dynamo, never_compile
 from shardlens.record import escapes, libraries, set_up_facts
 from shardlens.record.boundaries import Boundaries
@@ -25,13 +24,14 @@ from shardlens.request import Request, Send
 from shardlens.simulate.checkpoints import Checkpoints
 from shardlens.simulate.cluster import Cluster
 from shardlens.simulate.compiler import redirect_compile, stay_eager
+from shardlens.simulate.gpu_tools import install_gpu_tools
 from shardlens.simulate.instrument import Instrumenter
 from shardlens.simulate.limit import SimulationLimit
 from shardlens.simulate.messages import Messages
+from shardlens.simulate.optimizer_states import install_optimizer_states
 from shardlens.simulate.patches import WORKER_FOLDER, Patches
-from shardlens.simulate.peers import Peers
 from shardlens.simulate.pipelines import install_pipelines
-from shardlens.simulate.script import run_script
+from shardlens.simulate.script import local_world_size, run_script
 from shardlens.simulate.steps import control_loops
 from shardlens.simulate.triton_kernels import skip_triton_kernels
 from shardlens.simulate.weight_files import install_weight_files
@@ -62,8 +62,7 @@ class Session:
         self.cluster = Cluster(request, device)
         self.recorder = Recorder(self.cluster, self.writer, observer)
         self.training = Training(self.recorder)
-        self._peers = Peers(request.rank, guard.run_folders())
-        self.endings = Endings(self.recorder, self._peers)
+        self.endings = Endings(self.recorder)
         self.details = Patches()
         """What `record_everything` patched; undo it before tracing the script's model."""
         self._pytree: set_up_facts.PytreeRegistrations | None = None
@@ -112,7 +111,7 @@ class Session:
             if self._reach:
                 self._reach.leave_loop(site)
 
-        control_loops(lasting, self.cluster.steps, leave_loop)
+        control_loops(lasting, self.cluster.steps, leave_loop, recorder.contexts.end_training)
 
     def run_script(self) -> BaseException | None:
         """Returns what ended the script, if it did not just end."""
@@ -153,12 +152,14 @@ class Session:
         patches, imports = cluster.patches, cluster.imports
         self.recorder.run_higher_order = opaque.run_higher_order
         skip_triton_kernels(patches, imports, opaque.launch)
+        install_gpu_tools(patches, local_world_size(self.request), opaque.launch)
         install_pipelines(patches, imports, cluster.devices, cluster.steps, has_peers)
         if not has_peers:
             install_weight_files(patches, imports, self.recorder.executor.arena)
-            self._peers.on_exchange = opaque.exchange
-            Messages(self._peers).install(patches)
-            Checkpoints(self._peers, opaque.make_up).install(patches, imports)
+            cluster.peers.on_exchange = opaque.exchange
+            Messages(cluster.peers).install(patches)
+            install_optimizer_states(patches, imports, cluster.peers)
+            Checkpoints(cluster.peers, opaque.make_up).install(patches, imports)
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:
         raise SimulationLimit(

@@ -83,6 +83,8 @@ class Training:
     ) -> Any:
         recorder = self._recorder
         contexts = recorder.contexts
+        if is_idle_backward(roots):
+            return original(roots, tangents, *args, **kwargs)
         # `autograd.grad` is part of a step, not its end.
         accumulates = kwargs.get("accumulate_grad", False)
         self._steps.has_other_gradients |= not accumulates
@@ -167,6 +169,11 @@ class Training:
 
     def _name_of(self, tensor: torch.Tensor, fallback: str) -> str:
         return self.variables.get(self._recorder.values.of(tensor).id, fallback)
+
+
+def is_idle_backward(roots: Any) -> bool:
+    """Scripts call `backward` on a bare leaf to start autograd's threads early."""
+    return all(isinstance(root, torch.Tensor) and root.is_leaf for root in roots)
 
 
 def watch_gradient(recorder: Recorder, node: Any, output: int, value: int) -> Any:

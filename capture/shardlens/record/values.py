@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
+from torch.nn.parameter import is_lazy
 
 from shardlens.record.meshes import Meshes, describe_placement
 from shardlens.record.stacks import NONE
@@ -110,9 +111,9 @@ class Values:
         try:
             untyped = tensor.untyped_storage()
             key = (tensor.dtype, tensor.shape, tensor.stride())
-        except (RuntimeError, NotImplementedError):
-            # Sparse and nested tensors.
-            size = () if tensor.is_nested else tensor.shape
+        except (RuntimeError, ValueError):
+            # Sparse and nested tensors, and the parameters of lazy modules.
+            size = () if is_lazy(tensor) or tensor.is_nested else tensor.shape
             type_id = self._plain_type((tensor.dtype, size, (0,) * len(size)))
             return self._define(type_id, self._new_storage(0, False, False), 0, NONE)
         storage = self._storages.get(untyped._cdata)
@@ -163,10 +164,12 @@ class Values:
         return Value(self._value_count - 1, type, storage)
 
     def _plain_type(self, key: tuple[Any, ...], **sharding: Any) -> int:
-        dtype, shape, strides = key[:3]
+        dtype = key[0]
         if key not in self._types:
+            # The ragged dimension of a nested tensor has no number.
+            shape, strides = ([n if type(n) is int else 0 for n in each] for each in key[1:3])
             record = {"dtype": short_dtype(dtype), "item_bytes": dtype.itemsize}
-            record |= {"shape": list(shape), "strides": list(strides), **sharding}
+            record |= {"shape": shape, "strides": strides, **sharding}
             self._types[key] = self._writer.define("type", record)
         return self._types[key]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
+import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,6 +18,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_leaves
 
 from shardlens.simulate.hollow import is_large
 from shardlens.simulate.imports import Imports
@@ -31,6 +34,7 @@ class Checkpoints:
         """`make_up` overwrites a tensor with numbers that are not known."""
         self._peers = peers
         self._make_up = make_up
+        self._saved_as_safetensors: set[str] = set()
 
     def install(self, patches: Patches, imports: Imports) -> None:
         def adapt(package: ModuleType) -> None:
@@ -40,6 +44,7 @@ class Checkpoints:
                 patches.wrap(saver, "_save_state_dict", self._save)
                 patches.wrap(loader, "_load_state_dict", self._load, everywhere=True)
                 patches.wrap(saver, "async_save", _save_at_once, everywhere=True)
+                patches.wrap(package.staging.DefaultStager, "__init__", _create_stager)
                 # One rank's shards do not cover the tensors.
                 patches.wrap(package.default_planner, "_validate_global_plan", _accept_plan)
 
@@ -52,6 +57,8 @@ class Checkpoints:
             small = [item for item in plan.items if not _is_large_item(item)]
             return original(dataclasses.replace(plan, items=small), planner)
 
+        if folder := _safetensors_folder(given["storage_writer"]):
+            self._saved_as_safetensors |= {folder, os.path.dirname(folder)}
         with Patches() as patches:
             patches.wrap(given["storage_writer"], "write_data", write)
             if hasattr(given["storage_writer"], "thread_count"):
@@ -60,6 +67,12 @@ class Checkpoints:
 
     def _load(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         given = self._alone(original, args, kwargs, "load")
+        if _safetensors_folder(given["storage_reader"]) in self._saved_as_safetensors:
+            # Such files have no metadata beside them, and know only of this rank's small shards.
+            for leaf in tree_leaves(given["state_dict"]):
+                if isinstance(leaf, torch.Tensor) and _is_weights(leaf):
+                    self._make_up(leaf.to_local() if isinstance(leaf, DTensor) else leaf)
+            return None
 
         def read(original: Function, plan: Any, planner: Any) -> Any:
             """Weights are left unknown: a simulated run may have saved them."""
@@ -90,6 +103,11 @@ def _accept_plan(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     return inspect.signature(original).return_annotation in (bool, "bool") or []
 
 
+def _safetensors_folder(storage: Any) -> str | None:
+    is_safetensors = any(kind.__name__.startswith("HuggingFace") for kind in type(storage).__mro__)
+    return os.path.abspath(storage.path) if is_safetensors else None
+
+
 def _is_large_item(item: Any) -> bool:
     data = item.tensor_data
     return data is not None and is_large(data.properties.dtype, math.prod(data.chunk.sizes))
@@ -98,6 +116,14 @@ def _is_large_item(item: Any) -> bool:
 def _is_weights(tensor: torch.Tensor) -> bool:
     many = tensor.is_floating_point() and tensor.ndim > 0
     return many or is_large(tensor.dtype, tensor.numel())
+
+
+def _create_stager(original: Function, stager: Any, /, *args: Any, **kwargs: Any) -> None:
+    """It will stage nothing, but would insist on a GPU."""
+    with Patches() as pretending:
+        pretending.set(torch.accelerator, "is_available", lambda: True)
+        pretending.set(torch, "Stream", lambda: None)
+        original(stager, *args, **kwargs)
 
 
 def _save_at_once(_: Function, /, state_dict: Any, **options: Any) -> Any:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.attention
 
+from shardlens import guard
 from shardlens.request import Request
 from shardlens.simulate.autocast import install_autocast
 from shardlens.simulate.cuda_api import install_cuda_api
@@ -17,6 +20,7 @@ from shardlens.simulate.generators import Generators
 from shardlens.simulate.imports import Imports
 from shardlens.simulate.launchers import install_launchers
 from shardlens.simulate.patches import Patches
+from shardlens.simulate.peers import Peers
 from shardlens.simulate.process_groups import install_process_groups
 from shardlens.simulate.script import local_world_size
 from shardlens.simulate.steps import Steps
@@ -34,6 +38,7 @@ class Cluster:
         self.imports = Imports()
         self.code = UserCode(request)
         self.steps = Steps(request.steps)
+        self.peers = Peers(request.rank, guard.run_folders())
         self.generators = Generators()
         gpus = local_world_size(request)
         self._emulates_cuda = torch.device(device) == CPU
@@ -46,7 +51,11 @@ class Cluster:
             # Other builds of flash attention are kernels for the same operators.
             self.patches.wrap(torch.nn.attention, "activate_flash_attention_impl", lambda *_: None)
             self.imports.after("torch.nn.attention.flex_attention", self._allow_flex_backward)
-        install_process_groups(self.patches, request, self.devices)
+        # Made-up numbers meet no constraint, and the fast path makes nested tensors.
+        torch.distributions.Distribution.set_default_validate_args(False)
+        torch.backends.mha.set_fastpath_enabled(False)
+        self.patches.set(torch.Tensor, "__new__", staticmethod(_new_tensor))
+        install_process_groups(self.patches, request, self.devices, self.peers)
         install_launchers(self.patches, request, self.code, self.steps)
         self.imports.after("torch.fx.passes.regional_inductor", self._skip_inductor)
         stop_trainers(self.patches, self.imports, self.steps)
@@ -66,3 +75,9 @@ class Cluster:
     def _allow_flex_backward(self, module: ModuleType) -> None:
         with self.patches.feature("FlexAttention"):
             self.patches.set(module, "_validate_device", lambda *_: None)
+
+
+def _new_tensor(kind: type[torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A dispatch mode would give the new tensor a class before a subclass can."""
+    with contextlib.nullcontext() if kind is torch.Tensor else torch._C._DisableTorchDispatch():
+        return torch._C.TensorBase.__new__(kind, *args, **kwargs)

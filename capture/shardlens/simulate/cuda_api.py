@@ -8,13 +8,16 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.cuda import _pin_memory_utils
+from torch.distributed.fsdp import FSDPModule
 
 from shardlens.simulate.devices import Devices
 from shardlens.simulate.patches import Function, Patches, called_by_torch
 
+GPU_NAME = "NVIDIA H100 80GB HBM3"
 _MEMORY = 80 << 30
 _PROPERTIES = SimpleNamespace(
-    name="NVIDIA H100 80GB HBM3",
+    name=GPU_NAME,
     major=9,
     minor=0,
     total_memory=_MEMORY,
@@ -25,6 +28,12 @@ _PROPERTIES = SimpleNamespace(
     shared_memory_per_block=49152,
     shared_memory_per_multiprocessor=233472,
     L2_cache_size=50 << 20,
+    shared_memory_per_block_optin=232448,
+    is_integrated=0,
+    is_multi_gpu_board=0,
+    pci_bus_id=0,
+    pci_device_id=0,
+    pci_domain_id=0,
     uuid="00000000-0000-0000-0000-000000000000",
 )
 
@@ -53,7 +62,8 @@ class Event:
 class Stream(contextlib.nullcontext[None]):
     """Work runs at once, so every stream is idle."""
 
-    cuda_stream = 0
+    cuda_stream = stream_id = device_index = priority = 0
+    device = torch.device("cuda", 0)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -85,6 +95,13 @@ class Graph:
     capture_begin = capture_end = reset = pool = instantiate = register_generator_state = replay
 
 
+class MemoryPool:
+    id = (0, 0)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
 def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     """torch itself keeps the true answers, which hold it to its CPU code."""
 
@@ -103,7 +120,7 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
             patches.wrap(owner, name, call)
 
     stream = Stream()
-    for api in (torch.cuda, torch.accelerator):
+    for api in (torch.cuda, torch.cuda.memory, torch.accelerator, torch.accelerator.memory):
         answer(api, "is_available is_initialized", True)
         answer(api, "device_count", gpus)
         answer(api, "set_device set_device_index set_device_idx", set_device)
@@ -112,6 +129,8 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
         answer(api, "stream device_index", lambda *_: contextlib.nullcontext())
         answer(api, "init synchronize set_stream empty_cache ipc_collect", None)
         answer(api, "reset_peak_memory_stats reset_max_memory_allocated", None)
+        answer(api, "reset_max_memory_cached", None)
+        answer(api, "use_mem_pool", lambda *_, **__: contextlib.nullcontext())
         answer(api, "reset_accumulated_memory_stats set_per_process_memory_fraction", None)
         answer(api, "memory_allocated max_memory_allocated", 0)
         answer(api, "memory_reserved max_memory_reserved", 0)
@@ -122,7 +141,7 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     answer(torch.cuda, "get_device_name", _PROPERTIES.name)
     answer(torch.cuda, "get_device_properties", _PROPERTIES)
     answer(torch.cuda, "get_device_capability", (_PROPERTIES.major, _PROPERTIES.minor))
-    answer(torch.cuda, "is_bf16_supported is_tf32_supported", True)
+    answer(torch.cuda, "is_bf16_supported is_tf32_supported can_device_access_peer", True)
     answer(torch.cuda, "is_current_stream_capturing", False)
     # The CPU's generator draws for the GPU too, so seeding only the GPU must seed it.
     answer(torch.cuda, "manual_seed manual_seed_all", torch.default_generator.manual_seed)
@@ -134,7 +153,8 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     answer(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     answer(torch.cuda, "graph_pool_handle", (0, 0))
     answer(torch.cuda, "make_graphed_callables", lambda callables, *_, **__: callables)
-    answer(torch.cuda, "utilization memory_usage", 0)
+    answer(torch.cuda, "utilization memory_usage device_memory_used", 0)
+    answer(torch.cuda, "power_draw temperature clock_rate", 0)
     answer(torch.cuda, "seed seed_all set_sync_debug_mode", None)
     answer(torch.cuda.profiler, "start stop", None)
     answer(torch.cuda.nccl, "version", (2, 27, 5))
@@ -145,22 +165,40 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
         patches.set(torch.cuda.nvtx, name, lambda *_: 0)
     patches.set(torch.cuda.device, "__enter__", lambda _: None)
     patches.set(torch.cuda.device, "__exit__", lambda *_: False)
+    patches.set(torch.autograd.profiler.emit_nvtx, "__enter__", lambda _: None)
+    patches.set(torch.autograd.profiler.emit_nvtx, "__exit__", lambda *_: False)
+    patches.set(_pin_memory_utils, "pin_memory", lambda *_: None)
+    patches.set(_pin_memory_utils, "unpin_memory", lambda *_: None)
+    # torch's own code gets these in place of CUDA's streams.
+    patches.set(torch.cpu.Stream, "synchronize", Stream.synchronize)
+    patches.set(torch.cpu.Stream, "query", Stream.query)
     patches.set(torch.cuda, "Stream", Stream)
     patches.set(torch.cuda, "Event", Event)
     patches.set(torch.cuda, "CUDAGraph", Graph)
+    patches.set(torch.cuda, "MemPool", MemoryPool)
     patches.set(torch.cuda, "default_generators", (torch.default_generator,) * gpus)
     for name, stand_in in (("Stream", Stream), ("Event", Event)):
         patches.set(torch, name, _for_users(getattr(torch, name), stand_in))
     patches.set(torch.Tensor, "record_stream", lambda *_: None)
     for kind in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool"):
         patches.set(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
-    patches.wrap(torch.Tensor, "type", _with_cpu_type)
+    patches.wrap(torch.Tensor, "type", _type_of)
+    for storage in (torch.UntypedStorage, torch.TypedStorage):
+        patches.set(storage, "cuda", lambda itself, *_, **__: itself)
+    for name in ("set_symm_mem_for_comm", "set_allocate_memory_from_process_group_for_comm"):
+        patches.wrap(FSDPModule, name, lambda *_, **__: None)
     patches.wrap(torch, "set_default_tensor_type", _with_cpu_type)
 
 
 def _with_cpu_type(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     named = (a.replace("torch.cuda.", "torch.") if isinstance(a, str) else a for a in args)
     return original(*named, **kwargs)
+
+
+def _type_of(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    found = _with_cpu_type(original, tensor, *args, **kwargs)
+    is_name = isinstance(found, str)
+    return found.replace("torch.", "torch.cuda.") if is_name and tensor.is_cuda else found
 
 
 def _for_users(real: type, stand_in: type) -> type:

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, _init_utils
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from shardlens.simulate.patches import Function, Patches, calling_file
+from shardlens.simulate.patches import Function, Patches, calling_file, calling_frame
 from shardlens.simulate.user_code import UserCode
 
 CPU = torch.device("cpu")
@@ -32,6 +32,8 @@ class Devices:
         """`target` takes the place of every GPU; `on_cuda` runs when one is first asked for."""
         self.wants_cuda = False
         self.current = local_rank
+        self.pretended_at: set[tuple[str, int]] = set()
+        """The files and lines that were told that a tensor is on CUDA."""
         self._target = target
         self._on_cuda = on_cuda
 
@@ -58,15 +60,23 @@ class Devices:
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
 
+    def rewriting(self) -> TorchFunctionMode:
+        """For code that runs outside the run's dispatch mode."""
+        return _RewritingMode(self)
+
     def install(self, patches: Patches, code: UserCode) -> None:
         # The `torch.device` context recognises factories by identity, and lists them on first use.
         torch.utils._device._device_constructors()
         for name in ("tensor", "as_tensor", "asarray"):
             patches.wrap(torch, name, self._create)
         patches.wrap(torch.Tensor, "new_tensor", self._create)
+        patches.wrap(torch.Tensor, "_make_wrapper_subclass", self._create)
         patches.wrap(torch.Tensor, "to", self._move)
         patches.wrap(torch._C._nn, "_parse_to", self._move)
         patches.set(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.to("cuda"))
+        # A lazy parameter knows the methods that it allows by identity.
+        lazy = torch.nn.parameter.UninitializedTensorMixin
+        patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, torch.Tensor.to])
         patches.wrap(torch.utils._device.DeviceContext, "__init__", self._call_mapped)
         if self._target != CPU:
             patches.wrap(torch.cuda, "set_device", lambda original, _: original(self._target))
@@ -92,7 +102,7 @@ class Devices:
     def _create(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
             kwargs["device"] = self._index_as_device(kwargs["device"])
-            kwargs.pop("pin_memory", None)
+        kwargs.pop("pin_memory", None)
         return original(*args, **kwargs)
 
     def _name_index(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +112,7 @@ class Devices:
 
     def _run_thread(self, original: Function, thread: threading.Thread) -> None:
         """The run's dispatch mode is the main thread's, and data is often pinned in another."""
-        with _RewritingMode(self):
+        with self.rewriting():
             original(thread)
 
     def _move(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,15 +132,19 @@ class Devices:
 
     def _create_ddp(self, original: Function, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
-        for device in given.pop("device_ids", None) or ():
-            self._index_as_device(device)
+        devices = given.pop("device_ids", None) or ()
+        on_gpu = [self._index_as_device(device) is self._target for device in devices]
         given.pop("output_device", None)
         original(**given)
+        if any(on_gpu):
+            ddp.device_ids = [self.current]
 
     def _create_fsdp(self, original: Function, fsdp: Any, /, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(fsdp, *args, **kwargs).arguments
         self._index_as_device(given.get("device_id"))
-        original(**given | {"device_id": CPU})
+        with Patches() as on_gpu:
+            on_gpu.wrap(_init_utils, "_check_module_states_for_sync_module_states", lambda *_: None)
+            original(**given | {"device_id": CPU})
 
     def _dispatch_fake(
         self, original: Function, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -166,13 +180,21 @@ class Devices:
         def device(tensor: torch.Tensor) -> torch.device:
             found = real_device(tensor)
             if self.wants_cuda and found == CPU:
-                caller = calling_file()
+                frame = calling_frame()
+                caller = frame.f_code.co_filename
                 if caller in insisting or code.path_of(caller):
+                    self.pretended_at.add((caller, frame.f_lineno))
                     return torch.device("cuda", self.current)
             return found
 
         def index(original: Function, tensor: torch.Tensor) -> int:
             return self.current if device(tensor).type == "cuda" else original(tensor)
+
+        def default_device(original: Function) -> torch.device:
+            is_set = torch.utils._device.CURRENT_DEVICE == CPU
+            if is_set and self.wants_cuda and code.path_of(calling_file()):
+                return torch.device("cuda", self.current)
+            return original()
 
         def device_type(mesh: Any) -> str:
             if torch.compiler.is_dynamo_compiling() or not self.wants_cuda:
@@ -181,9 +203,18 @@ class Devices:
 
         real_type = DeviceMesh.device_type.fget
         patches.set(DeviceMesh, "device_type", property(device_type))
+        patches.wrap(torch, "get_default_device", default_device)
         patches.wrap(torch.Tensor, "get_device", index)
-        patches.set(torch.Tensor, "device", property(device))
+        patches.set(torch.Tensor, "is_pinned", lambda *_: bool(code.path_of(calling_file())))
+        patches.set(torch.Tensor, "device", _Pretending(device))
         patches.set(torch.Tensor, "is_cuda", property(lambda tensor: device(tensor).type == "cuda"))
+
+
+class _Pretending(property):
+    """Subclasses of `Tensor` recognise the real descriptor, so the class still shows that."""
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        return torch._C.TensorBase.device if tensor is None else super().__get__(tensor, owner)
 
 
 class _RewritingMode(TorchFunctionMode):

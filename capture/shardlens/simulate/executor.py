@@ -10,11 +10,13 @@ import torch
 from shardlens import guard
 from shardlens.compat.work import completed_work
 from shardlens.simulate import stand_ins
+from shardlens.simulate.devices import Devices
 from shardlens.simulate.hollow import REAL_FLOATS, Arena, Layout, is_large
+from shardlens.simulate.inference import Operand, infer, infer_selection, selects_by_mask
 from shardlens.simulate.limit import SimulationLimit
-from shardlens.simulate.operators import Operator, map_tensors, tensors_in
+from shardlens.simulate.operators import Operator, tensors_in
 
-_META = torch.device("meta")
+_call_boxed = torch._C._dispatch_call_boxed
 # Operands this small cannot give a large result, unless the op is told a size.
 _TINY = 512
 # An op without a meta kernel runs on the zeros under hollow tensors, up to this many bytes.
@@ -23,15 +25,6 @@ _REAL_FALLBACK_BYTES = 1 << 28
 # made this many real bytes, far fewer floats make a tensor hollow.
 _REAL_BUDGET_BYTES = 1 << 25
 _THRIFTY_REAL_FLOATS = 1 << 10
-_SAME_DTYPE = ("aten.mm.default", "aten.bmm.default", "aten.addmm.default", "aten.baddbmm.default")
-
-
-class _Operand(NamedTuple):
-    """In a plan: the result is this operand."""
-
-    position: int
-
-
 _RUN = object()
 """The plan of an op that is computed for real."""
 
@@ -39,7 +32,8 @@ _RUN = object()
 class Executor:
     """Runs with no dispatch mode active. Plans, the layouts of an op's results, are remembered."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
         self.arena = Arena()
         guard.save_as_holes(self.arena.holds)
         self._plans: dict[Hashable, Any] = {}
@@ -69,6 +63,9 @@ class Executor:
             if operator.changes_shape and operator.name == "aten.resize_.default":
                 self._make_room(args[0], args[1])
             return operator.function(*args, **kwargs), False
+        if hollow and selects_by_mask(operator, tensors):
+            layout = infer_selection(operator, args, self.arena)
+            return self._build(layout, operator, args, kwargs, tensors), True
         plan = self._plans.get((key, hollow))
         if plan is None:
             plan = self._plans[key, hollow] = self._plan(operator, args, kwargs, tensors, hollow)
@@ -77,10 +74,17 @@ class Executor:
                 torch.rand(1, generator=kwargs.get("generator"))
             return self._build(plan[0], operator, args, kwargs, tensors), True
         try:
-            result = operator.function(*args, **kwargs)
-        except NotImplementedError:
-            # An operator that has a kernel for CUDA alone.
-            plan = self._plans[key, hollow] = (_infer(operator, args, kwargs, tensors),)
+            if operator.is_custom:
+                # A plain call would reach the mode itself, which is then off for the body.
+                with self._devices.rewriting():
+                    result = _call_boxed(operator.function._handle, *args, **kwargs)
+            else:
+                result = operator.function(*args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            # CUDA has kernels that the CPU lacks, and more ways to scale a product of float8.
+            if not isinstance(error, NotImplementedError) and "._scaled_" not in operator.name:
+                raise
+            plan = self._plans[key, hollow] = (infer(operator, args, kwargs, tensors),)
             return self._build(plan[0], operator, args, kwargs, tensors), True
         if operator.name == "aten.topk.default":
             stand_ins.break_ties(operator, args, kwargs, result)
@@ -100,7 +104,7 @@ class Executor:
     def _has_large(self, plan: Any, tensors: list[torch.Tensor]) -> bool:
         if isinstance(plan, Layout):
             return is_large(plan.dtype, plan.span, self._real_floats)
-        if isinstance(plan, _Operand):
+        if isinstance(plan, Operand):
             return is_large(tensors[plan.position].dtype, tensors[plan.position].numel())
         return isinstance(plan, list | tuple) and any(self._has_large(p, tensors) for p in plan)
 
@@ -114,13 +118,15 @@ class Executor:
     ) -> Any:
         if not hollow and not operator.takes_sizes and all(t.numel() <= _TINY for t in tensors):
             return _RUN
+        if "sparse" in operator.name or any(t.layout != torch.strided for t in tensors):
+            return _RUN
         if operator.name == "fsdp.all_gather_copy_in.default":
-            return _RUN if not hollow else ((_Slice(args[3] * args[4], args[3]), _Operand(-1)),)
+            return _RUN if not hollow else ((_Slice(args[3] * args[4], args[3]), Operand(-1)),)
         if operator.written and not operator.function._schema.returns:
             large = any(is_large(t.dtype, t.numel()) for t in tensors)
             return (None,) if hollow or large else _RUN
         try:
-            plan = _infer(operator, args, kwargs, tensors)
+            plan = infer(operator, args, kwargs, tensors)
         except SimulationLimit:
             if hollow and sum(t.numel() * t.element_size() for t in tensors) > _REAL_FALLBACK_BYTES:
                 raise
@@ -149,7 +155,7 @@ class Executor:
             result = torch.empty_strided(plan.shape, plan.strides, dtype=plan.dtype, device="cpu")
             stand_ins.fill_result(operator, args, kwargs, result)
             return result
-        if kind is _Operand:
+        if kind is Operand:
             return tensors[plan.position]
         if kind is _Slice:
             return tensors[-1].narrow(0, plan.start, plan.length)
@@ -174,7 +180,7 @@ class Executor:
             result = _in_place_result(operator, arguments, received)
         else:
             if key not in self._plans:
-                self._plans[key] = _infer(operator, args, kwargs, tensors)
+                self._plans[key] = infer(operator, args, kwargs, tensors)
             result = received = self._build(self._plans[key], operator, args, kwargs, tensors)
         if not hollow:
             stand_ins.fill_received(collective, arguments, received)
@@ -194,49 +200,6 @@ class _Slice(NamedTuple):
 
     start: int
     length: int
-
-
-def _infer(
-    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[torch.Tensor]
-) -> Any:
-    """Runs the meta kernel, which raises where the real one would, and describes its result."""
-    if operator.name in _SAME_DTYPE and tensors[-2].dtype != tensors[-1].dtype:
-        raise RuntimeError(
-            "expected mat1 and mat2 to have the same dtype, but got: "
-            f"{tensors[-2].dtype} != {tensors[-1].dtype}"
-        )
-    operands: list[torch.Tensor] = []
-
-    def to_meta(tensor: torch.Tensor) -> torch.Tensor:
-        operands.append(
-            torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=_META)
-        )
-        return operands[-1]
-
-    def describe(tensor: torch.Tensor) -> Any:
-        same = (_Operand(i) for i, operand in enumerate(operands) if operand is tensor)
-        return (next(same, None) if operator.written else None) or Layout.of(tensor)
-
-    meta_args, meta_kwargs = map_tensors(to_meta, (args, kwargs))
-    if "device" in operator.names[len(args) :]:
-        meta_kwargs["device"] = _META
-    if "generator" in meta_kwargs:
-        meta_kwargs["generator"] = None
-    try:
-        return map_tensors(describe, operator.function(*meta_args, **meta_kwargs))
-    except (NotImplementedError, RuntimeError) as error:
-        if isinstance(error, NotImplementedError) or _needs_values(operator, error):
-            raise SimulationLimit(
-                f"the result of `{operator.name}` cannot be told without computing it",
-                "give a custom operator a fake kernel with `register_fake`, or use a smaller size",
-            ) from error
-        raise
-
-
-def _needs_values(operator: Operator, error: RuntimeError) -> bool:
-    text = str(error).lower()
-    dynamic = torch.Tag.dynamic_output_shape in operator.function.tags
-    return "meta" in text or "fake impl" in text or (dynamic and "index" not in operator.name)
 
 
 def _in_place_result(operator: Operator, arguments: dict[str, Any], received: Any) -> Any:

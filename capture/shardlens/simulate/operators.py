@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardlens.simulate.collectives import COLLECTIVES
+from shardlens.simulate.custom_ops import communicating_body
 
 _FACTORY_PREFIXES = ("aten.new_", "aten.fill_.Scalar", "aten.zero_.")
 _DRAWS_IN_PLACE = ("normal_", "uniform_", "random_", "exponential_", "_like")
@@ -35,6 +36,8 @@ class Operator:
         # Autograd normally takes these apart, but inference mode skips it.
         self.is_composite = _has_kernel(function, "CompositeImplicitAutograd")
         self.is_composite &= not _has_kernel(function, "CPU")
+        self.is_custom = not schema.name.startswith("aten::")
+        self.body = communicating_body(schema.name)
         self.changes_shape = torch.Tag.inplace_view in function.tags
         self.is_pointwise = torch.Tag.pointwise in function.tags
         self.is_empty = "empty" in schema.name and schema.name.startswith("aten::")

@@ -9,9 +9,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
+from torch.jit import _builtins
 
 from shardlens.warm.holders import holders
 
@@ -68,6 +70,9 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
+        if inspect.isbuiltin(original) and (operator := _builtins._find_builtin(original)):
+            # TorchScript knows torch's functions by identity, and would look for source.
+            _builtins._register_builtin(wrapper, operator)
         static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         self.set(owner, name, staticmethod(wrapper) if static else wrapper)
         if everywhere:
@@ -99,12 +104,16 @@ class Patches:
                 setattr(owner, name, original)
 
 
-def calling_file() -> str:
-    """The file of the nearest caller outside the worker."""
+def calling_frame() -> FrameType:
+    """The nearest caller outside the worker."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(WORKER_FOLDER):
         frame = frame.f_back
-    return frame.f_code.co_filename
+    return frame
+
+
+def calling_file() -> str:
+    return calling_frame().f_code.co_filename
 
 
 def called_by_torch() -> bool:

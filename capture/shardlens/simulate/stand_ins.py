@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,15 @@ from shardlens.simulate.operators import Operator, map_tensors, tensors_in
 _RANKINGS = ("aten.topk.", "aten.sort.")
 _ORDERINGS = ("aten.lt.", "aten.le.", "aten.gt.", "aten.ge.")
 _CHOICES = ("aten.argmax.", "aten.argmin.", "aten.max.dim", "aten.min.dim")
+_ABOUT_INDICES = re.compile(r"out of (range|bounds)", re.I)
+_ABOUT_NUMBERS = re.compile(r"probabilit|singular|positive|assert", re.I)
+
+
+def may_be_about_values(error: BaseException, made_up: list[torch.Tensor]) -> bool:
+    """Whether an op can have failed for the numbers in these operands, and not for a shape."""
+    if isinstance(error, IndexError) or _ABOUT_INDICES.search(str(error)):
+        return any(not tensor.is_floating_point() for tensor in made_up)
+    return bool(made_up and _ABOUT_NUMBERS.search(str(error)))
 
 
 def fill_result(
@@ -30,7 +40,7 @@ def fill_result(
         ones = map_tensors(lambda tensor: tensor.new_ones(()), args)
         result.fill_(operator.function(*ones, **kwargs))
     else:
-        result.fill_(operator.name.startswith("aten.all."))
+        result.fill_(operator.name.startswith(("aten.all.", "aten._is_all_true.")))
 
 
 def break_ties(operator: Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -48,6 +58,10 @@ def _deal_indices(operator: Operator, arguments: dict[str, Any], result: torch.T
     if operator.name.startswith(_RANKINGS) and source.ndim:
         result = result.movedim(dim, -1)
     result.copy_(torch.arange(result.numel()).remainder_(choices).view(result.shape))
+
+
+def _is_float8(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 1
 
 
 def fill_received(collective: Collective, arguments: dict[str, Any], received: Any) -> None:
@@ -70,6 +84,6 @@ def fill_received(collective: Collective, arguments: dict[str, Any], received: A
         if scatters and flat.numel() == count * group.size():
             flat = flat[count * group.rank() :]
         flat = flat[:count].repeat(-(-count // flat.numel()))[:count]
-        if summed and flat.dtype != torch.bool:
+        if summed and flat.dtype != torch.bool and not _is_float8(flat):
             flat *= group.size()
         target.copy_(flat.view(target.shape))

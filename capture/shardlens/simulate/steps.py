@@ -26,6 +26,8 @@ class Steps:
         """Gradients were traced, or taken with `autograd.grad`."""
         self.inferences: list[int] = []
         """The root modules that were called without building a graph, in order."""
+        self.is_over = False
+        """The training loop has ended."""
         self._has_accumulated = False
         self._grouped = False
         self._open_callers: set[Hashable] = set()
@@ -92,9 +94,16 @@ class Loop:
         self._steps = steps
         self._done = steps.done
         self._backward_passes = steps.backward_passes
-        self._inferences = len(steps.inferences)
+        self._inferences = self._earlier_inferences = len(steps.inferences)
         self._inferred: set[int] = set()
         self.iterations = 0
+
+    def has_ended_training(self) -> bool:
+        """Without an optimizer, what follows a loop may still be the step's own update."""
+        steps = self._steps
+        trained = steps.backward_passes > self._backward_passes and steps.done > self._done
+        evaluated = steps.is_over and len(steps.inferences) > self._earlier_inferences
+        return steps.has_optimizer and steps.done >= steps.wanted and (trained or evaluated)
 
     def should_leave(self) -> bool:
         """A training loop ends with the wanted steps, an evaluation loop once it repeats itself."""
@@ -122,14 +131,23 @@ def _length_of(iterable: Any, iterations: int) -> int:
 
 
 def control_loops(
-    patches: Patches, steps: Steps, on_leave: Callable[[int, int, int], None]
+    patches: Patches,
+    steps: Steps,
+    on_leave: Callable[[int, int, int], None],
+    on_trained: Callable[[], None],
 ) -> None:
     """Defines the builtins that loops call. `on_leave` gets site, iterations and length."""
     running: dict[int, Loop] = {}
 
+    def end(loop: Loop) -> None:
+        if loop.has_ended_training():
+            steps.is_over = True
+            on_trained()
+
     def goes_on(site: int, loop: Loop, iterable: Any = None) -> bool:
         if loop.should_leave():
             on_leave(site, loop.iterations, _length_of(iterable, loop.iterations))
+            end(loop)
             return False
         loop.iterations += 1
         return True
@@ -142,6 +160,7 @@ def control_loops(
             del item
             if loop.iterations != length and not goes_on(site, loop, iterable):
                 return
+        end(loop)
 
     def iterate(site: int, iterable: Iterable[Any]) -> Iterable[Any]:
         if is_dynamo_compiling():

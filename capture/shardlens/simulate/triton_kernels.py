@@ -29,7 +29,7 @@ def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> N
         tensors = {name: base for name, base in bases.items() if isinstance(base, torch.Tensor)}
         written = written_parameters(kernel.src)
         positions = [index for index, name in enumerate(tensors) if name in written]
-        launch(kernel.fn.__name__, list(tensors.values()), positions)
+        launch(f"triton.{kernel.fn.__name__}", list(tensors.values()), positions)
 
     def run_untuned(original: Function, tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
         tuner.configs = tuner.configs[:1]

@@ -29,8 +29,13 @@ std::string spell_call(const Side& side) {
   return fmt::format("{} on `{}`", spell(call.kind), call.axis);
 }
 
-std::string spell_payload(const Collective& collective) {
-  return fmt::format("{} of {}", spell_bytes(collective.bytes), collective.dtype);
+/// In bytes, where rounding would hide how it differs from `other`.
+std::string spell_payload(const Collective& collective, const Collective& other) {
+  std::string size = spell_bytes(collective.bytes);
+  if (collective.bytes != other.bytes && size == spell_bytes(other.bytes)) {
+    size = fmt::format("{} B", collective.bytes);
+  }
+  return fmt::format("{} of {}", size, collective.dtype);
 }
 
 std::string headline(const Disagreement& found) {
@@ -54,8 +59,8 @@ std::string headline(const Disagreement& found) {
           "rank {} goes through the loop around this {} {} times, but rank {} only {}", rank, call,
           found.first.repeats, other, found.second.repeats);
     case Disagreement::Kind::kPayload:
-      return contrast(spell_payload(collective_of(found.first)),
-                      spell_payload(collective_of(found.second)));
+      return contrast(spell_payload(collective_of(found.first), collective_of(found.second)),
+                      spell_payload(collective_of(found.second), collective_of(found.first)));
     case Disagreement::Kind::kReduction:
       return contrast(collective_of(found.first).reduce, collective_of(found.second).reduce);
     case Disagreement::Kind::kRoot:

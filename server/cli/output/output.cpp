@@ -1,7 +1,9 @@
 #include "server/cli/output/output.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <vector>
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -39,6 +41,15 @@ std::string render(const std::string& format, const Outcome& outcome, const Plac
                              : render_full(outcome, places, palette);
 }
 
+bool failures_are_findings(const Outcome& outcome) {
+  const std::vector<Finding> findings = outcome.findings();
+  return std::ranges::all_of(outcome.all_failures(), [&](const Finding& failure) {
+    return std::ranges::any_of(findings, [&](const Finding& finding) {
+      return finding.diagnostic.message == failure.diagnostic.message;
+    });
+  });
+}
+
 }  // namespace
 
 void OutputOptions::add_to(Syntax& syntax) {
@@ -65,7 +76,8 @@ ExitStatus OutputOptions::print(const std::function<void(Outcome&)>& work) const
   const bool for_github = format_ == "sarif" || format_ == "github";
   const Places places(outcome, for_github ? repository_root(current_folder()) : current_folder());
   write_stdout(render(format_, outcome, places));
-  print_failures(outcome);
+  const bool shown_in_full = format_ == "full" && isatty(STDOUT_FILENO) && isatty(STDERR_FILENO);
+  if (!shown_in_full || !failures_are_findings(outcome)) print_failures(outcome);
   if (format_ == "github") append_job_summary(outcome, places);
   return outcome.exit_status();
 }

@@ -76,3 +76,58 @@ def test_a_file_too_deeply_nested_to_instrument_still_runs(record):
     trace = record("x = torch.ones(2)\ntotal = " + " + ".join(["x"] * 600))
     trace.assert_finished()
     assert sum(op.name == "aten.add.Tensor" for op in trace.ops()) == 599
+
+
+def test_what_follows_the_training_loop_is_no_part_of_a_step(record):
+    trace = record("""
+        weight = distribute_tensor(torch.ones(8), mesh, [Shard(0)]).requires_grad_()
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        for _ in range(10):
+            weight.sum().backward()
+            optimizer.step()
+            dist.barrier()
+        torch.save(weight.detach().full_tensor(), "weight.pt")
+    """)
+    phases = {op.collective["kind"]: op.phase for op in trace.ops() if op.collective}
+    assert (phases["barrier"], phases["all_gather"]) == ("optimizer", "setup")
+
+
+def test_the_differentiable_gather_has_the_backward_of_nccl(record):
+    trace = record("""
+        from torch.distributed.nn.functional import all_gather
+        torch.cat(all_gather(torch.ones(4, device="cuda", requires_grad=True))).sum().backward()
+    """)
+    assert [row[:2] for row in trace.collectives()] == [
+        ("forward", "all_gather"),
+        ("backward", "reduce_scatter"),
+    ]
+
+
+@pytest.mark.parametrize("width", [8, 512])
+def test_fsdp_keeps_its_parameters_gathered_at_any_size(record, width):
+    trace = record(f"""
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        model = FullyShardedDataParallel(nn.Linear({width}, {width}), device_id=0)
+        model(torch.ones(2, {width}, device="cuda")).sum().backward()
+    """)
+    assert [row[1] for row in trace.collectives()] == ["all_gather", "reduce_scatter"]
+
+
+@pytest.mark.parametrize("width", [8, 1024])
+def test_a_collective_within_a_custom_op_is_seen(record, width):
+    trace = record(f"""
+        def total(x):
+            dist.all_reduce(x)
+            return x
+        @torch.library.custom_op("demo::summed", mutates_args=())
+        def summed(x: torch.Tensor) -> torch.Tensor:
+            return total(x.clone())
+        @torch.library.custom_op("demo::copied", mutates_args=())
+        def copied(x: torch.Tensor) -> torch.Tensor:
+            return torch.empty(x.shape, device=x.device).copy_(x)
+        copied.register_fake(lambda x: torch.empty_like(x))
+        summed(copied(torch.ones({width}, {width}, device="cuda")))
+    """)
+    trace.assert_finished()
+    assert trace.collectives() == [("forward", "all_reduce", 4 * width**2, "dist.all_reduce(x)")]
+    assert "demo.copied.default" in {op.name for op in trace.ops()}

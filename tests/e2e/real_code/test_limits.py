@@ -20,6 +20,9 @@ SCRIPTS = {
     "gpu_package.py": MESH
     + "ones(4, device_mesh=mesh, placements=[Shard(0)]).full_tensor()\n"
     + "import flash_attn\n",
+    "offloading.py": MESH
+    + "kept = ones(4, device_mesh=mesh, placements=[Shard(0)]).full_tensor().cpu()\n"
+    + "assert not kept.is_cuda\n",
     "own_gradients.py": MESH
     + """
 weight = ones(4, device_mesh=mesh, placements=[Shard(0)], requires_grad=True)
@@ -70,3 +73,9 @@ def test_a_loop_that_takes_gradients_itself_is_left(checked):
 
 def test_what_pip_installed_under_the_project_is_a_library(checked):
     assert [row["file"] for row in checked["vendoring.py"].collectives] == ["vendoring.py"]
+
+
+def test_a_check_for_the_cpu_that_the_simulation_fails_is_no_error(checked):
+    stopped = checked["offloading.py"]
+    assert not stopped.complete and not stopped.problems
+    assert stopped.lines_of("simulation-limit") == [6]

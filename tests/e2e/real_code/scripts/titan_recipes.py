@@ -3,7 +3,10 @@
 from torchtitan.components.data import ConcatThenSplitPackingConfig
 from torchtitan.components.data.text_datasets import DATASETS
 from torchtitan.config.parallelism import ParallelismConfig
+from torchtitan.config.transform import ContextParallelTransform, apply_transforms
 from torchtitan.distributed.activation_remat import FullActivationRematConfig
+from torchtitan.models.common.attention import FlexInnerAttention
+from torchtitan.models.common.attention.cp_attention import AllGatherKVFlexInnerAttention
 from torchtitan_recipes.models.llama3 import llama3_8b
 from torchtitan_recipes.tests.models.deepseek_v3 import deepseek_v3_debugmodel
 from torchtitan_recipes.tests.models.llama3 import llama3_debugmodel
@@ -72,4 +75,7 @@ def pipeline():
 
 
 def context():
-    return llama("flex", context_parallel_degree=2)
+    kernels = {FlexInnerAttention: AllGatherKVFlexInnerAttention}
+    config = llama("flex")
+    config.parallelism.context_parallel_degree = 2
+    return apply_transforms(config, [ContextParallelTransform(inner_attention_map=kernels)])
