@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 
@@ -14,6 +15,7 @@ struct UnevenSplit {
   std::int64_t size = 0;
   std::string axis;  ///< "tp", or "dp×tp" when several axes shard the dimension.
   std::int64_t ranks = 1;
+  std::map<std::int64_t, std::int64_t> shards;  ///< How many there are of each size.
 };
 
 /// The first such dimension of a type.

@@ -46,6 +46,7 @@ class Endings:
         self._integers: set[str] = set()
         self._reads: set[tuple[str, int]] = set()
         recorder.on_read = self._note_read
+        recorder.on_made_up_size = self._note_sizes
 
     def describe(self, error: BaseException | None) -> str:
         """Writes the facts of an ending, and returns its name."""
@@ -99,6 +100,10 @@ class Endings:
             self._reads.add((frame.f_code.co_filename, line))
             if recorder.cluster.code.path_of(frame.f_code.co_filename):
                 break
+
+    def _note_sizes(self, results: list[torch.Tensor]) -> None:
+        """A selection's own dimension is taken to be its first."""
+        self._integers.update(str(result.shape[0]) for result in results if result.ndim)
 
     def _follows_stand_in(self, error: BaseException) -> bool:
         """Whether a made-up value can have caused the error."""

@@ -22,6 +22,7 @@ from shardlens.simulate.cluster import Cluster
 from shardlens.simulate.devices import CPU
 from shardlens.simulate.executor import Executor
 from shardlens.simulate.hollow import is_large
+from shardlens.simulate.inference import selects_by_mask
 from shardlens.simulate.operators import Operator, tensors_in
 from shardlens.simulate.stand_ins import may_be_about_values
 
@@ -82,6 +83,8 @@ class Recorder(TorchDispatchMode):
         """The context and origin of the open DTensor-level op, which the ops inside share."""
         self.on_read: Callable[[torch.Tensor], None] | None = None
         """Called when Python reads a stand-in."""
+        self.on_made_up_size: Callable[[list[torch.Tensor]], None] | None = None
+        """Called with results whose sizes stand-ins may have decided."""
         self.run_higher_order: Callable[..., Any] = self.run_inside
         self._thread = threading.get_ident()
         self._descending = False
@@ -307,6 +310,12 @@ class Recorder(TorchDispatchMode):
             values.digest_draw(outputs[0], state)
         elif kind == "read" and stand_in and self.on_read:
             self.on_read(tensors[0])
+        elif stand_in and operator.has_sizes_from_values and self.on_made_up_size:
+            is_gather = operator.name == "aten.index.Tensor" and not selects_by_mask(
+                operator, tensors
+            )
+            if not is_gather:
+                self.on_made_up_size(tensors_in(result))
         return result
 
     def _note_write(

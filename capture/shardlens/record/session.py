@@ -23,7 +23,7 @@ from shardlens.record.writer import Writer
 from shardlens.request import Request, Send
 from shardlens.simulate.checkpoints import Checkpoints
 from shardlens.simulate.cluster import Cluster
-from shardlens.simulate.compiler import redirect_compile, stay_eager
+from shardlens.simulate.compiler import stay_eager
 from shardlens.simulate.gpu_tools import install_gpu_tools
 from shardlens.simulate.instrument import Instrumenter
 from shardlens.simulate.limit import SimulationLimit
@@ -76,7 +76,7 @@ class Session:
 
     def record_everything(self, see_values: bool = True) -> None:
         recorder, details = self.recorder, self.details
-        redirect_compile(details, stay_eager)
+        stay_eager(details)
         self.training.follow_modules(details)
         Boundaries(recorder).install(details)
         libraries.follow_set_up(details, recorder)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ class Training:
         self._recorder = recorder
         self._steps = recorder.cluster.steps
         self._unnamed_leaves = 0
+        self._stepped_in_backward = False
         self.variables: dict[int, str] = {}
         """The user's names for values that are no module's parameters."""
         self.on_root_call: RootCall | None = None
@@ -59,6 +62,8 @@ class Training:
 
     def _begin_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self._recorder
+        if torch.is_grad_enabled() and recorder.contexts.forced is None:
+            self._steps.begin_forward((recorder.stacks.current(sys._getframe()), id(module)))
         recorder.contexts.training |= recorder.contexts.forced is None
         recorder.contexts.computes(True)
         recorder.modules.name_tree(module)
@@ -109,7 +114,8 @@ class Training:
             self._note_gradients([leaf for leaf, _ in leaves])
             contexts.end_backward()
             recorder.writer.mark("backward")
-            if self._steps.end_backward():
+            stepped, self._stepped_in_backward = self._stepped_in_backward, False
+            if self._steps.end_backward() or (stepped and self._steps.end_step()):
                 recorder.writer.mark("step")
         return result
 
@@ -145,9 +151,16 @@ class Training:
         contexts = self._recorder.contexts
         outer: list[str | None] = []
 
-        def before(*_: Any) -> None:
+        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             outer.append(contexts.forced)
             contexts.forced = "optimizer"
+            # A closure is the forward and the backward pass.
+            outside = functools.partial(contexts.scope, forced=outer[-1])
+            if callable(kwargs.get("closure")):
+                return args, kwargs | {"closure": _within(outside, kwargs["closure"])}
+            if len(args) == 2 and callable(args[1]):
+                return (args[0], _within(outside, args[1])), kwargs
+            return None
 
         def after(*_: Any) -> None:
             contexts.forced = outer.pop()
@@ -164,11 +177,21 @@ class Training:
                 module, name = owners.get(id(parameter), (NONE, self._name_of(parameter, "leaf")))
                 for tensor in tensors_in(tree_leaves(state)):
                     recorder.modules.role(tensor, "optimizer_state", name, module)
-        if self._steps.end_step():
+        if recorder.contexts.backward_frame is not None:
+            self._stepped_in_backward = True
+        elif self._steps.end_step():
             recorder.writer.mark("step")
 
     def _name_of(self, tensor: torch.Tensor, fallback: str) -> str:
         return self.variables.get(self._recorder.values.of(tensor).id, fallback)
+
+
+def _within(scope: Callable[[], AbstractContextManager[None]], closure: Function) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with scope():
+            return closure(*args, **kwargs)
+
+    return call
 
 
 def is_idle_backward(roots: Any) -> bool:

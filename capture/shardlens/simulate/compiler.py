@@ -35,6 +35,23 @@ def redirect_compile(patches: Patches, compile: Compile) -> None:
     patches.set(torch.nn.Module, "compile", compile_in_place)
 
 
-def stay_eager(model: Any, options: dict[str, Any]) -> Any:
+def stay_eager(patches: Patches) -> None:
     """Compiled code loses its source positions. A module still gets its `_orig_mod` wrapper."""
-    return torch._dynamo.disable(model) if isinstance(model, torch.nn.Module) else model
+
+    def compile(model: Any, _: dict[str, Any]) -> Any:
+        be_as_lenient()
+        return torch._dynamo.disable(model) if isinstance(model, torch.nn.Module) else model
+
+    @functools.cache
+    def be_as_lenient() -> None:
+        patches.wrap(torch.autograd.function.BackwardCFunction, "apply", _pad_gradients)
+
+    redirect_compile(patches, compile)
+
+
+def _pad_gradients(original: Function, context: Any, /, *args: Any) -> Any:
+    """Dynamo lets a `backward` leave out the last inputs, if they need no gradient."""
+    result = original(context, *args)
+    gradients = result if isinstance(result, tuple) else (result,)
+    missing = context.needs_input_grad[len(gradients) :]
+    return (*gradients, *[None] * len(missing)) if missing and not any(missing) else result

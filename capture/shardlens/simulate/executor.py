@@ -104,6 +104,8 @@ class Executor:
     def _has_large(self, plan: Any, tensors: list[torch.Tensor]) -> bool:
         if isinstance(plan, Layout):
             return is_large(plan.dtype, plan.span, self._real_floats)
+        if isinstance(plan, Operand) and plan.resized:
+            return self._has_large(plan.resized, tensors)
         if isinstance(plan, Operand):
             return is_large(tensors[plan.position].dtype, tensors[plan.position].numel())
         return isinstance(plan, list | tuple) and any(self._has_large(p, tensors) for p in plan)
@@ -156,6 +158,10 @@ class Executor:
             stand_ins.fill_result(operator, args, kwargs, result)
             return result
         if kind is Operand:
+            if plan.resized:
+                tensors[plan.position].set_(
+                    self._build(plan.resized, operator, args, kwargs, tensors)
+                )
             return tensors[plan.position]
         if kind is _Slice:
             return tensors[-1].narrow(0, plan.start, plan.length)

@@ -19,6 +19,8 @@ class Operand(NamedTuple):
     """In place of a layout: the result is this operand."""
 
     position: int
+    resized: Layout | None = None
+    """What an `out` argument of another shape has become."""
 
 
 def infer(
@@ -42,8 +44,11 @@ def infer(
         return operands[-1]
 
     def describe(tensor: torch.Tensor) -> Any:
-        same = (Operand(i) for i, operand in enumerate(operands) if operand is tensor)
-        return (next(same, None) if operator.written else None) or Layout.of(tensor)
+        for position, operand in enumerate(operands if operator.written else ()):
+            if operand is tensor:
+                is_resized = tensor.shape != tensors[position].shape
+                return Operand(position, Layout.of(tensor) if is_resized else None)
+        return Layout.of(tensor)
 
     meta_args, meta_kwargs = map_tensors(to_meta, (args, kwargs))
     if "device" in operator.names[len(args) :]:
@@ -66,10 +71,10 @@ def selects_by_mask(operator: Operator, tensors: list[torch.Tensor]) -> bool:
 
 
 def infer_selection(operator: Operator, args: tuple[Any, ...], arena: Arena) -> Layout:
-    """The result's size follows from the mask's numbers. A hollow mask selects nothing."""
+    """The result's size follows from the mask's numbers. A hollow mask selects all."""
 
     def count(mask: torch.Tensor) -> int:
-        return 0 if arena.holds(mask.untyped_storage()) else int(mask.count_nonzero())
+        return mask.numel() if arena.holds(mask.untyped_storage()) else int(mask.count_nonzero())
 
     source, picks = args
     if isinstance(picks, torch.Tensor):

@@ -39,6 +39,7 @@ class Operator:
         self.is_custom = not schema.name.startswith("aten::")
         self.body = communicating_body(schema.name)
         self.changes_shape = torch.Tag.inplace_view in function.tags
+        self.has_sizes_from_values = torch.Tag.dynamic_output_shape in function.tags
         self.is_pointwise = torch.Tag.pointwise in function.tags
         self.is_empty = "empty" in schema.name and schema.name.startswith("aten::")
         takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)

@@ -38,7 +38,10 @@ def fill_result(
         result.fill_(False)
     elif operator.is_pointwise and not operator.written:
         ones = map_tensors(lambda tensor: tensor.new_ones(()), args)
-        result.fill_(operator.function(*ones, **kwargs))
+        try:
+            result.fill_(operator.function(*ones, **kwargs))
+        except NotImplementedError:
+            result.fill_(1)
     else:
         result.fill_(operator.name.startswith(("aten.all.", "aten._is_all_true.")))
 

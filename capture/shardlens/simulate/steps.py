@@ -31,18 +31,21 @@ class Steps:
         self._has_accumulated = False
         self._grouped = False
         self._open_callers: set[Hashable] = set()
+        self._open_forwards: set[Hashable] = set()
         self._spent_callers: set[Hashable] = set()
 
-    def begin_backward(self, caller: Hashable) -> None:
+    def begin_forward(self, caller: Hashable) -> None:
         """Stops a loop that cannot be left, which shows as the same call stack training again."""
+        if caller in self._spent_callers:
+            raise StepsDone
+        self._open_forwards.add(caller)
+
+    def begin_backward(self, caller: Hashable) -> None:
+        """Does the same for a step that calls no module."""
         if self._grouped:
             return
         if caller in self._spent_callers:
-            raise StepsDone(
-                "the training loop is not in the project's code, so the run ended inside it and "
-                "the lines after it were not reached",
-                "pass the script an argument that limits its steps, and set `steps` to that number",
-            )
+            raise StepsDone
         self._open_callers.add(caller)
         self._has_accumulated = True
 
@@ -79,12 +82,21 @@ class Steps:
         self.done += 1
         if self.done >= self.wanted:
             self._spent_callers |= self._open_callers
-        self._open_callers = set()
+            # Without an optimizer, any backward pass counts as a step.
+            self._spent_callers |= self._open_forwards if self.has_optimizer else set()
+        self._open_callers, self._open_forwards = set(), set()
         return True
 
 
 class StepsDone(SimulationLimit):
     """The script began one step more than was asked for."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "the training loop is not in the project's code, so the run ended inside it and "
+            "the lines after it were not reached",
+            "pass the script an argument that limits its steps, and set `steps` to that number",
+        )
 
 
 class Loop:

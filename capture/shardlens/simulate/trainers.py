@@ -20,4 +20,14 @@ def stop_trainers(patches: Patches, imports: Imports, steps: Steps) -> None:
         with patches.feature("the Trainer of transformers"):
             patches.wrap(module.CallbackHandler, "on_step_end", end_step)
 
+    def end_batch(original: Function, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
+        loop.trainer.should_stop |= steps.done >= steps.wanted
+        return original(loop, *args, **kwargs)
+
+    def adapt_lightning(module: ModuleType) -> None:
+        with patches.feature("the Trainer of Lightning"):
+            patches.wrap(module._TrainingEpochLoop, "on_advance_end", end_batch)
+
     imports.after("transformers.trainer_callback", adapt_transformers)
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        imports.after(f"{package}.loops.training_epoch_loop", adapt_lightning)

@@ -17,12 +17,12 @@ namespace {
 
 Diagnostic report(const Trace& trace, Id value, const UnevenSplit& split, const Sources& sources) {
   const std::int64_t chunk = (split.size + split.ranks - 1) / split.ranks;
-  const std::int64_t full = split.size / chunk;
-  const std::int64_t rest = split.size % chunk;
-  const std::int64_t empty = split.ranks - full - (rest > 0 ? 1 : 0);
-  std::string label = fmt::format("{} of size {}", count_of(full, "shard"), chunk);
-  label += rest > 0 ? fmt::format(", 1 of size {}", rest) : "";
-  label += empty > 0 ? fmt::format(", {} empty", empty) : "";
+  std::string label;
+  for (auto each = split.shards.rbegin(); each != split.shards.rend(); ++each) {
+    const auto& [size, count] = *each;
+    label += label.empty() ? count_of(count, "shard") : fmt::format(", {}", count);
+    label += size > 0 ? fmt::format(" of size {}", size) : " empty";
+  }
   // A library may build a DTensor with no op, as FSDP does; the op before it is on the same line.
   const Id producer = trace.values[value].producer;
   const Id op = producer != kNone ? producer : trace.values[value].before - 1;

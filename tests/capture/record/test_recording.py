@@ -131,3 +131,40 @@ def test_a_collective_within_a_custom_op_is_seen(record, width):
     trace.assert_finished()
     assert trace.collectives() == [("forward", "all_reduce", 4 * width**2, "dist.all_reduce(x)")]
     assert "demo.copied.default" in {op.name for op in trace.ops()}
+
+
+def test_a_closure_holds_the_forward_and_the_backward_pass(record):
+    trace = record("""
+        layer = nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        optimizer.step(lambda: layer(torch.ones(2, 4, device="cuda")).tanh().sum().backward())
+    """)
+    phases = {op.name: op.phase for op in trace.ops()}
+    assert phases["aten.tanh.default"] == "forward"
+    assert phases["aten._foreach_add_.List"] == "optimizer"
+
+
+def test_a_loop_that_cannot_be_left_ends_before_its_next_forward_pass(record):
+    trace = record("""
+        layer = nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        def train(_):
+            layer(torch.ones(2, 4, device="cuda")).sum().backward()
+            optimizer.step()
+        list(map(train, range(10)))
+    """)
+    assert trace.ending == "stopped"
+    assert sum(op.name == "aten.addmm.default" for op in trace.ops()) == 1
+
+
+def test_optimizers_that_step_within_the_backward_pass_make_one_step(record):
+    trace = record("""
+        layer = nn.Linear(4, 4).cuda()
+        optimizers = {each: torch.optim.SGD([each], lr=0.1) for each in layer.parameters()}
+        for each in optimizers:
+            each.register_post_accumulate_grad_hook(lambda done: optimizers[done].step())
+        for _ in range(10):
+            layer(torch.ones(2, 4, device="cuda")).sum().backward()
+    """)
+    trace.assert_finished()
+    assert trace.records.count(["mark", "step"]) == 1

@@ -95,3 +95,26 @@ assert x.type() == "torch.cuda.FloatTensor"
 torch.set_default_device("cuda")
 assert torch.get_default_device().type == "cuda"
 model(x).sum().backward()
+
+# %% finite_entries_and_out ranks=1
+x = randn(1024, 1024)
+print(x[x.abs() < float("inf")].max())
+product = torch.empty(0, device="cuda")
+torch.mm(x, x, out=product)
+assert product.shape == x.shape
+
+
+# %% only_valid_when_compiled ranks=1 slow
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        return x * factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 2
+
+
+torch.compile(lambda x: Scale.apply(x, 2.0).sum())(randn(4, requires_grad=True)).backward()
+bits = randn(512, 512).view(torch.uint32)
+torch.compile(lambda x: x << 16)(bits)
