@@ -36,6 +36,39 @@ Part part_of(Role::Kind kind) {
   }
 }
 
+/// By storage: the shards that FSDP keeps on the host, their gradients, and all that the optimizer
+/// makes of either.
+std::vector<bool> find_offloaded(const Trace& trace) {
+  std::vector<bool> on_host(trace.storages.size());
+  const auto is_on_host = [&](Id value) {
+    const Id storage = trace.values[value].storage;
+    return storage != kNone && on_host[storage];
+  };
+  const auto mark = [&](Id value) {
+    if (const Id storage = trace.values[value].storage; storage != kNone) {
+      on_host[storage] = true;
+    }
+  };
+  for (const Fact& fact : trace.facts) {
+    const double value = fact.kind == "offloaded" ? fact.number("value") : -1;
+    if (value >= 0 && value < static_cast<double>(trace.values.size())) {
+      mark(static_cast<Id>(value));
+    }
+  }
+  for (const Gradient& gradient : trace.gradients) {
+    if (is_on_host(gradient.value)) {
+      mark(gradient.gradient);
+    }
+  }
+  for (const Op& op : trace.ops) {
+    if (trace.contexts[op.context].phase == Phase::kOptimizer &&
+        std::ranges::any_of(trace.inputs(op), is_on_host)) {
+      std::ranges::for_each(trace.outputs(op), mark);
+    }
+  }
+  return on_host;
+}
+
 std::vector<Part> classify_storages(const Trace& trace) {
   std::vector<Part> parts(trace.storages.size(), &MemoryUse::activations);
   const auto assign = [&](Id value, Part part) {
@@ -63,6 +96,10 @@ std::vector<Part> classify_storages(const Trace& trace) {
     if (trace.values[value].meta) {
       assign(value, nullptr);
     }
+  }
+  const std::vector<bool> offloaded = find_offloaded(trace);
+  for (std::size_t storage = 0; storage < parts.size(); ++storage) {
+    parts[storage] = offloaded[storage] ? nullptr : parts[storage];
   }
   return parts;
 }

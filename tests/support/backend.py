@@ -17,10 +17,10 @@ def share_backend():
         link.symlink_to(LIBRARIES)
 
 
-def validate_targets(folder, targets, *arguments):
+def validate_targets(folder, targets, *arguments, **options):
     """`check_targets` for `shardlens validate`."""
     share_backend()
-    return check_targets(folder, targets, *arguments, command="validate")
+    return check_targets(folder, targets, *arguments, command="validate", **options)
 
 
 def verdict_of(checked):

@@ -72,13 +72,13 @@ class Checked:
         return sorted({found["line"] for found in self.diagnostics if found["rule"] == rule})
 
 
-def check_targets(folder, targets, *arguments, command="check"):
+def check_targets(folder, targets, *arguments, command="check", **options):
     """Checks many scripts in one call, so that torch is imported once. Returns {name: Checked}.
 
     check_targets(tmp_path, {"a.py": {"world-size": 2}, "big": {"script": "a.py", "world-size": 8}})
     """
     write_targets(folder, targets)
-    process = shardlens(command, "--format", "json", *arguments, cwd=folder)
+    process = shardlens(command, "--format", "json", *arguments, cwd=folder, **options)
     assert process.stdout, process.stderr
     output = json.loads(process.stdout)
     assert output["targets"], process.stderr

@@ -58,6 +58,31 @@ VARIANTS = {
         model = parallelize_module(Mixer().to(DEVICE), mesh, {"up": COLUMNS, "down": ROWS})
         model(torch.randn(4, 16).to(DEVICE)).sin().sum().backward()
     """,
+    "gathered_on_access": """
+        class Mixer(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = nn.Linear(16, 32, False), nn.Linear(32, 16, False)
+
+            def forward(self, x):
+                return self.down(self.up(x).softmax(0 if OK else -1))  # here
+
+        def gather(layer):
+            stored = layer._parameters["weight"]
+            _, by_tp = stored.placements
+            whole = stored.redistribute(grid, [Replicate(), by_tp])
+            local = whole.to_local(grad_placements=[Partial("avg"), by_tp])
+            return DTensor.from_local(local, grid["tp"], [by_tp])
+
+        grid = init_device_mesh(DEVICE, (2, size // 2), mesh_dim_names=("dp", "tp"))
+        model = parallelize_module(Mixer().to(DEVICE), grid["tp"], {"up": COLUMNS, "down": ROWS})
+        for layer, dim in ((model.up, 0), (model.down, 1)):
+            full = layer.weight.full_tensor().detach()
+            layer.weight = nn.Parameter(distribute_tensor(full, grid, [Shard(1 - dim), Shard(dim)]))
+            layer.__class__ = type("Gathering", (nn.Linear,), {"weight": property(gather)})
+        torch.manual_seed(1 + grid.get_local_rank("dp"))
+        model(torch.randn(4, 16).to(DEVICE)).sin().sum().backward()
+    """,
     "halved_in_bf16": """
         class Block(nn.Module):
             def __init__(self):
@@ -245,14 +270,15 @@ VARIANTS = {
     """,
 }
 REFERENCES = {"pipeline": "build"}
+WORLD_SIZES = {"gathered_on_access": 4}
 
 
 def write_variants(folder, names, *arguments):
-    """Returns the targets `NAME` and `NAME_faulty`, of two ranks."""
+    """Returns the targets `NAME` and `NAME_faulty`."""
     targets = {}
     for name in names:
         write_files(folder, {f"{name}.py": _text_of(name)})
-        keys = {"script": f"{name}.py", "world-size": 2}
+        keys = {"script": f"{name}.py", "world-size": WORLD_SIZES.get(name, 2)}
         if name in REFERENCES:
             keys["reference"] = f"{name}:{REFERENCES[name]}"
         targets[name] = keys | {"args": list(arguments)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 import traceback
@@ -17,7 +18,7 @@ from shardlens.dynamo.explanations import explain
 from shardlens.dynamo.regions import CompiledRegions
 from shardlens.record.session import Session
 from shardlens.record.stacks import NONE
-from shardlens.simulate.patches import Function
+from shardlens.simulate.patches import WORKER_FOLDER, Function
 
 _PLACE = "__shardlens_place__"
 _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced|no tensor", re.I)
@@ -91,6 +92,8 @@ class Breaks:
 
     def _write_break(self, place: Place, message: str) -> str:
         fields = explain(message)
+        if place.stack and _is_own(place.stack[-1][0], message):
+            return fields["title"]
         files = " ".join(code.co_filename for code, _ in place.stack)
         frame = self._frame(place)
         innermost = self._session.recorder.stacks.range_of(frame)
@@ -145,6 +148,13 @@ class Breaks:
 
     def _path_of(self, code: CodeType) -> str | None:
         return self._session.cluster.code.path_of(code.co_filename)
+
+
+def _is_own(code: CodeType, message: str) -> bool:
+    """A break in shardlens's code is the script's only where that passes a call on to torch."""
+    recording = os.path.join(WORKER_FOLDER, "record", "")
+    file = code.co_filename
+    return file.startswith(recording) or (file.startswith(WORKER_FOLDER) and "_getframe" in message)
 
 
 def _first_cause(error: Any) -> Any:

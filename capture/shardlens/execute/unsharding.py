@@ -138,6 +138,8 @@ class Journal:
     def _set_attribute(self, original: Function, module: nn.Module, name: str, value: Any) -> None:
         if type(value) is int and type(old := vars(module).get(name)) is int and old > value:
             self._divided.append((module, name, old))
+        elif name == "__class__" and not self.is_open and _gathers_on_access(module, value):
+            self._changes.append((module, None, None, type(module)))
         original(module, name, value)
 
     @contextlib.contextmanager
@@ -161,6 +163,14 @@ class Journal:
             for key in before.keys() | table.keys():
                 if table.get(key, _ABSENT) is not before.get(key, _ABSENT):
                     self._changes.append((module, table, key, before.get(key, _ABSENT)))
+
+
+def _gathers_on_access(module: nn.Module, kind: type) -> bool:
+    """SimpleFSDP gives a module a class in which each sharded parameter is a property."""
+    return any(
+        isinstance(parameter, tensor.DTensor) and isinstance(vars(kind).get(name), property)
+        for name, parameter in module._parameters.items()
+    )
 
 
 def _tables_of(module: nn.Module) -> list[dict[Any, Any]]:

@@ -58,7 +58,17 @@ class Finder:
                 frame = sys._getframe(1)
                 self._latest_entries[frame.f_code] = Entry(frame)
 
+        def name_stage(original: Function, stage: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(stage, *args, **kwargs)
+            self._paths[id(stage.submod)] = f"stage{stage.stage_index}"
+
         session.cluster.patches.set(builtins, functions.ENTER, enter_function)
+        session.cluster.imports.after(
+            "torch.distributed.pipelining.stage",
+            lambda module: session.cluster.patches.wrap(
+                module._PipelineStageBase, "__init__", name_stage
+            ),
+        )
         session.details.wrap(nn.Module, "_call_impl", self._call_module)
         session.details.wrap(self._recorder.contexts, "computes", self._compute)
         session.details.wrap(torch.autograd, "_engine_run_backward", self._begin_backward)
@@ -87,6 +97,9 @@ class Finder:
             subject = candidates[0]
             subject.needs_backward &= subject.result is not None or trained is not None
         else:
+            # Other stages of a pipeline, or a second model, have backward passes of their own.
+            later = (leaf for module in modules for leaf in leaves_of(module.result))
+            trained = list({id(leaf): leaf for leaf in (*trained, *later)}.values())
             subject = min(candidates, key=lambda candidate: _count_left_out(candidate, trained))
             if count := _count_left_out(subject, trained):
                 subject.left_out = f"{count} parameter{'s' * (count > 1)}"

@@ -30,12 +30,22 @@ def follow_pipelines(patches: Patches, recorder: Recorder) -> None:
         with contexts.scope(forced=phases.pop(id(tensors[0]), contexts.forced)):
             return original(group, tensors, *args)
 
+    @functools.cache
+    def region_of(index: int, parent: int) -> int:
+        record = {"name": f"stage={index}", "kind": "annotate", "parent": parent}
+        return recorder.writer.define("region", record)
+
+    def forward(original: Function, stage: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with contexts.scope(region=region_of(stage.stage_index, contexts.region)):
+            return original(stage, *args, **kwargs)
+
     def adapt(package: ModuleType) -> None:
         with patches.feature("the phases of pipeline schedules"):
             stage, schedules = package.stage._PipelineStageBase, package.schedules
             for short, phase in (("fwd", "forward"), ("bwd", "backward")):
                 for name in (f"get_{short}_send_ops", f"get_{short}_recv_ops"):
                     patches.wrap(stage, name, functools.partial(prepare, phase))
+            patches.wrap(stage, "forward_one_chunk", forward)
             patches.wrap(dist.ProcessGroup, "send", transfer)
             patches.wrap(dist.ProcessGroup, "recv", transfer)
             for name in gradient_reductions(stage):

@@ -16,7 +16,15 @@ from shardlens.simulate.patches import Function, Patches, called_by_torch
 
 GPU_NAME = "NVIDIA H100 80GB HBM3"
 _MEMORY = 80 << 30
-_PROPERTIES = SimpleNamespace(
+_CONSTANTS = """is_available is_initialized device_count current_device current_device_index
+    current_accelerator get_device_properties get_device_capability is_bf16_supported"""
+
+
+class _Properties(SimpleNamespace):
+    pass
+
+
+_PROPERTIES = _Properties(
     name=GPU_NAME,
     major=9,
     minor=0,
@@ -67,6 +75,10 @@ class Stream(contextlib.nullcontext[None]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
 
     def wait_stream(self, other: Any) -> None:
         pass
@@ -144,12 +156,13 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     answer(torch.cuda, "is_bf16_supported is_tf32_supported can_device_access_peer", True)
     answer(torch.cuda, "is_current_stream_capturing", False)
     # The CPU's generator draws for the GPU too, so seeding only the GPU must seed it.
-    answer(torch.cuda, "manual_seed manual_seed_all", torch.default_generator.manual_seed)
-    answer(torch.cuda, "initial_seed", torch.initial_seed)
-    answer(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state(), to_torch=True)
-    answer(torch.cuda, "get_rng_state_all", lambda: [torch.get_rng_state()] * gpus)
-    answer(torch.cuda, "set_rng_state", lambda s, *_, **__: torch.set_rng_state(s), to_torch=True)
-    answer(torch.cuda, "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
+    for api in (torch.cuda, torch.cuda.random):
+        answer(api, "manual_seed manual_seed_all", torch.default_generator.manual_seed)
+        answer(api, "initial_seed", torch.initial_seed)
+        answer(api, "get_rng_state", lambda *_, **__: torch.get_rng_state(), to_torch=True)
+        answer(api, "get_rng_state_all", lambda: [torch.get_rng_state()] * gpus)
+        answer(api, "set_rng_state", lambda s, *_, **__: torch.set_rng_state(s), to_torch=True)
+        answer(api, "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
     answer(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
     answer(torch.cuda, "graph_pool_handle", (0, 0))
     answer(torch.cuda, "make_graphed_callables", lambda callables, *_, **__: callables)
@@ -182,12 +195,25 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     patches.set(torch.Tensor, "record_stream", lambda *_: None)
     for kind in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool"):
         patches.set(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
+    with patches.feature("questions about the GPU in compiled code"):
+        _let_dynamo_ask()
     patches.wrap(torch.Tensor, "type", _type_of)
     for storage in (torch.UntypedStorage, torch.TypedStorage):
         patches.set(storage, "cuda", lambda itself, *_, **__: itself)
     for name in ("set_symm_mem_for_comm", "set_allocate_memory_from_process_group_for_comm"):
         patches.wrap(FSDPModule, name, lambda *_, **__: None)
     patches.wrap(torch, "set_default_tensor_type", _with_cpu_type)
+
+
+def _let_dynamo_ask() -> None:
+    """It takes the answers of the real functions for constants, and knows those by identity."""
+    from torch._dynamo.utils import common_constant_types
+    from torch._dynamo.variables.torch import constant_fold_functions
+
+    common_constant_types.add(_Properties)
+    for api in (torch.cuda, torch.accelerator):
+        for name in filter(vars(api).__contains__, _CONSTANTS.split()):
+            constant_fold_functions[getattr(api, name)] = None
 
 
 def _with_cpu_type(original: Function, /, *args: Any, **kwargs: Any) -> Any:

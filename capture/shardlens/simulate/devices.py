@@ -67,7 +67,7 @@ class Devices:
     def install(self, patches: Patches, code: UserCode) -> None:
         # The `torch.device` context recognises factories by identity, and lists them on first use.
         torch.utils._device._device_constructors()
-        for name in ("tensor", "as_tensor", "asarray"):
+        for name in ("tensor", "as_tensor", "asarray", "sparse_coo_tensor"):
             patches.wrap(torch, name, self._create)
         patches.wrap(torch.Tensor, "new_tensor", self._create)
         patches.wrap(torch.Tensor, "_make_wrapper_subclass", self._create)

@@ -43,6 +43,7 @@ class Messages:
         # Not `isend` and `irecv`, which `P2POp` knows by identity.
         for name in ("broadcast", "send", "recv"):
             patches.wrap(dist, name, self._of_tensor)
+        patches.wrap(dist, "batch_isend_irecv", self._of_batch)
 
     def _of_objects(
         self, kind: str, role: str, exchange: Callable[[Arguments, list[int], int], Any]
@@ -108,14 +109,7 @@ class Messages:
         result = original(*args, **kwargs)
         given = inspect.signature(original).bind(*args, **kwargs).arguments
         tensor, name, peers = given["tensor"], original.__name__, self._peers
-        most = _MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS
-        if (
-            called_by_torch()
-            or type(tensor) is not torch.Tensor
-            or tensor.is_meta
-            or tensor.numel() > most
-            or c10d._rank_not_in_group(given.get("group"))
-        ):
+        if not _is_carried(tensor) or c10d._rank_not_in_group(given.get("group")):
             return result
         _, ranks, peer = _parties(given, "dst" if name == "send" else "src", default=-1)
         message = None
@@ -132,6 +126,17 @@ class Messages:
         if message:
             _unpack_tensor(message, tensor)
         return result
+
+    def _of_batch(self, original: Function, /, p2p_op_list: list[Any]) -> Any:
+        works = original(p2p_op_list)
+        for transfer in p2p_op_list:
+            if not _is_carried(transfer.tensor):
+                continue
+            if transfer.op is dist.isend:
+                self._leave_for(transfer.peer, "tensor", _pack_tensor(transfer.tensor))
+            elif message := self._collect_from(transfer.peer, "tensor"):
+                _unpack_tensor(message, transfer.tensor)
+        return works
 
     def _collect(self, key: Key, source: int, function: str) -> bytes | None:
         message = self._peers.collect(key)
@@ -154,6 +159,12 @@ class Messages:
         *_, count = peers.number(channel, "from", source)
         exact = peers.collect((channel, "to", peers.rank, count)) if source <= 0 else None
         return exact or peers.collect((channel, "to", "any", count))
+
+
+def _is_carried(tensor: torch.Tensor) -> bool:
+    most = _MOST_FLOATS if tensor.is_floating_point() else _MOST_INTEGERS
+    is_plain = type(tensor) is torch.Tensor and not tensor.is_meta
+    return is_plain and tensor.numel() <= most and not called_by_torch()
 
 
 def _parties(given: Arguments, role: str, default: int) -> tuple[Any, list[int], int]:

@@ -22,6 +22,7 @@ Function = Callable[..., Any]
 TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 WORKER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
+_DYNAMO_VARIABLES = os.path.join(TORCH_FOLDER, "_dynamo", "variables", "")
 _ABSENT = object()
 
 
@@ -117,4 +118,9 @@ def calling_file() -> str:
 
 
 def called_by_torch() -> bool:
-    return calling_file().startswith(TORCH_FOLDER)
+    """When Dynamo evaluates a call, the caller is the code that it traces."""
+    frame = calling_frame()
+    file = frame.f_code.co_filename
+    if file.startswith(_DYNAMO_VARIABLES) and (translator := frame.f_locals.get("tx")):
+        file = translator.f_code.co_filename
+    return file.startswith(TORCH_FOLDER)

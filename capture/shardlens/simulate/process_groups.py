@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import sys
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 from shardlens.request import Request
 from shardlens.simulate.devices import Devices
 from shardlens.simulate.limit import wrong_world_size
-from shardlens.simulate.patches import TORCH_FOLDER, Function, Patches, calling_file
+from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER, Function, Patches, calling_file
 from shardlens.simulate.peers import Peers
 from shardlens.simulate.script import local_world_size
 
@@ -51,12 +52,23 @@ def install_process_groups(
         return group, *rest
 
     def get_backend(original: Function, /, group: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return asked.get(None, "nccl")
         backend, caller = original(group), calling_file()
         if caller.startswith(TORCH_FOLDER) and not (
             caller == _DIFFERENTIABLE and devices.wants_cuda
         ):
             return backend
         return asked.get(group and group.group_name) or asked.get(None, "nccl")
+
+    def get_backend_config(original: Function, /, group: Any = None) -> str:
+        backend = dist.get_backend(group)
+        return original(group) if backend == "fake" else str(dist.BackendConfig(backend))
+
+    def open_store(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        """Validation's own ranks do meet."""
+        is_own = sys._getframe(2).f_code.co_filename.startswith(WORKER_FOLDER)
+        return original(*args, **kwargs) if is_own else dist.PrefixStore("tcp", store)
 
     def new_subgroups(original: Function, /, group_size: Any = None, *args: Any, **kw: Any) -> Any:
         return original(
@@ -81,6 +93,8 @@ def install_process_groups(
     patches.wrap(c10d, "init_process_group", init_process_group, everywhere=True)
     patches.wrap(c10d, "_new_process_group_helper", new_group)
     patches.wrap(dist, "get_backend", get_backend)
+    patches.wrap(dist, "get_backend_config", get_backend_config)
+    patches.set(dist, "TCPStore", _called_through(dist.TCPStore, open_store))
     patches.wrap(c10d, "new_subgroups", new_subgroups, everywhere=True)
     patches.wrap(c10d, "split_group", split_group, everywhere=True)
     patches.wrap(c10d, "barrier", barrier, everywhere=True)
@@ -88,6 +102,19 @@ def install_process_groups(
     # The handles come from futures, which refuse a time limit, and there is no stream to block.
     patches.wrap(dist.Work, "wait", lambda original, work, *_, **__: original(work))
     patches.wrap(dist.Work, "block_current_stream", lambda *_: None)
+
+
+def _called_through(real: type, create: Function) -> type:
+    """Stays a class, for annotations and `isinstance`."""
+
+    class Creating(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return create(real, *args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real)
+
+    return Creating(real.__name__, (), {"__module__": real.__module__})
 
 
 class _Store(dist.Store):

@@ -65,8 +65,9 @@ void find_repeated_gathers(const Trace& trace, const Sources& sources, Findings&
     const bool enclosed = op.parent != kNone && is_redistribution(trace, trace.ops[op.parent]);
     const Id value = enclosed ? trace.inputs(trace.ops[op.parent])[0]
                               : trace.inputs(op)[call.collective->sends[0]];
+    const Id shard = trace.values[value].local == kNone ? value : trace.values[value].local;
     const auto [earlier, fresh] = gathers[trace.values[value].storage].try_emplace(
-        {call.collective->group, trace.values[value].offset, call.collective->bytes}, id);
+        {call.collective->group, trace.values[shard].offset, call.collective->bytes}, id);
     if (fresh || (enclosed && trace.ops[earlier->second].parent == op.parent) ||
         !reported.insert(context.frame == kNone ? kNone : trace.frames[context.frame].range)
              .second) {

@@ -64,3 +64,19 @@ def test_a_recompilation_names_its_guard(record):
     (again,) = trace.facts("recompile")
     assert again["function"] == "scale" and "label" in again["guards"][0]
     assert not trace.facts("graph_break")
+
+
+def test_the_stand_ins_for_cuda_break_nothing(record):
+    source = """
+        @torch.compile
+        def place(x):
+            assert torch.cuda.is_available() and dist.get_backend() == "nccl"
+            assert torch.cuda.get_device_properties(0).major == 9
+            assert torch.cuda.get_device_capability() >= (8, 0)
+            x = x + torch.ones(4, device=torch.cuda.current_device())
+            return x + torch.tensor(1.0, device=mesh.device_type).to(x.device)
+        place(torch.ones(4, device="cuda"))
+    """
+    trace = record(source, job="dynamo")
+    trace.assert_finished()
+    assert trace.facts("graph_break") + trace.facts("frame_skipped") == []

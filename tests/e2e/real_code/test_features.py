@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support.program import check_targets
+from support.program import check_targets, shardlens, write_targets
 from support.traffic import WITHOUT_DYNAMO, assert_clean, traffic
 
 pytestmark = pytest.mark.compat
@@ -71,6 +71,21 @@ def test_a_script_is_clean_and_communicates_as_it_should(name, checked):
 
 def test_ring_attention_is_asked_for(checked):
     assert not any(row["implicit"] for row in checked["ring"].collectives)
+
+
+def test_each_stage_of_a_pipeline_has_its_own_graph(tmp_path):
+    write_targets(tmp_path, {"pp": target("pipeline.py", 4, "Interleaved1F1B", "--whole")})
+
+    def graph(*options):
+        done = shardlens("graph", "--rank", 2, *options, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    both = graph()
+    assert "source: recorded" in both and "region stage=1:" in both and "region stage=3:" in both
+    inner, last = (graph("--model", f"stage{index}") for index in (1, 3))
+    assert "exported" in inner and "tangent output.grad: f32[2, 16, 32]" in inner
+    assert "exported" in last and "tangent output.grad: f32[2, 16, 100]" in last
 
 
 @pytest.mark.slow

@@ -1,9 +1,14 @@
 """Hovers say how a plain tensor lies on the ranks: as declared with spmd_types, or as inferred."""
 
 import json
+import os
 import re
 
-from support.program import shardlens, write_files
+import pytest
+import torch
+
+from support.program import check_targets, shardlens, write_files
+from support.traffic import WITHOUT_DYNAMO, assert_clean
 
 SCRIPT = """
     import spmd_types as spmd
@@ -42,3 +47,20 @@ def test_hovers_show_declared_types_and_inferred_variance(library, tmp_path):
     assert "inferred a pending sum on tp" in shown("term")
     assert "inferred the same on tp" in shown("total")
     assert re.search(r"spmd +\w+: V", shown("declared"))
+
+
+def test_torch_finds_the_packages_on_a_targets_own_path(library, tmp_path):
+    library("spmd_types")
+    if not hasattr(torch.distributed, "_is_spmd_types_available"):
+        pytest.skip("this torch does not look for spmd_types")
+    script = """
+        import torch
+        from torch.distributed.fsdp._fully_shard import _fsdp_param
+        assert _fsdp_param.spmd.V
+        torch.ones(2, requires_grad=True).sum().backward()
+    """
+    write_files(tmp_path, {"train.py": script})
+    target = {"world-size": 1, "env": {"PYTHONPATH": os.environ["PYTHONPATH"]}, **WITHOUT_DYNAMO}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("PYTHONPATH")
+        assert_clean(check_targets(tmp_path, {"train.py": target})["train.py"])

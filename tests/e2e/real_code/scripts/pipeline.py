@@ -21,7 +21,9 @@ stages = []
 for index in range(position, count, ranks):
     layers = [nn.Embedding(100, 32)] if index == 0 else []
     layers += [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 100 if index == count - 1 else 32)]
-    part = fully_shard(nn.Sequential(*layers).to(device), mesh=mesh["dp"])
+    part = nn.Sequential(*layers).to(device)
+    if "--whole" not in sys.argv:
+        fully_shard(part, mesh=mesh["dp"])
     stages.append(pipelining.PipelineStage(part, index, count, device, group=mesh.get_group("pp")))
 
 

@@ -94,6 +94,18 @@ store = dist.distributed_c10d._get_default_store()
 if rank == 0:
     store.set("run", "name")
 assert store.get("run") == b"name"
+own = dist.TCPStore("127.0.0.1", 29501, world, is_master=rank == 0)
+if rank == 0:
+    own.set("port", "1")
+assert own.get("port") == b"1" and "nccl" in dist.get_backend_config()
+
+# %% shapes_sent_ahead
+shape = torch.tensor([3, 4] if rank == 0 else [0, 0], device="cuda")
+transfer = dist.P2POp(dist.irecv if rank else dist.isend, shape, 1 - rank)
+dist.batch_isend_irecv([transfer])[0].wait()
+x = torch.randn(*shape.tolist(), device="cuda")
+(dist.recv if rank else dist.send)(x, 1 - rank)
+x @ torch.randn(4, 2, device="cuda")
 
 # %% tools_of_the_host
 torch.empty(1, device="cuda", requires_grad=True).backward()
