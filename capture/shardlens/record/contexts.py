@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import NamedTuple
 
@@ -50,6 +50,8 @@ class Contexts:
         self.forced: str | None = None
         self.backward_frame: FrameType | None = None
         """The frame that started the running backward pass."""
+        self.traced: Callable[[FrameType], tuple[int, bool]] | None = None
+        """While an FX graph runs: the frame of its current node, and whether that is backward."""
         self.place = Place()
         """Of the context that was asked for last."""
         self._ambient = "setup"
@@ -64,6 +66,11 @@ class Contexts:
         if self.backward_frame is None:
             self.place = Place(self._stacks.current(frame), self.module, self.region)
             phase = self.forced or ("setup" if creates and not self.training else self._ambient)
+            if self.traced:
+                traced_at, is_backward = self.traced(frame)
+                phase = "backward" if is_backward and phase != "setup" else phase
+                if traced_at != NONE:
+                    self.place = self.place._replace(frame=traced_at)
         else:
             self.place = self._backward_place(frame)
             phase = "setup" if self.forced == "setup" else "backward"

@@ -80,16 +80,19 @@ class Probes:
 
     def _see(self, site: int, subject: Any, frame: FrameType, label: str = "") -> None:
         recorder = self._recorder
-        if self._counts[site] >= MOST_PER_SITE or not recorder.is_live():
+        if self._counts[site] >= MOST_PER_SITE:
+            return
+        is_live = recorder.is_live()
+        if not is_live and not (recorder.is_traced_by_script() and _has_plain_sizes(subject)):
             return
         if recorder.contexts.is_recomputing():
             return
         self._counts[site] += 1
         if isinstance(subject, torch.Tensor):
-            if _is_traced(subject):
+            if is_live and _is_traced(subject):
                 return
             with torch._C.DisableTorchFunction():
-                found = ("value", self._see_tensor(self._sites[site].variable, subject))
+                found = ("value", self._see_tensor(self._sites[site].variable, subject, is_live))
         elif isinstance(subject, DeviceMesh):
             found = ("mesh", recorder.meshes.mesh(subject, holds_tensors=False))
         else:
@@ -104,9 +107,11 @@ class Probes:
             self._last[site] = record
             recorder.writer.records.append(record)
 
-    def _see_tensor(self, variable: str, tensor: torch.Tensor) -> int:
+    def _see_tensor(self, variable: str, tensor: torch.Tensor, is_live: bool) -> int:
         value = self._recorder.values.of(tensor).id
         self._spmd_types.note(tensor, value)
+        if not is_live:
+            return value
         if variable:
             self._training.variables.setdefault(value, variable)
         try:
@@ -119,6 +124,16 @@ class Probes:
             self._watched.add((value, node._sequence_nr()))
             watch_gradient(self._recorder, node, tensor.output_nr, value)
         return value
+
+
+def _has_plain_sizes(subject: Any) -> bool:
+    """A traced step runs the code only on fake tensors, whose types are still worth seeing."""
+    if not isinstance(subject, torch.Tensor) or subject.layout != torch.strided:
+        return False
+    inner = subject._local_tensor if isinstance(subject, DTensor) else subject
+    with torch._C.DisableTorchFunction():
+        sizes = (*subject.shape, *inner.shape, *inner.stride(), inner.storage_offset())
+    return type(inner).__name__ == "FakeTensor" and all(type(size) is int for size in sizes)
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:

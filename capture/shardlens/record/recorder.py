@@ -161,6 +161,11 @@ class Recorder(TorchDispatchMode):
             or _active_mode(_PROXY) is not None
         )
 
+    def is_traced_by_script(self) -> bool:
+        """Whether the script is running its own code under `make_fx`."""
+        is_main = threading.get_ident() == self._thread
+        return not self.paused and is_main and _active_mode(_PROXY) is not None
+
     def run_inside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls a function from within the mode's handler, with the mode active again."""
         _push_mode(self)

@@ -18,6 +18,7 @@ from shardlens.record.parallel_schedules import follow_pipelines, follow_ring_at
 from shardlens.record.probes import Probes
 from shardlens.record.reach import Reach
 from shardlens.record.recorder import Observer, Recorder
+from shardlens.record.traced_graphs import follow_traced_graphs
 from shardlens.record.training import Training
 from shardlens.record.writer import Writer
 from shardlens.request import Request, Send
@@ -87,6 +88,7 @@ class Session:
         for feature, follow in (
             ("attribution of FSDP's collectives", libraries.follow_fsdp),
             ("attribution of DDP's collectives", follow_ddp),
+            ("the lines of traced graphs", follow_traced_graphs),
             ("named regions", libraries.follow_regions),
             ("the check of parallel plans", set_up_facts.follow_plans),
         ):
