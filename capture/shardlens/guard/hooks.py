@@ -21,7 +21,11 @@ _OS_FUNCTIONS = (
     *("system", "execv", "execve", "posix_spawn", "posix_spawnp"),
 )
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
-_PLUMBING = ("shardlens.guard.", "subprocess", "os", "socket", "asyncio.", "contextlib")
+# These pass calls on for others. The simulation's wrappers must not lend a script their trust.
+_PLUMBING = (
+    *("shardlens.guard.", "shardlens.simulate.", "shardlens.record."),
+    *("subprocess", "os", "socket", "asyncio.", "contextlib"),
+)
 
 
 class Hook:

@@ -33,6 +33,8 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
         _map_path(torch._C, "import_ir_module", 1, "filename", files.for_reading)
         _map_path(torch._C.ScriptModule, "save", 1, "filename", files.for_writing)
         _map_path(torch._C.ScriptFunction, "save", 1, "filename", files.for_writing)
+        profile = getattr(torch._C._autograd, "_ProfilerResult", None)
+        _map_path(profile, "save", 1, "path", files.for_writing)
 
         def from_file(original: Function, /, filename: Any, *args: Any, **kwargs: Any) -> Any:
             shared = args[0] if args else kwargs.get("shared")

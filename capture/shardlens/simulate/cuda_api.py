@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.cuda import _pin_memory_utils
 from torch.distributed.fsdp import FSDPModule
 
 from shardlens.simulate.devices import Devices
@@ -180,8 +180,9 @@ def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
     patches.set(torch.cuda.device, "__exit__", lambda *_: False)
     patches.set(torch.autograd.profiler.emit_nvtx, "__enter__", lambda _: None)
     patches.set(torch.autograd.profiler.emit_nvtx, "__exit__", lambda *_: False)
-    patches.set(_pin_memory_utils, "pin_memory", lambda *_: None)
-    patches.set(_pin_memory_utils, "unpin_memory", lambda *_: None)
+    with patches.feature("pinned checkpoints"):
+        for name in ("pin_memory", "unpin_memory"):
+            patches.wrap(import_module("torch.cuda._pin_memory_utils"), name, lambda *_: None)
     # torch's own code gets these in place of CUDA's streams.
     patches.set(torch.cpu.Stream, "synchronize", Stream.synchronize)
     patches.set(torch.cpu.Stream, "query", Stream.query)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import sys
 import warnings
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch.distributed.tensor import _collective_utils
-from torch.utils import _foreach_utils
 
 from shardlens.simulate import attention
 from shardlens.simulate.batch_norm import install_batch_norm
@@ -33,12 +32,12 @@ def behave_like_cuda(patches: Patches) -> None:
         library.impl("dropout", _dropout, "AutogradCPU")
     # On a CPU mesh, DTensor would gather and then slice.
     with patches.feature("all-to-all between shards"):
-        patches.wrap(_collective_utils, "shard_dim_alltoall", _all_to_all, everywhere=True)
+        collectives = import_module("torch.distributed.tensor._collective_utils")
+        patches.wrap(collectives, "shard_dim_alltoall", _all_to_all, everywhere=True)
     # A foreach optimizer refuses a mix of DTensors and plain tensors that the loop accepts.
     with patches.feature("foreach optimizers"):
-        patches.wrap(
-            _foreach_utils, "_get_foreach_kernels_supported_devices", _with_cpu, everywhere=True
-        )
+        foreach = import_module("torch.utils._foreach_utils")
+        patches.wrap(foreach, "_get_foreach_kernels_supported_devices", _with_cpu, everywhere=True)
     with patches.feature("capturable optimizers"):
         optimizer = sys.modules["torch.optim.optimizer"]
         patches.wrap(optimizer, "_get_capturable_supported_devices", _with_cpu, everywhere=True)

@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from types import CodeType, ModuleType
 from typing import Any
 
-from torch._library import custom_ops
-
 _COLLECTIVE = re.compile(r"all_reduce|all_gather|reduce_scatter|all_to_all|batch_isend|broadcast$")
 _DEEPEST_CALL = 3
 
@@ -22,10 +20,11 @@ def communicating_body(qualified_name: str) -> Callable[..., Any] | None:
         # torch keeps an unfused twin of each of its overlapped products.
         module = sys.modules.get("torch.distributed._symmetric_memory")
         return getattr(module, f"_{name}_fallback", None)
-    kernels = getattr(getattr(custom_ops, "OPDEFS", {}).get(qualified_name), "_backend_fns", {})
-    body = kernels.get("cuda") or kernels.get(None)
-    definition = custom_ops.OPDEFS[qualified_name]._init_fn if body else None
-    return body if definition and _communicates(definition, _DEEPEST_CALL) else None
+    defined = getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
+    operator = defined.get(qualified_name)
+    kernels = getattr(operator, "_backend_fns", {})
+    communicates = _communicates(getattr(operator, "_init_fn", None), _DEEPEST_CALL)
+    return kernels.get("cuda") or kernels.get(None) if communicates else None
 
 
 def _communicates(function: Any, depth: int) -> bool:

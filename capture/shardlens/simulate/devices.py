@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel, _init_utils
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
@@ -143,7 +144,8 @@ class Devices:
         given = inspect.signature(original).bind(fsdp, *args, **kwargs).arguments
         self._index_as_device(given.get("device_id"))
         with Patches() as on_gpu:
-            on_gpu.wrap(_init_utils, "_check_module_states_for_sync_module_states", lambda *_: None)
+            checks = sys.modules.get("torch.distributed.fsdp._init_utils")
+            on_gpu.wrap(checks, "_check_module_states_for_sync_module_states", lambda *_: None)
             original(**given | {"device_id": CPU})
 
     def _dispatch_fake(

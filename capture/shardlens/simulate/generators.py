@@ -6,12 +6,11 @@ import contextlib
 import functools
 import zlib
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed._functional_collectives import _are_we_tracing
-from torch.distributed.tensor import _random
 
 from shardlens.simulate.patches import Function, Patches
 
@@ -29,14 +28,17 @@ class Generators:
     def __init__(self) -> None:
         self._host_state: torch.Tensor | None = None
         self._draws = 0
+        self.is_tracing: Function = bool
 
     def install(self, patches: Patches) -> None:
         def seed(original: Function, /, *args: Any) -> None:
             self._host_state, self._draws = None, 0
             original(*args)
 
-        patches.wrap(_random, "is_rng_supported_mesh", lambda *_: True, everywhere=True)
-        patches.wrap(_random, "OffsetBasedRNGTracker", lambda _, *a, **k: _Tracker(self, *a, **k))
+        self.is_tracing = import_module("torch.distributed._functional_collectives")._are_we_tracing
+        random = import_module("torch.distributed.tensor._random")
+        patches.wrap(random, "is_rng_supported_mesh", lambda *_: True, everywhere=True)
+        patches.wrap(random, "OffsetBasedRNGTracker", lambda _, *a, **k: _Tracker(self, *a, **k))
         patches.wrap(torch.cuda, "manual_seed_all", seed)
 
     @contextlib.contextmanager
@@ -58,7 +60,7 @@ class Generators:
     @contextlib.contextmanager
     def drawing_shard(self, spec: Any, generator: torch.Generator | None = None) -> Iterator[None]:
         """CUDA moves a counter to the shard's offset. Here each shard gets a seed instead."""
-        if _are_we_tracing():
+        if self.is_tracing():
             yield
             return
         places = zip(spec.placements, spec.mesh.get_coordinate() or (), strict=False)
@@ -77,7 +79,7 @@ class _Tracker:
     def __init__(self, generators: Generators, _: Any, run_state_sync: bool = True) -> None:
         self.distribute_region_enabled = True
         self._distribute_region = generators.drawing_shard
-        if run_state_sync and not _are_we_tracing():
+        if run_state_sync and not generators.is_tracing():
             generators.synchronize()
 
 

@@ -13,7 +13,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.jit import _builtins
 
 from shardlens.warm.holders import holders
 
@@ -71,9 +70,8 @@ class Patches:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 
-        if inspect.isbuiltin(original) and (operator := _builtins._find_builtin(original)):
-            # TorchScript knows torch's functions by identity, and would look for source.
-            _builtins._register_builtin(wrapper, operator)
+        if inspect.isbuiltin(original):
+            _tell_torchscript(original, wrapper)
         static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
         self.set(owner, name, staticmethod(wrapper) if static else wrapper)
         if everywhere:
@@ -103,6 +101,13 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def _tell_torchscript(original: Function, wrapper: Function) -> None:
+    """Where a torch has it, it knows built-in functions by identity, and would look for source."""
+    known = sys.modules.get("torch.jit._builtins")
+    if known and (operator := known._find_builtin(original)):
+        known._register_builtin(wrapper, operator)
 
 
 def calling_frame() -> FrameType:

@@ -28,10 +28,12 @@ def decide_once_per_column(decide: Decide) -> Decide:
         for index, column in enumerate(zip(*lists, strict=True)):
             # Scalars, such as Adam's step sizes, have no say beyond their type.
             key = tuple(item if isinstance(item, DTensorSpec) else type(item) for item in column)
-            if key not in distinct:
-                distinct[key] = len(kept)
+            try:
+                positions.append(distinct.setdefault(key, len(kept)))
+            except TypeError:  # Symbolic sizes have no hash.
+                return decide(schema)
+            if len(distinct) > len(kept):
                 kept.append(index)
-            positions.append(distinct[key])
         if len(kept) == count:
             return decide(schema)
         decision = decide(_select(schema, count, kept))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
+import torch.distributed.fsdp
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp._fully_shard import _fsdp_param
 
 
 class Chunks:
@@ -31,8 +32,9 @@ class Chunks:
 
 
 def skip_other_ranks() -> None:
-    if hasattr(_fsdp_param, "_chunk_with_empty"):
-        _fsdp_param._chunk_with_empty = Chunks
+    parameters: Any = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
+    if hasattr(parameters, "_chunk_with_empty"):
+        parameters._chunk_with_empty = Chunks
     if hasattr(DeviceMesh, "_concatenate"):
         _share_concatenated_meshes()
     _share_rank_lists()

@@ -40,7 +40,7 @@ def warm_up() -> str:
         traceback.print_exc()
         raise Unusable(
             f"shardlens cannot work with torch {version} in {sys.executable}: {_describe(error)}",
-            "use a release of torch from 2.10 to 2.14, or a newer shardlens",
+            "use a release of torch from 2.10 to 2.16, or a newer shardlens",
         ) from error
     gc.freeze()
     gc.enable()

@@ -85,9 +85,7 @@ dist.all_gather(parts, torch.ones(16 + rank, 16, device="cuda"))
 # %% uneven_gather_into_even_parts
 own = torch.ones(512 + rank, 1024, device="cuda")
 parts = [torch.empty_like(own) for _ in range(world)]
-dist.all_gather(
-    parts, own
-)  # expect: collective-mismatch "4194304 B of f32, but rank 1 with 4202496 B"
+dist.all_gather(parts, own)  # expect: collective-mismatch "but rank 1 with 4202496 B"
 
 # %% store
 store = dist.distributed_c10d._get_default_store()

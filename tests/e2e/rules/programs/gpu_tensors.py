@@ -81,7 +81,7 @@ dist.all_reduce(left, dist.ReduceOp.MAX)
 
 
 # %% scripted ranks=1
-@torch.jit.script
+@getattr(torch.jit, "script", torch.compile)  # torch 2.16 has no TorchScript.
 def halve(x):
     return x * torch.tensor(0.5)
 
