@@ -11,6 +11,7 @@ from shardlens.dynamo.breaks import Breaks
 from shardlens.dynamo.regions import CompiledRegions
 from shardlens.record.session import Session
 from shardlens.request import Record, Request, Send
+from shardlens.simulate.missing_triton import hide_launches_from_dynamo
 from shardlens.simulate.steps import StepsDone
 
 _KEPT = {"begin", "file", "range", "frame", "fact", "mark", "end"}
@@ -34,6 +35,7 @@ def run(request: Request, send: Send) -> None:
     # They hold none of the user's code, and an embedding's mask does not survive half a trace.
     for package in (torch.distributed, torch.nn):
         hide_from_dynamo(os.path.join(os.path.dirname(package.__file__), ""))
+    hide_launches_from_dynamo(session.cluster.patches)
     regions = CompiledRegions(session)
     Breaks(session, regions)
     error = session.run_script()

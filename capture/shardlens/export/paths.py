@@ -21,6 +21,7 @@ from shardlens.export import pytrees
 from shardlens.export.checkpoints import tagging_checkpoints
 from shardlens.export.failures import ExportFailure
 from shardlens.export.fakes import dynamic_shapes_of, fake_inputs
+from shardlens.export.node_writer import stamp_of
 from shardlens.export.places import Places
 from shardlens.export.signature import Signature
 from shardlens.export.stamps import Marks, stamping
@@ -94,6 +95,7 @@ def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
                 stack, module, args, kwargs, ignore_shape_env=True
             )
     graph = exported.graph_module
+    _refuse_hidden_writes(graph)
     joint = JointGraph(path, graph, marked, mode)
     if joint.has_backward:
         _check_gradients(joint, subject)
@@ -128,6 +130,19 @@ def _check_gradients(joint: JointGraph, subject: Subject) -> None:
     for name, parameter in subject.module.named_parameters():
         if id(parameter) in trained and id(parameter) not in given:
             raise ExportFailure(f"a part of the backward is missing: `{name}` gets no gradient")
+
+
+def _refuse_hidden_writes(graph: fx.GraphModule) -> None:
+    """Such a graph would show tensors as if nothing had filled them."""
+    for node in _nodes_within(graph):
+        name = getattr(node.target, "__name__", "")
+        if name.startswith("triton_kernel_wrapper"):
+            reason = "without a GPU, torch cannot tell which tensors a Triton kernel writes"
+        elif name == "with_effects" and getattr(node.args[1], "namespace", "") == "c10d":
+            reason = f"the graph would not say what `{node.args[1]}` sends or overwrites"
+        else:
+            continue
+        raise ExportFailure(reason, frame=stamp_of(node).place.frame)
 
 
 def _by_dynamo(subject: Subject) -> nn.Module:

@@ -40,13 +40,17 @@ _LONGEST_TEXT = 8000
 class Endings:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.after_shortcut = False
+        self._left_unbound: set[str] | None = None
         self._peers = recorder.cluster.peers
         self._read_integers = self._made_up_sizes = False
         self._integers: set[str] = set()
         self._reads: set[tuple[str, int]] = set()
         recorder.on_read = self._note_read
         recorder.on_made_up_size = self._note_sizes
+
+    def note_shortcut(self, bound_late: set[str]) -> None:
+        """A loop was left before its end."""
+        self._left_unbound = bound_late
 
     def describe(self, error: BaseException | None) -> str:
         """Writes the facts of an ending, and returns its name."""
@@ -70,7 +74,7 @@ class Endings:
             type=type(error).__name__,
             message=_message(error)[:_LONGEST_TEXT],
             traceback=_format(error),
-            after_shortcut=self.after_shortcut and not isinstance(error, _CERTAIN),
+            after_shortcut=self._follows_shortcut(error),
             after_stand_in=self._follows_stand_in(error),
         )
         return "raised"
@@ -104,6 +108,14 @@ class Endings:
     def _note_sizes(self, results: list[torch.Tensor]) -> None:
         """A selection's own dimension is taken to be its first."""
         self._integers.update(str(result.shape[0]) for result in results if result.ndim)
+
+    def _follows_shortcut(self, error: BaseException) -> bool:
+        """Whether the iterations that were left out can have prevented the error."""
+        if self._left_unbound is None:
+            return False
+        if isinstance(error, NameError):
+            return not self._left_unbound.isdisjoint(re.findall(r"'(\w+)'", str(error))[:1])
+        return not isinstance(error, _CERTAIN)
 
     def _follows_stand_in(self, error: BaseException) -> bool:
         """Whether a made-up value can have caused the error."""

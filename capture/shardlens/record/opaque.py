@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardlens.record.recorder import Recorder
@@ -38,6 +39,8 @@ class Opaque:
                 f"the kernel `{name}` cannot be run for validation",
                 "select a code path without it with the target's `validate-args`",
             )
+        if self._recorder.paused and get_proxy_mode():
+            raise RuntimeError(f"the launch of `{name}` would be missing from a traced graph")
         for tensor in tensors:
             if has_own_dispatch(type(tensor)) and hasattr(tensor, "placements"):
                 raise TypeError(

@@ -106,7 +106,7 @@ class Session:
             self._reach = Reach(lasting, recorder, instrumenter)
 
         def leave_loop(site: int, iterations: int, length: int) -> None:
-            self.endings.after_shortcut = True
+            self.endings.note_shortcut(instrumenter.bound_late)
             header = recorder.stacks.range(*instrumenter.sites[site][:5])
             frame = recorder.stacks.frame(header, "")
             self.writer.fact("loop_left", frame=frame, iterations=iterations, length=length)

@@ -57,6 +57,7 @@ class Training:
         patches.set(nn.Module, "_call_impl", _call_impl)
 
     def follow_steps(self, patches: Patches) -> None:
+        self._steps.on_step = functools.partial(self._recorder.writer.mark, "step")
         patches.wrap(torch.autograd, "_engine_run_backward", self._run_backward)
         patches.wrap(torch.optim.Optimizer, "__init__", self._create_optimizer)
 
@@ -114,9 +115,10 @@ class Training:
             self._note_gradients([leaf for leaf, _ in leaves])
             contexts.end_backward()
             recorder.writer.mark("backward")
-            stepped, self._stepped_in_backward = self._stepped_in_backward, False
-            if self._steps.end_backward() or (stepped and self._steps.end_step()):
-                recorder.writer.mark("step")
+            self._steps.end_backward()
+            if self._stepped_in_backward:
+                self._stepped_in_backward = False
+                self._steps.end_step()
         return result
 
     def _watch_leaf(self, node: Any) -> tuple[torch.Tensor, Any]:
@@ -146,7 +148,7 @@ class Training:
     def _create_optimizer(
         self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any
     ) -> None:
-        self._steps.has_optimizer = True
+        self._steps.optimizers.add(id(optimizer))
         original(optimizer, *args, **kwargs)
         contexts = self._recorder.contexts
         outer: list[str | None] = []
@@ -179,8 +181,8 @@ class Training:
                     recorder.modules.role(tensor, "optimizer_state", name, module)
         if recorder.contexts.backward_frame is not None:
             self._stepped_in_backward = True
-        elif self._steps.end_step():
-            recorder.writer.mark("step")
+        else:
+            self._steps.end_update(id(optimizer))
 
     def _name_of(self, tensor: torch.Tensor, fallback: str) -> str:
         return self.variables.get(self._recorder.values.of(tensor).id, fallback)

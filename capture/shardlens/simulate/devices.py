@@ -96,6 +96,8 @@ class Devices:
         patches.wrap(FakeTensorMode, "dispatch", self._dispatch_fake)
         patches.set(torch, "Generator", self._generator_class())
         self._pretend_to_user(patches, code)
+        with patches.feature("`is_cuda` in compiled code"):
+            self._pretend_to_dynamo(patches, code)
 
     def _index_as_device(self, value: Any) -> Any:
         return self.map("cuda" if type(value) is int else value)
@@ -210,6 +212,22 @@ class Devices:
         patches.set(torch.Tensor, "is_pinned", lambda *_: bool(code.path_of(calling_file())))
         patches.set(torch.Tensor, "device", _Pretending(device))
         patches.set(torch.Tensor, "is_cuda", property(lambda tensor: device(tensor).type == "cuda"))
+
+    def _pretend_to_dynamo(self, patches: Patches, code: UserCode) -> None:
+        """It answers from its own notes on a tensor, without asking the tensor."""
+        from torch._dynamo.variables import ConstantVariable, TensorVariable
+
+        def pretend(name: str, answer: Callable[[], Any]) -> None:
+            def read(original: Function, tensor: Any, translator: Any) -> Any:
+                by_user = code.path_of(translator.f_code.co_filename)
+                if self.wants_cuda and tensor.device == CPU and by_user:
+                    return ConstantVariable.create(answer())
+                return original(tensor, translator)
+
+            patches.wrap(TensorVariable, f"method_attr_{name}", read)
+
+        pretend("device", lambda: torch.device("cuda", self.current))
+        pretend("is_cuda", lambda: True)
 
 
 class _Pretending(property):

@@ -54,6 +54,8 @@ class Instrumenter:
         self.sites: list[Site] = []
         self.branches: dict[int, list[int]] = {}
         """For the site of a loop, those of the branches inside it."""
+        self.bound_late: set[str] = set()
+        """The names that a loop's later iterations may be the first to bind."""
         self.mark_branches = False
         self.see_values = see_values
 
@@ -66,6 +68,7 @@ class _Rewriter:
     def __init__(self, instrumenter: Instrumenter, path: str, modules: set[str]) -> None:
         self._sites = instrumenter.sites
         self._branches = instrumenter.branches
+        self._bound_late = instrumenter.bound_late
         self._see_values = instrumenter.see_values
         self._mark_branches = instrumenter.mark_branches
         self._path = path
@@ -79,6 +82,8 @@ class _Rewriter:
         seen = self._see_values and self._may_hold_tensor(node)
         if isinstance(node, ast.For | ast.While):
             self._loops.append([])
+        if self._loops or isinstance(node, ast.Global | ast.Nonlocal):
+            self._bound_late.update(_names_bound_by(node))
         for field, child in ast.iter_fields(node):
             if field in _UNTOUCHED:
                 continue
@@ -203,6 +208,14 @@ def _is_for_another_compiler(node: ast.AST) -> bool:
     """Numba and its like translate a function's bytecode, and know none of the run's builtins."""
     decorators = getattr(node, "decorator_list", ())
     return any(_COMPILERS.match(ast.unparse(decorator)) for decorator in decorators)
+
+
+def _names_bound_by(node: ast.AST) -> list[str]:
+    if isinstance(node, ast.Name):
+        return [node.id] if isinstance(node.ctx, ast.Store) else []
+    if isinstance(node, ast.alias):
+        return [node.asname or node.name.partition(".")[0]]
+    return node.names if isinstance(node, ast.Global | ast.Nonlocal) else []
 
 
 def _yields(loop: ast.AST) -> bool:

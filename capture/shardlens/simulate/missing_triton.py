@@ -50,6 +50,19 @@ def stand_in_for_triton(patches: Patches, run: Callable[..., None]) -> None:
     patches.set(torch.library, "wrap_triton", lambda kernel: kernel)
 
 
+def hide_launches_from_dynamo(patches: Patches) -> None:
+    """With Triton a launch is no graph break. Its stand-in would be one."""
+
+    def launcher(original: Function, kernel: _Kernel, grid: Any) -> Function:
+        return _skip if torch.compiler.is_dynamo_compiling() else original(kernel, grid)
+
+    patches.wrap(_Kernel, "__getitem__", launcher)
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    pass
+
+
 class _Kernel:
     def __init__(self, function: Function, run: Callable[..., None]) -> None:
         self.fn = function

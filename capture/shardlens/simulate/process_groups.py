@@ -15,7 +15,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from shardlens.request import Request
 from shardlens.simulate.devices import Devices
-from shardlens.simulate.limit import wrong_world_size
+from shardlens.simulate.limit import SimulationLimit, wrong_world_size
 from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER, Function, Patches, calling_file
 from shardlens.simulate.peers import Peers
 from shardlens.simulate.script import local_world_size
@@ -90,6 +90,13 @@ def install_process_groups(
     def monitored_barrier(_: Function, /, group: Any = None, *args: Any, **kwargs: Any) -> None:
         dist.barrier(group)
 
+    def init_rpc(_: Function, /, *args: Any, **kwargs: Any) -> None:
+        raise SimulationLimit(
+            "`torch.distributed.rpc` calls into other ranks, but a simulated rank runs alone",
+            "give the target `args` with which the script leaves it out",
+        )
+
+    patches.wrap(getattr(dist, "rpc", None), "init_rpc", init_rpc)
     patches.wrap(c10d, "init_process_group", init_process_group, everywhere=True)
     patches.wrap(c10d, "_new_process_group_helper", new_group)
     patches.wrap(dist, "get_backend", get_backend)

@@ -15,13 +15,18 @@ from shardlens.simulate.patches import Patches
 
 
 class Steps:
-    """A step ends when an optimizer steps after a backward pass or, without optimizers, with it."""
+    """A step ends when the optimizers have stepped after a backward pass or, with none, with it.
+
+    A GAN's optimizers each follow a backward pass of their own. So the step stays open while one
+    has not stepped, until the script repeats itself.
+    """
 
     def __init__(self, wanted: int) -> None:
         self.wanted = wanted
         self.done = 0
         self.backward_passes = 0
-        self.has_optimizer = False
+        self.optimizers: set[int] = set()
+        self.on_step: Callable[[], None] = lambda: None
         self.has_other_gradients = False
         """Gradients were traced, or taken with `autograd.grad`."""
         self.inferences: list[int] = []
@@ -33,9 +38,12 @@ class Steps:
         self._open_callers: set[Hashable] = set()
         self._open_forwards: set[Hashable] = set()
         self._spent_callers: set[Hashable] = set()
+        self._stepped: set[int] = set()
 
     def begin_forward(self, caller: Hashable) -> None:
         """Stops a loop that cannot be left, which shows as the same call stack training again."""
+        if caller in self._open_forwards:
+            self.settle()
         if caller in self._spent_callers:
             raise StepsDone
         self._open_forwards.add(caller)
@@ -44,15 +52,17 @@ class Steps:
         """Does the same for a step that calls no module."""
         if self._grouped:
             return
+        if caller in self._open_callers:
+            self.settle()
         if caller in self._spent_callers:
             raise StepsDone
         self._open_callers.add(caller)
         self._has_accumulated = True
 
-    def end_backward(self) -> bool:
-        """Returns whether a step ended."""
+    def end_backward(self) -> None:
         self.backward_passes += 1
-        return not self.has_optimizer and not self._grouped and self.end_step()
+        if not self.optimizers and not self._grouped:
+            self.end_step()
 
     @contextlib.contextmanager
     def one_backward_pass(self, caller: Hashable) -> Iterator[None]:
@@ -73,19 +83,34 @@ class Steps:
         self.backward_passes = backward_passes
         del self.inferences[inferences:]
 
-    def end_step(self) -> bool:
-        """Returns False for a second optimizer of the same step."""
+    def end_update(self, optimizer: int) -> None:
         if self.has_other_gradients and not self._has_accumulated:
             self.backward_passes += 1
         elif not self._open_callers:
-            return False
+            return
+        is_repeated = optimizer in self._stepped
+        self._stepped.add(optimizer)
+        if is_repeated or self._stepped >= self.optimizers:
+            self.end_step()
+
+    def settle(self) -> None:
+        """The optimizers that have not stepped yet will not do so in this step."""
+        if self._stepped:
+            self.end_step()
+
+    def are_enough(self) -> bool:
+        """Asked between two iterations of a training loop."""
+        self.settle()
+        return self.done >= self.wanted
+
+    def end_step(self) -> None:
         self.done += 1
         if self.done >= self.wanted:
             self._spent_callers |= self._open_callers
             # Without an optimizer, any backward pass counts as a step.
-            self._spent_callers |= self._open_forwards if self.has_optimizer else set()
-        self._open_callers, self._open_forwards = set(), set()
-        return True
+            self._spent_callers |= self._open_forwards if self.optimizers else set()
+        self._open_callers, self._open_forwards, self._stepped = set(), set(), set()
+        self.on_step()
 
 
 class StepsDone(SimulationLimit):
@@ -113,15 +138,14 @@ class Loop:
     def has_ended_training(self) -> bool:
         """Without an optimizer, what follows a loop may still be the step's own update."""
         steps = self._steps
-        trained = steps.backward_passes > self._backward_passes and steps.done > self._done
         evaluated = steps.is_over and len(steps.inferences) > self._earlier_inferences
-        return steps.has_optimizer and steps.done >= steps.wanted and (trained or evaluated)
+        return bool(steps.optimizers) and (self._has_trained_enough() or evaluated)
 
     def should_leave(self) -> bool:
         """A training loop ends with the wanted steps, an evaluation loop once it repeats itself."""
         steps = self._steps
         if steps.backward_passes > self._backward_passes:
-            return steps.done >= steps.wanted and steps.done > self._done
+            return self._has_trained_enough()
         if len(steps.inferences) == self._inferences:
             return False
         called = set(steps.inferences[self._inferences :])
@@ -129,6 +153,11 @@ class Loop:
         repeats = called <= self._inferred
         self._inferred |= called
         return repeats and self.iterations >= steps.wanted
+
+    def _has_trained_enough(self) -> bool:
+        steps = self._steps
+        trained = steps.backward_passes > self._backward_passes
+        return trained and steps.are_enough() and steps.done > self._done
 
 
 def _length_of(iterable: Any, iterations: int) -> int:

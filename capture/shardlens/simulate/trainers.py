@@ -13,7 +13,7 @@ from shardlens.simulate.steps import Steps
 def stop_trainers(patches: Patches, imports: Imports, steps: Steps) -> None:
     def end_step(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)
-        control.should_training_stop |= steps.done >= steps.wanted
+        control.should_training_stop |= steps.are_enough()
         return control
 
     def adapt_transformers(module: ModuleType) -> None:
@@ -21,7 +21,7 @@ def stop_trainers(patches: Patches, imports: Imports, steps: Steps) -> None:
             patches.wrap(module.CallbackHandler, "on_step_end", end_step)
 
     def end_batch(original: Function, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-        loop.trainer.should_stop |= steps.done >= steps.wanted
+        loop.trainer.should_stop |= steps.are_enough()
         return original(loop, *args, **kwargs)
 
     def adapt_lightning(module: ModuleType) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -13,10 +14,12 @@ import torch
 
 from shardlens.simulate.imports import Imports
 from shardlens.simulate.missing_triton import stand_in_for_triton
-from shardlens.simulate.patches import Function, Patches
+from shardlens.simulate.patches import TORCH_FOLDER, Function, Patches, calling_file
 
 Launch = Callable[[str, list[torch.Tensor], list[int]], None]
 """Gets a kernel's name, its tensors, and the positions of those that it writes."""
+
+_DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "variables", "builder.py")
 
 
 def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> None:
@@ -39,11 +42,19 @@ def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> N
         with patches.feature("Triton kernels"):
             patches.wrap(triton.runtime.JITFunction, "run", lambda _, *a, **k: run(*a, **k))
             patches.wrap(triton.runtime.Autotuner, "run", run_untuned)
+        with patches.feature("Triton kernels in compiled code"):
+            for name in ("has_triton", "has_triton_tensor_descriptor_host_tma"):
+                patches.wrap(torch.utils._triton, name, _reassure_dynamo)
 
     if importlib.util.find_spec("triton"):
         imports.after("triton", adapt)
     else:
         stand_in_for_triton(patches, run)
+
+
+def _reassure_dynamo(original: Function) -> bool:
+    """Without a GPU, Dynamo would take a kernel for any other object, and break on its launch."""
+    return calling_file().startswith(_DYNAMO) or original()
 
 
 @functools.cache

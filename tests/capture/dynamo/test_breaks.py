@@ -71,6 +71,10 @@ def test_the_stand_ins_for_cuda_break_nothing(record):
         @torch.compile
         def place(x):
             assert torch.cuda.is_available() and dist.get_backend() == "nccl"
+            assert x.is_cuda and x.device.type == "cuda" and x.device == x.sin().device
+            x = x.to(x.device) + torch.arange(4, device=x.device) + x.new_ones(4, device=x.device)
+            with torch.autocast(x.device.type, enabled=False):
+                x = x + torch.as_tensor([1.0], device=x.device)
             assert torch.cuda.get_device_properties(0).major == 9
             assert torch.cuda.get_device_capability() >= (8, 0)
             x = x + torch.ones(4, device=torch.cuda.current_device())

@@ -168,3 +168,18 @@ def test_optimizers_that_step_within_the_backward_pass_make_one_step(record):
     """)
     trace.assert_finished()
     assert trace.records.count(["mark", "step"]) == 1
+
+
+def test_the_ops_of_a_graph_that_the_script_traced_keep_their_lines(record):
+    source = """
+        def forward(x):
+            return x.sin()
+        tracer = torch.fx.Tracer()
+        tracer.record_stack_traces = True
+        graph = torch.fx.GraphModule({}, tracer.trace(forward))
+        graph(torch.ones(4, requires_grad=True))
+    """
+    trace = record(source)
+    trace.assert_finished()
+    (op,) = (op for op in trace.ops() if op.name.startswith("aten.sin"))
+    assert "return x.sin()" in op.source

@@ -37,6 +37,16 @@ mesh = world._unflatten(0, (1, 4), ("dp", "tp"))["tp"]
 hidden = ones(32, 32, device_mesh=mesh, placements=[Shard(1)], requires_grad=True)
 sum(chunk.full_tensor().sum() for chunk in hidden.tensor_split(4)).backward()
 """,
+    "adversaries.py": """
+torch.distributed.init_process_group("nccl")
+models = [nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda()) for _ in range(2)]
+critic, maker, idle = (torch.optim.Adam(model.parameters()) for model in (*models, models[0]))
+while True:
+    models[0](torch.ones(8, device="cuda")).sum().backward()
+    critic.step()
+    models[1](torch.ones(8, device="cuda")).sum().backward()
+    maker.step()
+""",
     "initialised.py": """
 mesh = init_device_mesh("cuda", (4,))
 with torch.no_grad():
@@ -52,6 +62,7 @@ def checked(tmp_path_factory):
     write_files(folder, {name: PRELUDE + text for name, text in SCRIPTS.items()})
     targets = {name: {} for name in SCRIPTS}
     targets["offloaded"] = {"script": "layers.py", "args": ["--offload"]}
+    targets["three_rounds"] = {"script": "adversaries.py", "steps": 3}
     keys = {"world-size": 4, **WITHOUT_DYNAMO}
     return check_targets(folder, {name: own | keys for name, own in targets.items()})
 
@@ -73,6 +84,12 @@ def test_the_parts_of_a_tensor_are_not_gathered_again(checked):
 
 def test_an_axis_of_all_ranks_keeps_its_name(checked):
     assert traffic(checked["chunks.py"]) == {"setup world barrier": 1, "forward tp all_gather": 4}
+
+
+@pytest.mark.parametrize(("name", "steps"), [("adversaries.py", 1), ("three_rounds", 3)])
+def test_optimizers_that_take_turns_share_a_step(checked, name, steps):
+    assert checked[name].target["steps"] == steps
+    assert traffic(checked[name])["backward world all_reduce"] == 2 * steps
 
 
 def test_a_large_gather_during_set_up_is_a_note(checked):

@@ -11,6 +11,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, ones
 mesh = init_device_mesh("cuda", (2,), mesh_dim_names=("tp",))
 """
+LOOP = """
+import torch
+model = torch.nn.Linear(4, 4)
+for step in range(100):
+    model(torch.ones(4)).sum().backward()
+    if step % 10 == 9:
+        validated = step
+"""
 SCRIPTS = {
     # Takes a private name away, as a later torch may.
     "changed_torch.py": "import torch\n"
@@ -23,6 +31,9 @@ SCRIPTS = {
     "offloading.py": MESH
     + "kept = ones(4, device_mesh=mesh, placements=[Shard(0)]).full_tensor().cpu()\n"
     + "assert not kept.is_cuda\n",
+    "calling.py": MESH + "import torch.distributed.rpc as rpc\nrpc.init_rpc('worker')\n",
+    "validated_later.py": LOOP + "print(validated)\n",
+    "misspelt.py": LOOP + "print(valdiated)\n",
     "own_gradients.py": MESH
     + """
 weight = ones(4, device_mesh=mesh, placements=[Shard(0)], requires_grad=True)
@@ -65,6 +76,17 @@ def test_a_missing_gpu_package_ends_the_run_at_its_line_and_keeps_the_rest(check
     assert not stopped.complete and not stopped.problems
     assert stopped.lines_of("simulation-limit") == [6]
     assert traffic(stopped) == {"forward tp all_gather": 1}
+
+
+def test_remote_calls_end_the_run_at_once(checked):
+    (note,) = checked["calling.py"].diagnostics
+    assert (note["rule"], note["line"]) == ("simulation-limit", 6) and "rpc" in note["message"]
+
+
+def test_a_name_that_a_later_iteration_would_bind_is_no_error(checked):
+    assert not checked["validated_later.py"].problems
+    assert checked["validated_later.py"].lines_of("simulation-limit") == [7]
+    assert checked["misspelt.py"].lines_of("runtime-error") == [7]
 
 
 def test_a_loop_that_takes_gradients_itself_is_left(checked):
