@@ -213,7 +213,14 @@ def _message(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         status = error.code
         return f"the script exited with status {status}" if isinstance(status, int) else str(status)
-    return error.msg if isinstance(error, SyntaxError) else str(error)
+    if isinstance(error, SyntaxError):
+        return error.msg
+    text, cause = str(error), _causes(error)[-1]
+    if str(cause).strip().partition("\n")[0] in text:
+        return text
+    # Pipeline stages, among others, raise an error of their own that says only where.
+    first, *rest = text.strip().split("\n")
+    return "\n".join([first, f"caused by {_headline(cause)}", *rest])
 
 
 def _format(error: BaseException) -> str:

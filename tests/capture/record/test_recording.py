@@ -183,3 +183,9 @@ def test_the_ops_of_a_graph_that_the_script_traced_keep_their_lines(record):
     trace.assert_finished()
     (op,) = (op for op in trace.ops() if op.name.startswith("aten.sin"))
     assert "return x.sin()" in op.source
+
+
+def test_an_error_that_hides_another_names_it(record):
+    trace = record("raise RuntimeError('stage 2 failed\\nat step 1') from ValueError('no data')")
+    (raised,) = trace.facts("exception")
+    assert raised["message"] == "stage 2 failed\ncaused by ValueError: no data\nat step 1"

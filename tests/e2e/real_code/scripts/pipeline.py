@@ -21,6 +21,8 @@ stages = []
 for index in range(position, count, ranks):
     layers = [nn.Embedding(100, 32)] if index == 0 else []
     layers += [nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 100 if index == count - 1 else 32)]
+    # Zero-bubble schedules refuse a stage whose output is a view, as a `Linear`'s is.
+    layers += [nn.Tanh()]
     part = nn.Sequential(*layers).to(device)
     if "--whole" not in sys.argv:
         fully_shard(part, mesh=mesh["dp"])
