@@ -30,7 +30,7 @@ class Patches:
 
     def __init__(self) -> None:
         self._originals: list[tuple[Any, str, Any]] = []
-        self._strict = False
+        self._feature = ""
         self.unavailable: dict[str, str] = {}
         """The features that could not be patched in, and why."""
 
@@ -43,14 +43,14 @@ class Patches:
     @contextlib.contextmanager
     def feature(self, name: str) -> Iterator[None]:
         """Patches that stand or fall together, on private names that a new torch may lack."""
-        start, outer, self._strict = len(self._originals), self._strict, True
+        start, outer, self._feature = len(self._originals), self._feature, name
         try:
             yield
         except (AttributeError, ImportError) as error:
             self.undo(start)
             self.unavailable[name] = str(error)
         finally:
-            self._strict = outer
+            self._feature = outer
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._originals.append((owner, name, vars(owner).get(name, _ABSENT)))
@@ -60,15 +60,25 @@ class Patches:
         """Routes calls to `replacement(original, *args, **kwargs)`, if this torch has the name.
 
         Within a `feature`, a missing name switches the feature off.
+        A call with arguments that only the original knows goes to that, and the loss is noted.
         With `everywhere`, torch's modules that imported the function by name follow too.
         """
-        original = getattr(owner, name) if self._strict else getattr(owner, name, None)
+        original = getattr(owner, name) if self._feature else getattr(owner, name, None)
         if original is None:
             return
+        feature = self._feature or f"`{name}`"
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
+            try:
+                return replacement(original, *args, **kwargs)
+            except TypeError as error:
+                has_run = error.__traceback__ and error.__traceback__.tb_next
+                if has_run:
+                    raise
+            if _takes(original, args, kwargs):
+                self.unavailable[feature] = f"`{name}` takes other arguments"
+            return original(*args, **kwargs)
 
         if inspect.isbuiltin(original):
             _tell_torchscript(original, wrapper)
@@ -101,6 +111,14 @@ class Patches:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def _takes(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def _tell_torchscript(original: Function, wrapper: Function) -> None:

@@ -52,9 +52,9 @@ def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> N
         stand_in_for_triton(patches, run)
 
 
-def _reassure_dynamo(original: Function) -> bool:
+def _reassure_dynamo(original: Function, /, *args: Any, **kwargs: Any) -> bool:
     """Without a GPU, Dynamo would take a kernel for any other object, and break on its launch."""
-    return calling_file().startswith(_DYNAMO) or original()
+    return calling_file().startswith(_DYNAMO) or original(*args, **kwargs)
 
 
 @functools.cache

@@ -25,6 +25,16 @@ SCRIPTS = {
     + "del torch.utils._foreach_utils._get_foreach_kernels_supported_devices"
     + MESH
     + "ones(4, 4, device_mesh=mesh, placements=[Shard(0)]).redistribute(mesh, [Shard(1)])\n",
+    # Gives a private function an argument more.
+    "extended_torch.py": """
+import torch
+from torch.distributed.tensor import _collective_utils as utilities, placement_types as types
+real = utilities.shard_dim_alltoall
+utilities.shard_dim_alltoall = lambda *args, overlap: real(*args)
+types.shard_dim_alltoall = lambda *args: utilities.shard_dim_alltoall(*args, overlap=True)
+"""
+    + MESH
+    + "ones(4, 4, device_mesh=mesh, placements=[Shard(0)]).redistribute(mesh, [Shard(1)])\n",
     "gpu_package.py": MESH
     + "ones(4, device_mesh=mesh, placements=[Shard(0)]).full_tensor()\n"
     + "import flash_attn\n",
@@ -69,6 +79,14 @@ def test_only_the_feature_whose_private_name_is_gone_degrades(checked):
     (note,) = changed.diagnostics
     assert note["message"].startswith("shardlens does not support foreach optimizers on torch")
     assert traffic(changed) == {"forward tp all_to_all": 1}
+
+
+def test_only_the_feature_whose_private_function_has_changed_degrades(checked):
+    extended = checked["extended_torch.py"]
+    assert_clean(extended)
+    (note,) = extended.diagnostics
+    assert note["message"].startswith("shardlens does not support all-to-all between shards")
+    assert traffic(extended) == {"forward tp all_gather": 1}
 
 
 def test_a_missing_gpu_package_ends_the_run_at_its_line_and_keeps_the_rest(checked):
