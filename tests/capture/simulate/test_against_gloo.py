@@ -69,7 +69,9 @@ def test_only_a_script_for_cuda_gets_its_behaviours(name, real, simulated):
     assert (on_cpu.events, on_cpu.error) == (on_gloo.events, on_gloo.error)
     assert on_cpu.output.endswith(on_gloo.output)
     assert on_cuda != on_cpu
-    assert (on_cuda.error is None) == (name != "foreach")
+    # The oldest torch refuses to drop out of a Partial tensor, on any device.
+    refused = name == "dropout" and "with Partial is not supported" in (on_gloo.error or "")
+    assert (on_cuda.error is not None) == (refused or name == "foreach")
 
 
 @pytest.mark.compat
