@@ -148,7 +148,7 @@ def test_llama_with_tensor_parallelism(target, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in CONFIGURATIONS if name != "tp"])
-def test_a_configuration_has_collectives_hovers_and_a_graph(name, target, tmp_path):
+def test_a_configuration_has_collectives_hovers_and_a_graph(name, target, library, tmp_path):
     checked = check_targets(tmp_path, {"titan": target(name)})["titan"]
     assert_clean(checked)
     kind = CONFIGURATIONS[name].in_backward
@@ -158,13 +158,17 @@ def test_a_configuration_has_collectives_hovers_and_a_graph(name, target, tmp_pa
     assert graph.startswith("# joint graph") and re.search(r"#   backward on .*" + kind, graph)
     shardlens("report", "-o", "page.html", cwd=tmp_path)
     strings = re.findall(r'"text":("(?:[^"\\]|\\.)*")', (tmp_path / "page.html").read_text())
-    assert any(re.match(r"(x|h)\w*: (DTensor\()?bf16\[", json.loads(text)) for text in strings)
+    # Early releases leave mixed precision to FSDP, which a bare pipeline does not have.
+    dtype = "f32" if name == "pipeline" and library("torchtitan") < (0, 3) else "bf16"
+    assert any(re.match(rf"(x|h)\w*: (DTensor\()?{dtype}\[", json.loads(text)) for text in strings)
 
 
 @pytest.mark.slow
 def test_each_rank_of_a_pipeline_has_the_graph_of_its_stages(target, tmp_path):
     write_targets(tmp_path, {"titan": target("pipeline")})
-    first, last = (output_of(tmp_path, "graph", "--rank", rank) for rank in (0, 1))
+    first, last = (
+        output_of(tmp_path, "graph", "--source", "recorded", "--rank", rank) for rank in (0, 1)
+    )
     assert "region stage=0:" in first and "region stage=0:" not in last
     assert "region stage=1:" in last and "region stage=1:" not in first
     assert "tok_embeddings" in first and "tok_embeddings" not in last
