@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -52,14 +55,39 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
         _map_path(module, "safe_open", 0, "filename", files.for_reading)
 
     def adapt_arrow(module: ModuleType) -> None:
-        def memory_map(original: Function, /, path: Any, mode: str = "r") -> Any:
-            return original((files.for_reading if mode in ("r", "rb") else updating)(path), mode)
+        def opening(original: Function, /, path: Any, mode: str = "r", *a: Any, **k: Any) -> Any:
+            to = files.for_reading if mode in ("r", "rb") else updating
+            return original(_if_local(to)(path), mode, *a, **k)
 
-        def source(given: Any) -> Any:
-            return files.for_reading(given) if isinstance(given, str | os.PathLike) else given
+        def create(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            return opening(functools.partial(native.__new__, cls), *args, **kwargs)
 
-        redirect(module, "memory_map", memory_map)
-        _map_path(module, "input_stream", 0, "source", source)
+        native = module.OSFile
+        vars(module)["OSFile"] = type("OSFile", (native,), {"__new__": create})
+        redirect(module, "memory_map", opening)
+        _map_path(module, "input_stream", 0, "source", _if_local(files.for_reading))
+
+    def adapt_parquet(module: ModuleType) -> None:
+        _map_path(module.ParquetWriter, "__init__", 1, "where", _if_local(files.for_writing))
+        _map_path(module.ParquetFile, "__init__", 1, "source", _if_local(files.for_reading))
+        _map_path(module, "read_table", 0, "source", _if_local(files.for_reading))
+
+    def adapt_tokenizers(module: ModuleType) -> None:
+        def save_model(original: Function, model: Any, /, folder: str, *a: Any, **k: Any) -> Any:
+            with tempfile.TemporaryDirectory() as staging:
+                return [shutil.copy(path, folder) for path in original(model, staging, *a, **k)]
+
+        def each(paths: Any) -> list[str]:
+            return [files.for_reading(path) for path in paths]
+
+        _map_path(module.Tokenizer, "save", 1, "path", files.for_writing)
+        _map_path(module.Tokenizer, "from_file", 0, "path", files.for_reading)
+        _map_path(module.Tokenizer, "train", 1, "files", each)
+        redirect(module.models.Model, "save", save_model)
+        for reader in ("read_file", "from_file"):
+            for model in (module.models.BPE, module.models.WordPiece, module.models.WordLevel):
+                _map_path(model, reader, 0, "vocab", files.for_reading)
+            _map_path(module.models.BPE, reader, 1, "merges", files.for_reading)
 
     def adapt_sqlite(module: ModuleType) -> None:
         def database(name: Any) -> Any:
@@ -80,6 +108,8 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
         "torch.distributed": lambda module: redirect(module, "barrier", barrier),
         "safetensors": adapt_safetensors,
         "pyarrow": adapt_arrow,
+        "pyarrow.parquet.core": adapt_parquet,
+        "tokenizers": adapt_tokenizers,
         "sqlite3": adapt_sqlite,
         "sqlite3.dbapi2": adapt_sqlite,
     }
@@ -94,6 +124,16 @@ def _map_path(owner: Any, name: str, position: int, keyword: str, to: Function) 
         return original(*args, **kwargs)
 
     redirect(owner, name, mapped)
+
+
+def _if_local(to: Function) -> Function:
+    """For an argument that may also be an open file, a list or an address."""
+
+    def mapped(given: Any) -> Any:
+        is_path = isinstance(given, str | os.PathLike) and "://" not in str(given)
+        return to(given) if is_path else given
+
+    return mapped
 
 
 class _Holes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import posix
 import re
+import stat
 import sys
 from typing import Any
 
@@ -12,6 +13,7 @@ from shardlens.guard.imports import is_library, module_files
 from shardlens.guard.journal import Journal, Notes
 from shardlens.guard.landlock import landlock_version
 from shardlens.guard.network import REFUSAL
+from shardlens.guard.overlay import mode_of
 from shardlens.guard.subprocesses import EXEC_REFUSAL
 from shardlens.request import Record, Request
 
@@ -22,6 +24,8 @@ _OFFLINE = re.compile(
 )
 _REFUSED = re.compile(r"permission denied|operation not permitted", re.IGNORECASE)
 _MISSING = re.compile(r"FileNotFoundError|no such file|not exist", re.IGNORECASE)
+# The system's own words, which Python always follows with the path.
+_NATIVE_MISSING = re.compile(r"No such file or directory(?!: b?['\"])")
 _ALLOW_NETWORK = "set `allow-network = true` for this target, or give it arguments that need none"
 _SKIP_IT = "give the target `args` or `env` with which the script leaves this out"
 
@@ -101,7 +105,7 @@ class Report:
             return cause, "run that command yourself once, or " + _SKIP_IT
         if _MISSING.search(problem) or "CalledProcessError" in problem:
             for scratch in filter(None, (self._scratch, self._earlier)):
-                if any(_mentions(problem, path) for path in _written_in(scratch)):
+                if any(_may_lack(problem, path, scratch) for path in _written_in(scratch)):
                     return "native code and other ranks do not see all that a run writes", _SKIP_IT
         return None
 
@@ -113,6 +117,12 @@ def _written_in(scratch: str) -> list[str]:
     return [path for path in paths if posix.access(f"{scratch}/files{path}", os.F_OK)]
 
 
-def _mentions(problem: str, path: str) -> bool:
-    name = re.escape(os.path.basename(path))
-    return bool(re.search(rf"(?<![\w.-]){name}(?![\w./-])", problem))
+def _may_lack(problem: str, path: str, scratch: str) -> bool:
+    """Whether the problem may be that `path`, which the run wrote, was not found."""
+    name = rf"(?<![\w.-]){re.escape(os.path.basename(path))}"
+    if re.search(rf"{name}(?![\w./-])", problem):
+        return True
+    if not _NATIVE_MISSING.search(problem) or not stat.S_ISDIR(mode_of(f"{scratch}/files{path}")):
+        return False
+    # Native code could not create a file in the new folder. Some does not say which.
+    return f"{os.path.basename(path)}/" in problem or not re.search(r"\w[./]\w", problem)

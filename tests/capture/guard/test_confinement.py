@@ -37,6 +37,14 @@ def test_programs_that_only_read_work_and_fail_as_usual(confined, project):
     assert (outcome.told, outcome.output) == (["old a", 3, 0], "complaint\n")
 
 
+NATIVE_OPEN = """\
+import ctypes, os
+def open_natively(path, remark):
+    if not ctypes.CDLL(None, use_errno=True).fopen(path.encode(), b"w"):
+        raise Exception(f"{os.strerror(ctypes.get_errno())} ({remark.format(path)})")
+"""
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -44,13 +52,21 @@ def test_programs_that_only_read_work_and_fail_as_usual(confined, project):
         ("import io; io.FileIO('a', 'w')", "may not change anything"),
         ("import os; os.system('cp a made'); open('made')", "`cp a made` was not allowed"),
         ("import posix; open('made', 'w'); posix.stat('made')", "native code"),
+        ("import os; os.mkdir('made'); open_natively('made/log.h5', 'cannot open {}')", "native"),
+        ("import os; os.mkdir('made'); open_natively('made/log.h5', 'os error 2')", "native"),
         ("import os; os.execvp('touch', ['touch', 'made'])", "starts another program"),
     ],
 )
 def test_what_the_guard_breaks_is_not_the_scripts_error(confined, project, source, cause):
-    outcome = confined.run(project, source)
+    outcome = confined.run(project, NATIVE_OPEN + source)
     assert (outcome.ending, outcome.facts("exception")) == ("stopped", [])
     assert cause in outcome.facts("limit")[0]["message"]
+
+
+@pytest.mark.parametrize("call", ["open('made/log.h5')", "open_natively('other/log.h5', '{}')"])
+def test_a_file_that_would_be_missing_is_the_scripts_error(confined, project, call):
+    outcome = confined.run(project, f"{NATIVE_OPEN}import os; os.mkdir('made'); {call}")
+    assert (outcome.ending, outcome.facts("limit")) == ("raised", [])
 
 
 @pytest.fixture

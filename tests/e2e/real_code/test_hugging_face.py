@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.library_assets import LARGE, TINY, write_model
-from support.program import check_targets
+from support.program import check_targets, write_files
 from support.traffic import WITHOUT_DYNAMO, assert_clean, traffic
 
 SCRIPT = Path(__file__).with_name("scripts") / "hugging_face.py"
@@ -58,3 +58,29 @@ def test_each_way_to_parallelize(model, way, models, library, tmp_path):
     if way == "own_experts" and (model == "llama" or library("transformers") < (5, 27)):
         pytest.skip("there are no experts, or no `ep_size`")
     check(tmp_path, models, [(model, way)])
+
+
+def test_tokenizers_and_tables_are_saved_to_the_overlay_and_read_back(library, tmp_path):
+    library("tokenizers")
+    script = """
+        import os, pathlib, pandas, pyarrow.parquet
+        from tokenizers import Tokenizer, models
+        os.mkdir("out")
+        pathlib.Path("out/text").write_text("abab")
+        tokenizer = Tokenizer(models.BPE())
+        tokenizer.train(["out/text"])
+        tokenizer.save("out/tokenizer.json")
+        parts = tokenizer.model.save("out")
+        assert parts == ["out/vocab.json", "out/merges.txt"]
+        from_parts = Tokenizer(models.BPE.from_file(*parts))
+        for again in Tokenizer.from_file("out/tokenizer.json"), from_parts:
+            assert again.get_vocab() == tokenizer.get_vocab() != {}
+        pandas.DataFrame({"loss": [2.5]}).to_parquet("losses")
+        assert pandas.read_parquet("losses").loss[0] == 2.5
+        assert pyarrow.parquet.ParquetFile("losses").metadata.num_rows == 1
+    """
+    write_files(tmp_path, {"save.py": script, "losses": "kept"})
+    assert_clean(
+        check_targets(tmp_path, {"save.py": {"world-size": 1} | WITHOUT_DYNAMO})["save.py"]
+    )
+    assert (tmp_path / "losses").read_text() == "kept" and not (tmp_path / "out").exists()
