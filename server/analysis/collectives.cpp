@@ -40,6 +40,22 @@ std::string generalize(std::string_view left, std::string_view right) {
 
 }  // namespace
 
+std::string_view spell_time(const CollectiveSummary& collective) {
+  return collective.after_loop ? "after loop" : spell(collective.phase);
+}
+
+Id end_of_training(const Trace& trace) {
+  const auto all = static_cast<Id>(trace.ops.size());
+  Id trained = all;
+  while (trained > 0 && trace.contexts[trace.ops[trained - 1].context].phase != Phase::kBackward) {
+    --trained;
+  }
+  const auto ended = std::ranges::find_if(trace.facts, [&](const Fact& fact) {
+    return fact.before >= trained && fact.kind == "training_ended";
+  });
+  return ended == trace.facts.end() ? all : ended->before;
+}
+
 Id implicit_cause(const Trace& trace, Id op) {
   if (!is_implicit(trace, trace.ops[op])) {
     return kNone;
@@ -69,8 +85,9 @@ CollectiveSummary summarize_collective(const Trace& trace, Id op) {
 }
 
 std::vector<CollectiveSummary> summarize_collectives(const Trace& trace) {
-  using Key =
-      std::tuple<Location, CollectiveKind, std::string, Phase, bool, std::int64_t, std::string>;
+  using Key = std::tuple<Location, CollectiveKind, std::string, Phase, bool, std::int64_t,
+                         std::string, bool>;
+  const Id trained = end_of_training(trace);
   std::map<Key, std::size_t> rows;
   std::vector<CollectiveSummary> summaries;
   for (Id op = 0; op < std::ssize(trace.ops); ++op) {
@@ -78,9 +95,10 @@ std::vector<CollectiveSummary> summarize_collectives(const Trace& trace) {
       continue;
     }
     CollectiveSummary one = summarize_collective(trace, op);
-    const auto [row, fresh] = rows.try_emplace(
-        {one.location, one.kind, one.axis, one.phase, one.implicit, one.bytes, one.agent},
-        summaries.size());
+    one.after_loop = op >= trained && one.phase != Phase::kSetup;
+    const auto [row, fresh] = rows.try_emplace({one.location, one.kind, one.axis, one.phase,
+                                                one.implicit, one.bytes, one.agent, one.after_loop},
+                                               summaries.size());
     if (fresh) {
       summaries.push_back(std::move(one));
     } else {

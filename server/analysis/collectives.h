@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "protocol/source_range.h"
@@ -16,19 +17,27 @@ struct CollectiveSummary {
   int group_size = 1;
   Phase phase = Phase::kSetup;
   bool implicit = false;
-  std::int64_t count = 0;  ///< Calls in the whole run.
-  std::int64_t bytes = 0;  ///< The full (gathered) size of one call.
-  Location location;       ///< For a backward collective, the forward expression that caused it.
-  std::string module;      ///< Its path, with `*` for indices that differ: "blocks.*.attention".
-  std::string agent;       ///< The machinery at work, such as "fsdp"; empty for the model's code.
+  std::int64_t count = 0;   ///< Calls in the whole run.
+  std::int64_t bytes = 0;   ///< The full (gathered) size of one call.
+  Location location;        ///< For a backward collective, the forward expression that caused it.
+  std::string module;       ///< Its path, with `*` for indices that differ: "blocks.*.attention".
+  std::string agent;        ///< The machinery at work, such as "fsdp"; empty for the model's code.
+  bool after_loop = false;  ///< It follows the training loop, as an evaluation does.
 
+  [[nodiscard]] bool is_in_step() const { return phase != Phase::kSetup && !after_loop; }
   bool operator==(const CollectiveSummary&) const = default;
 };
 
 /// All collectives of a trace, in the order of their first calls.
 std::vector<CollectiveSummary> summarize_collectives(const Trace& trace);
 
-/// The one call that `op`, a collective, is.
+/// Its phase, or "after loop".
+std::string_view spell_time(const CollectiveSummary& collective);
+
+/// The first op after the training loop; the number of ops if no loop was seen to end.
+Id end_of_training(const Trace& trace);
+
+/// The one call that `op`, a collective, is. It leaves `after_loop` false.
 CollectiveSummary summarize_collective(const Trace& trace, Id op);
 
 /// The innermost op on DTensors that encloses `op`, and so communicates without being asked to;

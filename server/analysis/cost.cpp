@@ -77,9 +77,12 @@ Cost estimate_cost(std::span<const CollectiveSummary> collectives, int steps,
   Cost cost{.steps = steps};
   std::map<std::pair<std::string, Phase>, Traffic> rows;
   for (const CollectiveSummary& collective : collectives) {
+    if (collective.after_loop) {
+      continue;
+    }
     const Traffic traffic = traffic_of(collective, settings);
     rows[{collective.axis, collective.phase}] += traffic;
-    if (collective.phase != Phase::kSetup) {
+    if (collective.is_in_step()) {
       cost.total += traffic;
     }
   }

@@ -27,7 +27,7 @@ struct AxisTraffic {
   Traffic traffic;
 };
 
-/// The communication of one rank in the whole run.
+/// The communication of one rank up to the end of the training loop.
 struct Cost {
   std::vector<AxisTraffic> rows;  ///< By axis, then phase; set-up included.
   Traffic total;                  ///< Without set-up.

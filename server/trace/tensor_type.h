@@ -18,8 +18,9 @@ struct Group {
 
 /// A device mesh, as the traced rank sees it. The vectors have one entry for each axis.
 struct Mesh {
-  std::string device;              ///< What the script asked for, such as "cuda".
-  std::vector<std::string> names;  ///< An unnamed axis is called "dim0", "dim1" and so on.
+  std::string device;  ///< What the script asked for, such as "cuda".
+  /// Unnamed axes are called "dim0", "dim1" and so on; a single one of all ranks is "world".
+  std::vector<std::string> names;
   std::vector<int> shape;
   std::vector<int> coordinate;  ///< Empty when this rank is not in the mesh.
   std::vector<Id> groups;       ///< Empty when this rank is not in the mesh.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ def follow_ddp(patches: Patches, recorder: Recorder) -> None:
     contexts = recorder.contexts
     calls: dict[int, Place] = {}
     accumulators: list[Any] = []
+    wrapped: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def create_reducer(original: Function, ddp: Any, parameters: Any, /, *args: Any) -> None:
         key = id(ddp)
@@ -31,6 +33,7 @@ def follow_ddp(patches: Patches, recorder: Recorder) -> None:
             contexts.agent, contexts.pinned = "", None
 
         original(ddp, parameters, *args)
+        wrapped.add(ddp)
         # The reducer's hooks, and the callback that one of them queues, fall between these.
         for parameter in parameters:
             parameter.register_post_accumulate_grad_hook(lambda _: _now_and_at_the_end(begin))
@@ -47,8 +50,19 @@ def follow_ddp(patches: Patches, recorder: Recorder) -> None:
             return original(ddp, *args, **kwargs)
 
     wrapper = nn.parallel.DistributedDataParallel
+    patches.enclose(wrapper, "__init__", lambda: contexts.scope(agent="ddp"))
     patches.wrap(wrapper, "_ddp_init_helper", create_reducer)
     patches.wrap(wrapper, "_pre_forward", prepare)
+    patches.set(recorder.cluster.steps, "dooms_next_step", lambda: any(map(_is_waiting, wrapped)))
+
+
+def _is_waiting(ddp: Any) -> bool:
+    """A parameter got no gradient, so its bucket was not reduced. The next forward pass raises."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
 
 
 def _now_and_at_the_end(callback: Callable[[], None]) -> None:

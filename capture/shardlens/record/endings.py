@@ -91,6 +91,9 @@ class Endings:
 
     def _note_read(self, tensor: torch.Tensor) -> None:
         recorder = self._recorder
+        # DDP compares the ranks' parameter sizes and bucket orders, and tells the script nothing.
+        if recorder.contexts.agent == "ddp":
+            return
         numbers = "" if is_large(torch.int64, tensor.numel()) else fingerprint(tensor)
         recorder.writer.fact("made_up_read", op=recorder.writer.ops - 1, hash=numbers)
         if not tensor.is_floating_point() and tensor.dtype != torch.bool:

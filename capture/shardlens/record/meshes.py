@@ -58,6 +58,8 @@ class Meshes:
 
     def _define(self, mesh: DeviceMesh) -> int:
         names = list(mesh.mesh_dim_names or (f"dim{axis}" for axis in range(mesh.ndim)))
+        if not mesh.mesh_dim_names and tuple(mesh.shape) == (dist.get_world_size(),):
+            names = ["world"]
         coordinate = list(mesh.get_coordinate() or ())
         try:
             groups = [self.group(mesh.get_group(a), names[a]) for a in range(len(coordinate))]

@@ -113,7 +113,11 @@ class Session:
             if self._reach:
                 self._reach.leave_loop(site)
 
-        control_loops(lasting, self.cluster.steps, leave_loop, recorder.contexts.end_training)
+        def end_training() -> None:
+            recorder.contexts.end_training()
+            self.writer.fact("training_ended")
+
+        control_loops(lasting, self.cluster.steps, leave_loop, end_training)
 
     def run_script(self) -> BaseException | None:
         """Returns what ended the script, if it did not just end."""

@@ -27,6 +27,8 @@ class Steps:
         self.backward_passes = 0
         self.optimizers: set[int] = set()
         self.on_step: Callable[[], None] = lambda: None
+        self.dooms_next_step: Callable[[], bool] = lambda: False
+        """Then one step more is run, so that the script fails where it really would."""
         self.has_other_gradients = False
         """Gradients were traced, or taken with `autograd.grad`."""
         self.inferences: list[int] = []
@@ -35,6 +37,7 @@ class Steps:
         """The training loop has ended."""
         self._has_accumulated = False
         self._grouped = False
+        self._is_extended = False
         self._open_callers: set[Hashable] = set()
         self._open_forwards: set[Hashable] = set()
         self._spent_callers: set[Hashable] = set()
@@ -105,6 +108,8 @@ class Steps:
 
     def end_step(self) -> None:
         self.done += 1
+        if self.done == self.wanted and not self._is_extended and self.dooms_next_step():
+            self.wanted, self._is_extended = self.wanted + 1, True
         if self.done >= self.wanted:
             self._spent_callers |= self._open_callers
             # Without an optimizer, any backward pass counts as a step.

@@ -92,16 +92,17 @@ std::optional<Fix> make_explicit(const Trace& trace, const Site& site, const Sou
 
 Diagnostic report(const Trace& trace, const Site& site, const Sources& sources) {
   const bool once = site.first.phase == Phase::kSetup;
-  const int steps = once ? 1 : count_steps(trace);
+  const int steps = site.first.is_in_step() ? count_steps(trace) : 1;
   const bool moves_operand = site.redistribution != kNone;
   Diagnostic diagnostic{
       .severity = moves_operand && !once && site.largest >= kWarningBytes ? Severity::kWarning
                                                                           : Severity::kNote,
-      .message = fmt::format("{}`{}` causes an implicit {} on `{}`: {}{}",
-                             site.first.phase == Phase::kBackward ? "in the backward pass, " : "",
-                             operator_name(trace.calls[trace.ops[site.cause].call]),
-                             spell(site.first.kind), site.first.axis,
-                             spell_bytes(site.bytes / steps), once ? "" : " a step"),
+      .message =
+          fmt::format("{}`{}` causes an implicit {} on `{}`: {}{}",
+                      site.first.phase == Phase::kBackward ? "in the backward pass, " : "",
+                      operator_name(trace.calls[trace.ops[site.cause].call]),
+                      spell(site.first.kind), site.first.axis, spell_bytes(site.bytes / steps),
+                      site.first.is_in_step() ? " a step" : ""),
       .location = site.first.location};
   if (site.count > steps) {
     diagnostic.message += fmt::format(", in {} calls", site.count / steps);
@@ -139,6 +140,7 @@ void find_implicit_collective(const Evidence& evidence, Findings& findings) {
   std::set<std::tuple<Location, CollectiveKind, Phase>> reported;
   for (const Trace* trace : evidence.ranks()) {
     std::map<std::tuple<Location, CollectiveKind, Phase, std::string>, Site> sites;
+    const Id trained = end_of_training(*trace);
     for (Id op = 0; op < std::ssize(trace->ops); ++op) {
       const Id cause =
           trace->calls[trace->ops[op].call].collective ? implicit_cause(*trace, op) : kNone;
@@ -146,7 +148,8 @@ void find_implicit_collective(const Evidence& evidence, Findings& findings) {
       if (cause == kNone || trace->calls[trace->ops[cause].call].kind == Call::Kind::kRandom) {
         continue;
       }
-      const CollectiveSummary call = summarize_collective(*trace, op);
+      CollectiveSummary call = summarize_collective(*trace, op);
+      call.after_loop = op >= trained && call.phase != Phase::kSetup;
       if (reported.contains({call.location, call.kind, call.phase})) {
         continue;
       }
@@ -156,6 +159,10 @@ void find_implicit_collective(const Evidence& evidence, Findings& findings) {
               .try_emplace({call.location, call.kind, call.phase, call.axis},
                            Site{.first = call, .cause = cause, .redistribution = redistribution})
               .first->second;
+      // An evaluation adds nothing to what the same line costs in a step.
+      if (call.after_loop != site.first.after_loop) {
+        continue;
+      }
       ++site.count;
       site.bytes += call.bytes;
       site.largest = std::max(site.largest, call.bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <string_view>
 #include <tuple>
 
 #include <fmt/format.h>
@@ -121,11 +122,13 @@ std::vector<std::string> describe_details(const Finding& finding, const Outcome&
 }
 
 CollectiveTable tabulate_collectives(const TargetOutcome& target, const Places& places) {
-  using Key = std::tuple<Phase, std::string, std::string, int, CollectiveKind, bool>;
+  using Time = std::tuple<bool, Phase, std::string_view>;
+  using Key = std::tuple<Time, std::string, std::string, int, CollectiveKind, bool>;
   std::map<Key, Traffic> by_line;
   for (const CollectiveSummary& each : target.analysis.collectives) {
     if (each.phase == Phase::kSetup) continue;
-    by_line[{each.phase, each.axis, each.location.file, each.location.range.begin.line, each.kind,
+    const Time time{each.after_loop, each.phase, spell_time(each)};
+    by_line[{time, each.axis, each.location.file, each.location.range.begin.line, each.kind,
              each.implicit}] += {.count = each.count, .bytes = each.count * each.bytes};
   }
   CollectiveTable table{.alignment = "<<<>><"};
@@ -142,8 +145,8 @@ CollectiveTable tabulate_collectives(const TargetOutcome& target, const Places& 
   }
   table.rows.push_back({"phase", "axis", "collective", "calls", "total", "caused by"});
   for (const auto& [key, traffic] : shown) {
-    const auto& [phase, axis, file, line, kind, implicit] = key;
-    table.rows.push_back({std::string(spell(phase)), axis,
+    const auto& [time, axis, file, line, kind, implicit] = key;
+    table.rows.push_back({std::string(std::get<std::string_view>(time)), axis,
                           fmt::format("{}{}", spell(kind), implicit ? " (implicit)" : ""),
                           fmt::to_string(traffic.count), spell_bytes(traffic.bytes),
                           places.spell_line({file, {.begin = {line}}})});

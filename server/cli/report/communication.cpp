@@ -9,7 +9,8 @@ nlohmann::json communication_data(const TargetOutcome& target, const Places& pla
   nlohmann::json rows = nlohmann::json::array();
   for (const CollectiveSummary& collective : target.analysis.collectives) {
     const Traffic traffic = traffic_of(collective, target.configured.settings);
-    rows.push_back({{"phase", spell(collective.phase)},
+    rows.push_back({{"phase", spell_time(collective)},
+                    {"in_step", collective.is_in_step()},
                     {"axis", collective.axis},
                     {"ranks", collective.group_size},
                     {"kind", spell(collective.kind)},

@@ -89,7 +89,7 @@ Json collectives_json(const Session& session, const Verdict* verdict) {
     const std::optional<Place> place = session.sources.place(*verdict->provenance, row.location);
     result.push_back({{"kind", spell(row.kind)},
                       {"axis", row.axis},
-                      {"phase", spell(row.phase)},
+                      {"phase", spell_time(row)},
                       {"implicit", row.implicit},
                       {"module", row.module},
                       {"count", row.count},

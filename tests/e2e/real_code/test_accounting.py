@@ -47,6 +47,35 @@ while True:
     models[1](torch.ones(8, device="cuda")).sum().backward()
     maker.step()
 """,
+    "evaluated.py": """
+mesh = init_device_mesh("cuda", (4,))
+model = fully_shard(nn.Linear(8, 8), mesh=mesh, reshard_after_forward=True)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(100):
+    model(torch.ones(8, device="cuda")).sum().backward()
+    optimizer.step()
+with torch.no_grad():
+    model(torch.ones(8, device="cuda"))
+""",
+    "refusing.py": """
+torch.distributed.init_process_group("nccl")
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8).cuda())
+raise ValueError("8 is too few")
+""",
+    "unnamed.py": """
+torch.distributed.init_process_group("nccl")
+fully_shard(nn.Linear(8, 6, bias=False).cuda())
+""",
+    "unused.py": """
+torch.distributed.init_process_group("nccl")
+model = nn.Linear(8, 8)
+model.spare = nn.Parameter(torch.ones(8))
+model = nn.parallel.DistributedDataParallel(model.cuda(), find_unused_parameters=len(sys.argv) > 1)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(100):
+    model(torch.ones(8, device="cuda")).sum().backward()
+    optimizer.step()
+""",
     "initialised.py": """
 mesh = init_device_mesh("cuda", (4,))
 with torch.no_grad():
@@ -63,6 +92,7 @@ def checked(tmp_path_factory):
     targets = {name: {} for name in SCRIPTS}
     targets["offloaded"] = {"script": "layers.py", "args": ["--offload"]}
     targets["three_rounds"] = {"script": "adversaries.py", "steps": 3}
+    targets["sought"] = {"script": "unused.py", "args": ["--find-unused"]}
     keys = {"world-size": 4, **WITHOUT_DYNAMO}
     return check_targets(folder, {name: own | keys for name, own in targets.items()})
 
@@ -90,6 +120,30 @@ def test_an_axis_of_all_ranks_keeps_its_name(checked):
 def test_optimizers_that_take_turns_share_a_step(checked, name, steps):
     assert checked[name].target["steps"] == steps
     assert traffic(checked[name])["backward world all_reduce"] == 2 * steps
+
+
+def test_an_unnamed_axis_of_all_ranks_is_called_as_its_group_is(checked):
+    (note,) = checked["unnamed.py"].diagnostics
+    assert note["message"].endswith("does not divide over world=4")
+
+
+def test_what_ddp_reads_for_itself_excuses_no_error(checked):
+    assert checked["refusing.py"].lines_of("runtime-error")
+
+
+def test_an_evaluation_is_no_part_of_the_step(checked):
+    rows = [row for row in checked["evaluated.py"].collectives if row["phase"] == "forward"]
+    assert [(row["kind"], row["after_loop"]) for row in rows] == [
+        ("all_gather", False),
+        ("all_gather", True),
+    ]
+
+
+def test_ddp_fails_in_the_step_after_a_parameter_went_unused(checked):
+    (error,) = checked["unused.py"].problems
+    assert "Expected to have finished reduction" in error["message"]
+    assert_clean(checked["sought"])
+    assert checked["sought"].target["steps"] == 1
 
 
 def test_a_large_gather_during_set_up_is_a_note(checked):

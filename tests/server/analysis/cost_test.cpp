@@ -30,6 +30,30 @@ TEST_CASE("traffic is told by axis and phase, without set-up") {
         Lines{"tp: moves 2 KiB forward, 1 KiB backward a step, about 3.0 s"});
 }
 
+TEST_CASE("what follows the last training loop is no part of a step") {
+  const Capture capture = capture_of("x[1:]\n", [](TraceBuilder& run, Id mesh) {
+    run.at("x[1:]");
+    const Id x = run.dtensor("f32[512]", mesh, "S(0)");
+    const auto slice_in = [&](Phase phase) {
+      run.context.phase = phase;
+      run.enter("aten.slice.Tensor", {x});
+      run.leave({run.redistribute(x, "R")});
+    };
+    for (int loop = 0; loop < 2; ++loop) {
+      slice_in(Phase::kForward);
+      run.context.phase = Phase::kBackward;
+      run.op("aten.cos.default", {run.tensor("f32[2]")}, "f32[2]");
+      run.fact("training_ended", {});
+    }
+    slice_in(Phase::kForward);
+  });
+  const Analysis analysis = analyze(capture, {});
+  CHECK(analysis.cost.total.count == 2);
+  REQUIRE(analysis.collectives.size() == 2);
+  CHECK(spell_time(analysis.collectives[1]) == "after loop");
+  CHECK_THAT(findings_in(capture).at(0), Catch::Contains("4 KiB a step, in 2 calls"));
+}
+
 TEST_CASE("an implicit collective is a warning from 1 MiB") {
   const auto finding_for = [](const char* type) {
     return findings_in(capture_of("x[1:]\n", [&](TraceBuilder& run, Id mesh) {

@@ -4,14 +4,14 @@ const MAX_MODULE_BARS = 25;
 const MAX_COLLECTIVE_ROWS = 500;
 
 function trainingRows(target) {
-  return target.communication.rows.filter((row) => row.phase !== "setup");
+  return target.communication.rows.filter((row) => row.in_step);
 }
 
 function drawCommunication(target) {
   const rows = trainingRows(target);
-  const setup = target.communication.rows.filter((row) => row.phase === "setup");
-  const aside = setup.length > 0 && el("p.muted",
-    `Set-up, which is left out here, has ${countOf(sum(setup, "count"), "collective")} of ${spellBytes(sum(setup, "bytes"))}.`);
+  const rest = target.communication.rows.filter((row) => !row.in_step);
+  const aside = rest.length > 0 && el("p.muted",
+    `Left out here, from set-up and from after the training loop: ${countOf(sum(rest, "count"), "collective")} of ${spellBytes(sum(rest, "bytes"))}.`);
   if (rows.length === 0) return [el("p.empty", "No collectives in the step."), aside];
   const axes = [...new Set(rows.map((row) => row.axis))].sort();
   const largest = [...rows].sort((one, other) => other.moved - one.moved).slice(0, MAX_COLLECTIVE_ROWS);
