@@ -35,7 +35,7 @@ from shardlens.simulate.pipelines import install_pipelines
 from shardlens.simulate.script import local_world_size, run_script
 from shardlens.simulate.steps import control_loops
 from shardlens.simulate.triton_kernels import skip_triton_kernels
-from shardlens.simulate.weight_files import install_weight_files
+from shardlens.simulate.weight_files import install_weight_files, place_loaded_weights
 
 
 def run(
@@ -113,11 +113,7 @@ class Session:
             if self._reach:
                 self._reach.leave_loop(site)
 
-        def end_training() -> None:
-            recorder.contexts.end_training()
-            self.writer.fact("training_ended")
-
-        control_loops(lasting, self.cluster.steps, leave_loop, end_training)
+        control_loops(lasting, self.cluster.steps, leave_loop, recorder.contexts.end_training)
 
     def run_script(self) -> BaseException | None:
         """Returns what ended the script, if it did not just end."""
@@ -160,6 +156,7 @@ class Session:
         skip_triton_kernels(patches, imports, opaque.launch)
         install_gpu_tools(patches, local_world_size(self.request), opaque.launch)
         install_pipelines(patches, imports, cluster.devices, cluster.steps, has_peers)
+        place_loaded_weights(patches, imports, cluster.devices)
         if not has_peers:
             install_weight_files(patches, imports, self.recorder.executor.arena)
             cluster.peers.on_exchange = opaque.exchange

@@ -58,6 +58,7 @@ class Training:
 
     def follow_steps(self, patches: Patches) -> None:
         self._steps.on_step = functools.partial(self._recorder.writer.mark, "step")
+        self._steps.on_loop_end = functools.partial(self._recorder.writer.fact, "training_ended")
         patches.wrap(torch.autograd, "_engine_run_backward", self._run_backward)
         patches.wrap(torch.optim.Optimizer, "__init__", self._create_optimizer)
 

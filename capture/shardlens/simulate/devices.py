@@ -54,6 +54,10 @@ class Devices:
         self.ask_for_cuda()
         return self._target
 
+    def map_index(self, value: Any) -> Any:
+        """As `map`, where a bare number means a GPU too."""
+        return self.map("cuda" if type(value) is int else value)
+
     def rewrite(self, kwargs: dict[str, Any]) -> None:
         """Changes an operator's keyword arguments in place."""
         if "device" in kwargs:
@@ -99,12 +103,9 @@ class Devices:
         with patches.feature("`is_cuda` in compiled code"):
             self._pretend_to_dynamo(patches, code)
 
-    def _index_as_device(self, value: Any) -> Any:
-        return self.map("cuda" if type(value) is int else value)
-
     def _create(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
-            kwargs["device"] = self._index_as_device(kwargs["device"])
+            kwargs["device"] = self.map_index(kwargs["device"])
         kwargs.pop("pin_memory", None)
         return original(*args, **kwargs)
 
@@ -119,7 +120,7 @@ class Devices:
             original(thread)
 
     def _move(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return self._create(original, *map(self._index_as_device, args), **kwargs)
+        return self._create(original, *map(self.map_index, args), **kwargs)
 
     def _call_mapped(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*map(self.map, args), **{k: self.map(v) for k, v in kwargs.items()})
@@ -136,7 +137,7 @@ class Devices:
     def _create_ddp(self, original: Function, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
         devices = given.pop("device_ids", None) or ()
-        on_gpu = [self._index_as_device(device) is self._target for device in devices]
+        on_gpu = [self.map_index(device) is self._target for device in devices]
         given.pop("output_device", None)
         original(**given)
         if any(on_gpu):
@@ -144,7 +145,7 @@ class Devices:
 
     def _create_fsdp(self, original: Function, fsdp: Any, /, *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(original).bind(fsdp, *args, **kwargs).arguments
-        self._index_as_device(given.get("device_id"))
+        self.map_index(given.get("device_id"))
         with Patches() as on_gpu:
             checks = sys.modules.get("torch.distributed.fsdp._init_utils")
             on_gpu.wrap(checks, "_check_module_states_for_sync_module_states", lambda *_: None)
@@ -168,7 +169,7 @@ class Devices:
 
         class Generator(metaclass=AnyGenerator):
             def __new__(cls, device: Any = "cpu") -> Any:
-                return real(devices._index_as_device(device))
+                return real(devices.map_index(device))
 
         return Generator
 

@@ -25,7 +25,7 @@ def install_pipelines(
 ) -> None:
     def create_stage(original: Function, stage: Any, /, *args: Any, **kwargs: Any) -> None:
         original(stage, *args, **kwargs)
-        stage.device = devices.map("cuda" if type(stage.device) is int else stage.device)
+        stage.device = devices.map_index(stage.device)
 
     def step(original: Function, schedule: Any, /, *args: Any, **kwargs: Any) -> Any:
         """The microbatches are one backward pass, whichever way the schedule splits it."""

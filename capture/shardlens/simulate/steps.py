@@ -27,6 +27,7 @@ class Steps:
         self.backward_passes = 0
         self.optimizers: set[int] = set()
         self.on_step: Callable[[], None] = lambda: None
+        self.on_loop_end: Callable[[], None] = lambda: None
         self.dooms_next_step: Callable[[], bool] = lambda: False
         """Then one step more is run, so that the script fails where it really would."""
         self.has_other_gradients = False
@@ -188,6 +189,7 @@ def control_loops(
     def end(loop: Loop) -> None:
         if loop.has_ended_training():
             steps.is_over = True
+            steps.on_loop_end()
             on_trained()
 
     def goes_on(site: int, loop: Loop, iterable: Any = None) -> bool:

@@ -11,9 +11,14 @@ from shardlens.simulate.steps import Steps
 
 
 def stop_trainers(patches: Patches, imports: Imports, steps: Steps) -> None:
+    def should_stop() -> bool:
+        if enough := steps.are_enough():
+            steps.on_loop_end()
+        return enough
+
     def end_step(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         control = original(*args, **kwargs)
-        control.should_training_stop |= steps.are_enough()
+        control.should_training_stop |= should_stop()
         return control
 
     def adapt_transformers(module: ModuleType) -> None:
@@ -21,7 +26,7 @@ def stop_trainers(patches: Patches, imports: Imports, steps: Steps) -> None:
             patches.wrap(module.CallbackHandler, "on_step_end", end_step)
 
     def end_batch(original: Function, loop: Any, /, *args: Any, **kwargs: Any) -> Any:
-        loop.trainer.should_stop |= steps.are_enough()
+        loop.trainer.should_stop |= should_stop()
         return original(loop, *args, **kwargs)
 
     def adapt_lightning(module: ModuleType) -> None:

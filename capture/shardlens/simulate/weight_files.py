@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from shardlens.simulate.devices import Devices
 from shardlens.simulate.hollow import Arena, Layout, is_large
 from shardlens.simulate.imports import Imports
 from shardlens.simulate.patches import Function, Patches
@@ -26,6 +27,17 @@ _FLOATS = {
     "F8_E5M2": torch.float8_e5m2,
 }
 _FLOAT_NAMES = {dtype: name for name, dtype in _FLOATS.items()}
+
+
+def place_loaded_weights(patches: Patches, imports: Imports, devices: Devices) -> None:
+    """safetensors puts tensors on their device in native code."""
+
+    def open_file(
+        original: Function, /, filename: Any, framework: str, device: Any = "cpu", **kw: Any
+    ) -> Any:
+        return original(filename, framework, str(devices.map_index(device or "cpu")), **kw)
+
+    imports.after("safetensors", lambda module: patches.wrap(module, "safe_open", open_file))
 
 
 def install_weight_files(patches: Patches, imports: Imports, arena: Arena) -> None:

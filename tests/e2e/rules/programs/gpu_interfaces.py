@@ -65,6 +65,13 @@ state = fsdp.fully_shard(layers(512)).state_dict()
 dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter("saved", save_distributed=True))
 dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader("saved"))
 
+# %% safetensors_loaded_onto_a_gpu
+import safetensors.torch
+
+safetensors.torch.save_file({"ids": torch.arange(3)}, "ids")
+for device in ("cuda", "cuda:0", 0):
+    assert safetensors.torch.load_file("ids", device)["ids"].tolist() == [0, 1, 2]
+
 # %% checkpoint_of_another_model
 dcp.save({"first": torch.ones(4)}, checkpoint_id="saved")
 dcp.load({"other": torch.ones(4)}, checkpoint_id="saved")  # expect: runtime-error "Missing key"
