@@ -44,7 +44,15 @@ def follow_set_up(patches: Patches, recorder: Recorder) -> None:
         for verb, what in itertools.product(("get", "set"), ("", "model_", "optimizer_")):
             patches.enclose(module, f"{verb}_{what}state_dict", setup)
 
+    def adapt_transformers(module: ModuleType) -> None:
+        """It shards the weights that it loads with the same calls as a forward pass would."""
+        with patches.feature("the set-up phase of `from_pretrained`"):
+            load = module.PreTrainedModel.from_pretrained.__func__
+            in_setup = recorder.contexts.phase("setup")(load)
+            patches.set(module.PreTrainedModel, "from_pretrained", classmethod(in_setup))
+
     recorder.cluster.imports.after("torch.distributed.checkpoint.state_dict", adapt_state_dicts)
+    recorder.cluster.imports.after("transformers.modeling_utils", adapt_transformers)
 
 
 def follow_meshes(patches: Patches, recorder: Recorder) -> None:

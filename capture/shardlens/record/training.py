@@ -71,8 +71,9 @@ class Training:
         recorder.modules.name_tree(module)
         if self.on_root_call:
             self.on_root_call(module, args, kwargs)
+        keywords = {id(value): keyword for keyword, value in reversed(kwargs.items())}
         for index, tensor in enumerate(tensors_in(tree_leaves((args, kwargs)))):
-            name = self._name_of(tensor, f"input{index}")
+            name = keywords.get(id(tensor)) or self._name_of(tensor, f"input{index}")
             recorder.modules.role(tensor, "input", name, recorder.modules.id(module))
 
     def _end_root(self, module: nn.Module, result: Any) -> None:

@@ -95,6 +95,7 @@ class Devices:
         patches.set(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
         patches.wrap(DeviceMesh, "__init__", self._create_mesh)
         patches.wrap(DistributedDataParallel, "__init__", self._create_ddp)
+        patches.wrap(torch.nn.parallel.distributed, "_to_kwargs", _leave_in_place)
         patches.wrap(FullyShardedDataParallel, "__init__", self._create_fsdp)
         patches.wrap(torch.serialization, "default_restore_location", self._restore)
         patches.wrap(FakeTensorMode, "dispatch", self._dispatch_fake)
@@ -229,6 +230,11 @@ class Devices:
 
         pretend("device", lambda: torch.device("cuda", self.current))
         pretend("is_cuda", lambda: True)
+
+
+def _leave_in_place(original: Function, args: Any, kwargs: Any, _: Any, /, *rest: Any) -> Any:
+    """DDP would copy its inputs to a CPU with the GPU's index."""
+    return original(args, kwargs, CPU, *rest)
 
 
 class _Pretending(property):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from support.library_assets import LARGE, TINY, write_model
-from support.program import check_targets, write_files
+from support.program import check_targets, shardlens, write_files
 from support.traffic import WITHOUT_DYNAMO, assert_clean, traffic
 
 SCRIPT = Path(__file__).with_name("scripts") / "hugging_face.py"
@@ -44,6 +44,9 @@ def check(project, models, runs, **keys):
     for name, checked in check_targets(project, targets).items():
         assert_clean(checked)
         assert traffic(checked).keys() >= set(WAYS[name.partition(".")[2]]), name
+        graph = shardlens("graph", name, "--source", "recorded", cwd=project).stdout
+        assert "ForCausalLM" in graph and "\nbackward" in graph, name
+        assert "input input_ids: i64[2, 32]" in graph and "from_pretrained" not in graph, name
 
 
 def test_large_models_are_checked_without_reading_their_weights(models, tmp_path):
