@@ -1,5 +1,5 @@
 // The backend's entry points. They are operators, so that no Python header is needed to build them.
-// Each takes one message; `shardlens/execute/native.py` writes those and names the answers' fields.
+// Each takes one message; `shardlens/jobs/validate/native.py` writes those and names the answers' fields.
 
 #include <optional>
 #include <utility>

@@ -11,7 +11,7 @@
 
 namespace shardlens::backend {
 
-/// Reads what `shardlens/execute/native.py` wrote: the fields of records in their order, one word
+/// Reads what `shardlens/jobs/validate/native.py` wrote: the fields of records in their order, one word
 /// each, and lists with their length first. Texts and tensors are positions in side tables.
 class Message {
  public:

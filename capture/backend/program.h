@@ -43,7 +43,7 @@ struct Instruction {
   std::vector<std::int64_t> outputs;
 };
 
-/// One rank's graph. `shardlens/execute/program.py` has the same records.
+/// One rank's graph. `shardlens/jobs/validate/program.py` has the same records.
 struct Program {
   std::int64_t rank = 0;
   std::vector<Storage> storages;

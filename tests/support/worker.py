@@ -40,7 +40,9 @@ def light_worker(folder, landlock=True):
     """Arguments for a `Worker` with the real supervisor and guard, and jobs that need no torch."""
     capture = folder / "capture"
     shutil.copytree(CAPTURE, capture, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs.py")
+    shutil.copy(
+        Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs" / "__init__.py"
+    )
     if not landlock:
         with open(capture / "shardlens" / "guard" / "landlock.py", "a") as module:
             module.write("\nlandlock_version = lambda: 0\n")

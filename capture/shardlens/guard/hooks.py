@@ -23,7 +23,8 @@ _OS_FUNCTIONS = (
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
 # These pass calls on for others. The simulation's wrappers must not lend a script their trust.
 _PLUMBING = (
-    *("shardlens.guard.", "shardlens.simulate.", "shardlens.record."),
+    *("shardlens.patching.", "shardlens.guard.", "shardlens.tensors.", "shardlens.cuda."),
+    *("shardlens.cluster.", "shardlens.script.", "shardlens.libraries.", "shardlens.record."),
     *("subprocess", "os", "socket", "asyncio.", "contextlib"),
 )
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.values import Value
-from shardlens.simulate.patches import Function, Patches
 
 
 class Boundaries:

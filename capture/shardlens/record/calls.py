@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from shardlens.cluster import collectives
 from shardlens.record.meshes import Meshes
 from shardlens.record.values import short_dtype
 from shardlens.record.writer import Writer
-from shardlens.simulate import collectives
-from shardlens.simulate.operators import Operator, tensors_in
+from shardlens.tensors.operators import Operator, tensors_in
 
 _AS_THEY_ARE = {int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 _HOLE = object()

@@ -13,7 +13,7 @@ import torch
 
 from shardlens.record.stacks import NONE, Stacks
 from shardlens.record.writer import Writer
-from shardlens.simulate.steps import Steps
+from shardlens.script.steps import Steps
 
 _sequence_number = torch._C._autograd._get_sequence_nr
 

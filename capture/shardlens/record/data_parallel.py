@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.contexts import Place
 from shardlens.record.recorder import Recorder
-from shardlens.simulate.patches import Function, Patches
 
 
 def follow_ddp(patches: Patches, recorder: Recorder) -> None:
@@ -53,7 +53,9 @@ def follow_ddp(patches: Patches, recorder: Recorder) -> None:
     patches.enclose(wrapper, "__init__", lambda: contexts.scope(agent="ddp"))
     patches.wrap(wrapper, "_ddp_init_helper", create_reducer)
     patches.wrap(wrapper, "_pre_forward", prepare)
-    patches.set(recorder.cluster.steps, "dooms_next_step", lambda: any(map(_is_waiting, wrapped)))
+    patches.set(
+        recorder.simulation.steps, "dooms_next_step", lambda: any(map(_is_waiting, wrapped))
+    )
 
 
 def _is_waiting(ddp: Any) -> bool:

@@ -10,12 +10,12 @@ from types import CodeType, TracebackType
 
 import torch
 
-from shardlens.record.recorder import FAILED_OP, ON_STAND_IN, Recorder
+from shardlens.patching.callers import TORCH_FOLDER, WORKER_FOLDER
+from shardlens.patching.limit import SimulationLimit
+from shardlens.record.recorder import FAILED_OP, ON_MADE_UP, Recorder
 from shardlens.record.stacks import NONE
 from shardlens.record.values import fingerprint
-from shardlens.simulate.hollow import is_large
-from shardlens.simulate.limit import SimulationLimit
-from shardlens.simulate.patches import TORCH_FOLDER, WORKER_FOLDER
+from shardlens.tensors.shape_only import is_large
 
 _NEEDS_GPU = re.compile(
     r"not compiled with CUDA|No CUDA GPUs|no NVIDIA driver|active drivers|CUDA driver|libcuda"
@@ -41,7 +41,7 @@ class Endings:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._left_unbound: set[str] | None = None
-        self._peers = recorder.cluster.peers
+        self._peers = recorder.simulation.peers
         self._read_integers = self._made_up_sizes = False
         self._integers: set[str] = set()
         self._reads: set[tuple[str, int]] = set()
@@ -75,13 +75,13 @@ class Endings:
             message=_message(error)[:_LONGEST_TEXT],
             traceback=_format(error),
             after_shortcut=self._follows_shortcut(error),
-            after_stand_in=self._follows_stand_in(error),
+            after_stand_in=self._follows_made_up(error),
         )
         return "raised"
 
     def _early_exit(self, exit: SystemExit) -> SimulationLimit | None:
         recorder = self._recorder
-        if recorder.cluster.request.rank or recorder.contexts.has_computed():
+        if recorder.simulation.request.rank or recorder.contexts.has_computed():
             return None
         limit = SimulationLimit(
             "the script exited before it computed anything",
@@ -105,7 +105,7 @@ class Endings:
                     self._integers.add(str(int(tensor)))
         for frame, line in traceback.walk_stack(sys._getframe()):
             self._reads.add((frame.f_code.co_filename, line))
-            if recorder.cluster.code.path_of(frame.f_code.co_filename):
+            if recorder.simulation.code.path_of(frame.f_code.co_filename):
                 break
 
     def _note_sizes(self, results: list[torch.Tensor]) -> None:
@@ -120,7 +120,7 @@ class Endings:
             return not self._left_unbound.isdisjoint(re.findall(r"'(\w+)'", str(error))[:1])
         return not isinstance(error, _CERTAIN)
 
-    def _follows_stand_in(self, error: BaseException) -> bool:
+    def _follows_made_up(self, error: BaseException) -> bool:
         """Whether a made-up value can have caused the error."""
         peers = self._peers
         if isinstance(error, (*_CERTAIN, AttributeError, TypeError)):
@@ -130,14 +130,14 @@ class Endings:
         if not self._integers.isdisjoint(re.findall(r"-?\b\d+\b", str(error))):
             return True
         if _failed_op(error) != NONE:
-            return getattr(error, ON_STAND_IN, False)
+            return getattr(error, ON_MADE_UP, False)
         places = [
             (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)
         ]
         by_torch = places[-1][0].startswith(TORCH_FOLDER)
         if (self._read_integers or peers.guessed_values) and not by_torch:
             return True
-        own = [place for place in places if self._recorder.cluster.code.path_of(place[0])]
+        own = [place for place in places if self._recorder.simulation.code.path_of(place[0])]
         lines = [(file, line - up) for file, line in own[-1:] for up in range(_NEARBY_LINES)]
         return not self._reads.isdisjoint(lines)
 
@@ -152,7 +152,7 @@ class Endings:
 
     def _for_want_of_support(self, error: BaseException) -> SimulationLimit | None:
         """Unless an op failed, torch's own complaint may be about what could not be simulated."""
-        missing = self._recorder.cluster.patches.unavailable
+        missing = self._recorder.simulation.patches.unavailable
         by_torch = _places(error.__traceback__)[-1][0].co_filename.startswith(TORCH_FOLDER)
         if not missing or not by_torch or _failed_op(error) != NONE:
             return None
@@ -168,7 +168,7 @@ class Endings:
         nearby = {(frame.f_code.co_filename, line - up) for up in range(_NEARBY_LINES)}
         code, offset = _places(error.__traceback__)[-1]
         raises = dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
-        if not raises or nearby.isdisjoint(self._recorder.cluster.devices.pretended_at):
+        if not raises or nearby.isdisjoint(self._recorder.simulation.devices.pretended_at):
             return None
         return SimulationLimit(
             f"the script refuses a tensor's device ({_headline(error)}), but in the simulation "
@@ -177,7 +177,7 @@ class Endings:
         )
 
     def _frame_of(self, error: BaseException) -> int:
-        stacks, code = self._recorder.stacks, self._recorder.cluster.code
+        stacks, code = self._recorder.stacks, self._recorder.simulation.code
         frame = stacks.chain(_places(error.__traceback__))
         path = isinstance(error, SyntaxError) and error.filename and code.path_of(error.filename)
         if isinstance(error, SyntaxError) and path:

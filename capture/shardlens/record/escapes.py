@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardlens.patching.callers import called_by_torch
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
-from shardlens.simulate.hollow import is_large
-from shardlens.simulate.patches import Function, Patches, called_by_torch
+from shardlens.tensors.shape_only import is_large
 
 
 def follow_reads(patches: Patches, recorder: Recorder) -> None:
@@ -23,7 +24,7 @@ def follow_reads(patches: Patches, recorder: Recorder) -> None:
             if not value.storage.meta:
                 name = f"python.{original.__name__.strip('_')}"
                 recorder.write_op(recorder.calls.pseudo(name, "read"), [value], [])
-            if value.storage.stand_in and not printing and recorder.on_read:
+            if value.storage.made_up and not printing and recorder.on_read:
                 recorder.on_read(tensor)
         return result
 
@@ -32,7 +33,7 @@ def follow_reads(patches: Patches, recorder: Recorder) -> None:
 
 
 def follow_storages(patches: Patches, recorder: Recorder) -> None:
-    """FSDP frees and allocates parameters by resizing their storages. Hollow ones only pretend."""
+    """FSDP frees and allocates parameters by resizing their storages. Large ones only pretend."""
     values, arena = recorder.values, recorder.executor.arena
 
     def resize(original: Function, untyped: torch.UntypedStorage, size: int) -> Any:

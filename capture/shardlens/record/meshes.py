@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardlens.cuda.devices import Devices
 from shardlens.record.writer import Writer
-from shardlens.simulate.devices import Devices
 
 
 class Meshes:

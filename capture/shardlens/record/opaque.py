@@ -11,10 +11,10 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardlens.patching.limit import SimulationLimit
 from shardlens.record.recorder import Recorder
 from shardlens.record.values import has_own_dispatch
-from shardlens.simulate.hollow import Layout, is_large
-from shardlens.simulate.limit import SimulationLimit
+from shardlens.tensors.shape_only import Layout, is_large
 
 _DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
 
@@ -33,7 +33,7 @@ class Opaque:
             recorder.write_op(call, [], [])
 
     def launch(self, name: str, tensors: list[torch.Tensor], written: list[int]) -> None:
-        """A Triton or CUDA kernel, which leaves stand-ins in the tensors that it writes."""
+        """A Triton or CUDA kernel, which leaves made-up values in the tensors that it writes."""
         if self._recorder.observer:
             raise SimulationLimit(
                 f"the kernel `{name}` cannot be run for validation",
@@ -77,11 +77,11 @@ class Opaque:
         if name in _TRANSPARENT or (is_flex and recorder.observer):
             return recorder.run_inside(operator.py_kernels[_DENSE], args, kwargs)
         inputs = [recorder.values.of(tensor) for tensor in tensors]
-        made_up = not recorder.observer and (is_flex or any(v.storage.hollow for v in inputs))
-        result = self._infer(operator, args, kwargs) if made_up else operator(*args, **kwargs)
-        stand_in = made_up or any(value.storage.stand_in for value in inputs)
+        inferred = not recorder.observer and (is_flex or any(v.storage.shape_only for v in inputs))
+        result = self._infer(operator, args, kwargs) if inferred else operator(*args, **kwargs)
+        made_up = inferred or any(value.storage.made_up for value in inputs)
         outputs = [
-            recorder.values.of_result(leaf, stand_in)
+            recorder.values.of_result(leaf, made_up)
             for leaf in tree_leaves(result)
             if isinstance(leaf, torch.Tensor)
         ]
@@ -112,8 +112,8 @@ class Opaque:
         inputs = [recorder.values.of(tensor) for tensor in tensors]
         for position in written:
             tensor, storage = tensors[position], inputs[position].storage
-            storage.stand_in = True
-            small = not (storage.hollow or is_large(tensor.dtype, tensor.numel()))
+            storage.made_up = True
+            small = not (storage.shape_only or is_large(tensor.dtype, tensor.numel()))
             if small and tensor.is_floating_point():
                 with torch._C._DisableTorchDispatch():
                     tensor.data.fill_(1)

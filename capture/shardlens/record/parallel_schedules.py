@@ -8,10 +8,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardlens.compat.pipelining import gradient_reductions
+from shardlens.libraries.pipelining import before_first_stage
+from shardlens.libraries.pipelining_versions import gradient_reductions
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
-from shardlens.simulate.patches import Function, Patches
-from shardlens.simulate.pipelines import before_first_stage
 
 _RING_ATTENTION = "torch.distributed.tensor.experimental._context_parallel._attention"
 
@@ -55,7 +55,7 @@ def follow_pipelines(patches: Patches, recorder: Recorder) -> None:
             patches.enclose(schedules.PipelineScheduleSingle, "_initialize_stage", setup)
             patches.enclose(schedules.PipelineScheduleMulti, "_initialize_stages", setup)
 
-    before_first_stage(patches, recorder.cluster.imports, adapt)
+    before_first_stage(patches, recorder.simulation.imports, adapt)
 
 
 def follow_ring_attention(patches: Patches, recorder: Recorder) -> None:
@@ -77,4 +77,4 @@ def follow_ring_attention(patches: Patches, recorder: Recorder) -> None:
             patches.wrap(module, "_templated_ring_attention", attend)
             patches.wrap(module, "_templated_ring_attention_backward", attend)
 
-    recorder.cluster.imports.after(_RING_ATTENTION, adapt)
+    recorder.simulation.imports.after(_RING_ATTENTION, adapt)

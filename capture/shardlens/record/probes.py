@@ -15,11 +15,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from shardlens.patching.patches import Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.spmd_types import SpmdTypes
 from shardlens.record.training import Training, watch_gradient
-from shardlens.simulate import instrument
-from shardlens.simulate.patches import Patches
+from shardlens.script import instrument
 
 # Enough for a helper that each of several hundred layers calls a few times.
 MOST_PER_SITE = 2048

@@ -6,9 +6,9 @@ import builtins
 
 from torch.compiler import is_dynamo_compiling
 
+from shardlens.patching.patches import Patches
 from shardlens.record.recorder import Recorder
-from shardlens.simulate.instrument import REACH, Instrumenter, Site
-from shardlens.simulate.patches import Patches
+from shardlens.script.instrument import REACH, Instrumenter, Site
 
 
 class Reach:

@@ -11,24 +11,24 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardlens.cuda.devices import CPU
 from shardlens.record.calls import Call, Calls, freeze
 from shardlens.record.contexts import Contexts
 from shardlens.record.meshes import Meshes
 from shardlens.record.modules import Modules
+from shardlens.record.simulation import Simulation
 from shardlens.record.stacks import Stacks
 from shardlens.record.values import Value, Values, has_own_dispatch
 from shardlens.record.writer import BATCH, Writer
-from shardlens.simulate.cluster import Cluster
-from shardlens.simulate.devices import CPU
-from shardlens.simulate.executor import Executor
-from shardlens.simulate.hollow import is_large
-from shardlens.simulate.inference import selects_by_mask
-from shardlens.simulate.operators import Operator, tensors_in
-from shardlens.simulate.stand_ins import may_be_about_values
+from shardlens.tensors.executor import Executor
+from shardlens.tensors.inference import selects_by_mask
+from shardlens.tensors.made_up import may_be_about_values
+from shardlens.tensors.operators import Operator, tensors_in
+from shardlens.tensors.shape_only import is_large
 
 FAILED_OP = "__shardlens_op__"
 """The attribute of an exception that holds the outermost op which it passed through."""
-ON_STAND_IN = "__shardlens_stand_in__"
+ON_MADE_UP = "__shardlens_made_up__"
 """The attribute that is true when an op refused numbers that were made up."""
 
 _push_mode = torch._C._push_on_torch_dispatch_stack
@@ -65,26 +65,26 @@ class Observer(Protocol):
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, cluster: Cluster, writer: Writer, observer: Observer | None) -> None:
+    def __init__(self, simulation: Simulation, writer: Writer, observer: Observer | None) -> None:
         super().__init__()
-        self.cluster = cluster
+        self.simulation = simulation
         self.writer = writer
         self.observer = observer
-        self.executor = Executor(cluster.devices)
-        self.stacks = Stacks(writer, cluster.code)
-        self.meshes = Meshes(writer, cluster.devices)
+        self.executor = Executor(simulation.devices)
+        self.stacks = Stacks(writer, simulation.code)
+        self.meshes = Meshes(writer, simulation.devices)
         self.values = Values(writer, self.meshes, self.executor.arena, digests=observer is None)
         self.calls = Calls(writer, self.meshes)
         self.modules = Modules(writer, self.stacks, self.values)
-        self.contexts = Contexts(writer, self.stacks, cluster.steps)
+        self.contexts = Contexts(writer, self.stacks, simulation.steps)
         self.paused = 0
         """While above 0, ops run as they are and nothing is recorded."""
         self.enclosing: tuple[int, int] | None = None
         """The context and origin of the open DTensor-level op, which the ops inside share."""
         self.on_read: Callable[[torch.Tensor], None] | None = None
-        """Called when Python reads a stand-in."""
+        """Called when Python reads a made-up value."""
         self.on_made_up_size: Callable[[list[torch.Tensor]], None] | None = None
-        """Called with results whose sizes stand-ins may have decided."""
+        """Called with results whose sizes made-up values may have decided."""
         self.run_higher_order: Callable[..., Any] = self.run_inside
         self._thread = threading.get_ident()
         self._descending = False
@@ -97,7 +97,7 @@ class Recorder(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """The wrapper costs more than the recording; compat/frames.py has the same effect."""
+        """The wrapper costs more than the recording; `hide_from_dynamo` has the same effect."""
         return False
 
     def __torch_dispatch__(
@@ -113,7 +113,7 @@ class Recorder(TorchDispatchMode):
         asked_for = None
         if kwargs:
             asked_for = kwargs.get("device")
-            self.cluster.devices.rewrite(kwargs)
+            self.simulation.devices.rewrite(kwargs)
         else:
             kwargs = {}
         # A mode below this one traces or fakes, as DTensor's sharding propagation does.
@@ -147,7 +147,7 @@ class Recorder(TorchDispatchMode):
         if distributed:
             return self._run_distributed(operator, call, args, kwargs, tensors)
         if operator.kind == "random" and not tensors and asked_for == CPU:
-            with self.cluster.generators.drawing_on_host():
+            with self.simulation.generators.drawing_on_host():
                 return self._run_local(operator, call, args, kwargs, tensors)
         return self._run_local(operator, call, args, kwargs, tensors)
 
@@ -286,36 +286,38 @@ class Recorder(TorchDispatchMode):
         try:
             if self.observer:
                 result = self.observer.run(operator.function, args, kwargs, location[0])
-                made_up = stand_in = False
+                inferred = made_up = False
             else:
-                hollow = stand_in = False
+                shape_only = made_up = False
                 for value in inputs:
-                    hollow |= value.storage.hollow
-                    stand_in |= value.storage.stand_in
+                    shape_only |= value.storage.shape_only
+                    made_up |= value.storage.made_up
                 if creates and operator.ignores_operands:
-                    hollow, stand_in = hollow and bool(call.writes), False
+                    shape_only, made_up = shape_only and bool(call.writes), False
                 key = (call.id, *[value.type for value in inputs])
-                result, made_up = self.executor.run(operator, args, kwargs, tensors, key, hollow)
-                stand_in |= made_up
+                result, inferred = self.executor.run(
+                    operator, args, kwargs, tensors, key, shape_only
+                )
+                made_up |= inferred
         except BaseException as error:
             setattr(error, FAILED_OP, self._write(call.id, location, inputs, None))
             made_up_operands = [
-                t for t, v in zip(tensors, inputs, strict=True) if v.storage.stand_in
+                t for t, v in zip(tensors, inputs, strict=True) if v.storage.made_up
             ]
-            setattr(error, ON_STAND_IN, may_be_about_values(error, made_up_operands))
+            setattr(error, ON_MADE_UP, may_be_about_values(error, made_up_operands))
             raise
         for position in call.writes:
-            self._note_write(operator, tensors[position], inputs[position], made_up, stand_in)
+            self._note_write(operator, tensors[position], inputs[position], inferred, made_up)
         outputs = []
         for tensor in tensors_in(result):
             is_operand = any(tensor is operand for operand in tensors)
-            outputs.append(values.of(tensor) if is_operand else values.of_result(tensor, stand_in))
+            outputs.append(values.of(tensor) if is_operand else values.of_result(tensor, made_up))
         self._write(call.id, location, inputs, outputs)
         if state is not None and outputs:
             values.digest_draw(outputs[0], state)
-        elif kind == "read" and stand_in and self.on_read:
+        elif kind == "read" and made_up and self.on_read:
             self.on_read(tensors[0])
-        elif stand_in and operator.has_sizes_from_values and self.on_made_up_size:
+        elif made_up and operator.has_sizes_from_values and self.on_made_up_size:
             is_gather = operator.name == "aten.index.Tensor" and not selects_by_mask(
                 operator, tensors
             )
@@ -324,17 +326,20 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _note_write(
-        self, operator: Operator, tensor: torch.Tensor, value: Value, made_up: bool, stand_in: bool
+        self, operator: Operator, tensor: torch.Tensor, value: Value, inferred: bool, made_up: bool
     ) -> None:
         storage = value.storage
         if operator.changes_shape:
-            if not storage.hollow and self.values.storage_of(tensor.untyped_storage()) is storage:
+            if (
+                not storage.shape_only
+                and self.values.storage_of(tensor.untyped_storage()) is storage
+            ):
                 self.values.resize(storage, tensor.untyped_storage().nbytes())
-        elif stand_in:
-            storage.stand_in = True
-            storage.hollow |= made_up and is_large(tensor.dtype, tensor.numel())
-        elif not storage.hollow and tensor.numel() * tensor.element_size() == storage.size:
-            storage.stand_in = False
+        elif made_up:
+            storage.made_up = True
+            storage.shape_only |= inferred and is_large(tensor.dtype, tensor.numel())
+        elif not storage.shape_only and tensor.numel() * tensor.element_size() == storage.size:
+            storage.made_up = False
 
     def _write(
         self, call: int, location: tuple[int, int], inputs: list[Value], outputs: list[Value] | None

@@ -8,8 +8,19 @@ from types import FrameType
 
 import torch
 
-from shardlens.compat.frames import hide_from_dynamo, never_compile
-from shardlens.record import escapes, libraries, set_up_facts
+from shardlens.cluster.messages import Messages
+from shardlens.cuda.gpu_tools import install_gpu_tools
+from shardlens.cuda.triton_kernels import skip_triton_kernels
+from shardlens.libraries.distributed_checkpoint import Checkpoints
+from shardlens.libraries.optimizer_states import install_optimizer_states
+from shardlens.libraries.pipelining import install_pipelines
+from shardlens.libraries.weight_files import install_weight_files, place_loaded_weights
+from shardlens.patching import resolution
+from shardlens.patching.callers import WORKER_FOLDER
+from shardlens.patching.dynamo_frames import hide_from_dynamo, never_compile
+from shardlens.patching.limit import SimulationLimit
+from shardlens.patching.patches import Patches
+from shardlens.record import escapes, machinery, set_up_facts
 from shardlens.record.boundaries import Boundaries
 from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
@@ -18,24 +29,15 @@ from shardlens.record.parallel_schedules import follow_pipelines, follow_ring_at
 from shardlens.record.probes import Probes
 from shardlens.record.reach import Reach
 from shardlens.record.recorder import Observer, Recorder
+from shardlens.record.simulation import Simulation
 from shardlens.record.traced_graphs import follow_traced_graphs
 from shardlens.record.training import Training
 from shardlens.record.writer import Writer
 from shardlens.request import Request, Send
-from shardlens.simulate.checkpoints import Checkpoints
-from shardlens.simulate.cluster import Cluster
-from shardlens.simulate.compiler import stay_eager
-from shardlens.simulate.gpu_tools import install_gpu_tools
-from shardlens.simulate.instrument import Instrumenter
-from shardlens.simulate.limit import SimulationLimit
-from shardlens.simulate.messages import Messages
-from shardlens.simulate.optimizer_states import install_optimizer_states
-from shardlens.simulate.patches import WORKER_FOLDER, Patches
-from shardlens.simulate.pipelines import install_pipelines
-from shardlens.simulate.script import local_world_size, run_script
-from shardlens.simulate.steps import control_loops
-from shardlens.simulate.triton_kernels import skip_triton_kernels
-from shardlens.simulate.weight_files import install_weight_files, place_loaded_weights
+from shardlens.script.compiler import stay_eager
+from shardlens.script.instrument import Instrumenter
+from shardlens.script.launch import local_world_size, run_script
+from shardlens.script.steps import control_loops
 
 
 def run(
@@ -60,19 +62,19 @@ class Session:
         self.writer = Writer(send)
         begin = {"rank": request.rank, "world_size": request.world_size}
         self.writer.write("begin", begin | {"torch": str(torch.__version__)})
-        self.cluster = Cluster(request, device)
-        self.recorder = Recorder(self.cluster, self.writer, observer)
+        self.simulation = Simulation(request, device)
+        self.recorder = Recorder(self.simulation, self.writer, observer)
         self.training = Training(self.recorder)
         self.endings = Endings(self.recorder)
         self.details = Patches()
         """What `record_everything` patched; undo it before tracing the script's model."""
         self._pytree: set_up_facts.PytreeRegistrations | None = None
         self._reach: Reach | None = None
-        self.cluster.code.on_load = self._announce
+        self.simulation.code.on_load = self._announce
         hide_from_dynamo(WORKER_FOLDER)
         never_compile(Recorder.__torch_dispatch__.__code__)
-        self.training.follow_steps(self.cluster.patches)
-        escapes.follow_storages(self.cluster.patches, self.recorder)
+        self.training.follow_steps(self.simulation.patches)
+        escapes.follow_storages(self.simulation.patches, self.recorder)
         self._simulate_the_rest(has_peers=observer is not None)
 
     def record_everything(self, see_values: bool = True) -> None:
@@ -80,16 +82,16 @@ class Session:
         stay_eager(details)
         self.training.follow_modules(details)
         Boundaries(recorder).install(details)
-        libraries.follow_set_up(details, recorder)
-        libraries.follow_meshes(details, recorder)
+        machinery.follow_set_up(details, recorder)
+        machinery.follow_meshes(details, recorder)
         escapes.follow_reads(details, recorder)
         follow_pipelines(details, recorder)
         follow_ring_attention(details, recorder)
         for feature, follow in (
-            ("attribution of FSDP's collectives", libraries.follow_fsdp),
+            ("attribution of FSDP's collectives", machinery.follow_fsdp),
             ("attribution of DDP's collectives", follow_ddp),
             ("the lines of traced graphs", follow_traced_graphs),
-            ("named regions", libraries.follow_regions),
+            ("named regions", machinery.follow_regions),
             ("the check of parallel plans", set_up_facts.follow_plans),
         ):
             with details.feature(feature):
@@ -99,8 +101,8 @@ class Session:
 
     def instrument(self, see_values: bool) -> None:
         """Has the user's code leave loops in time and, with `see_values`, report its tensors."""
-        recorder, lasting = self.recorder, self.cluster.patches
-        instrumenter = self.cluster.code.rewrite = Instrumenter(see_values)
+        recorder, lasting = self.recorder, self.simulation.patches
+        instrumenter = self.simulation.code.rewrite = Instrumenter(see_values)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
         if see_values:
             self._reach = Reach(lasting, recorder, instrumenter)
@@ -113,14 +115,14 @@ class Session:
             if self._reach:
                 self._reach.leave_loop(site)
 
-        control_loops(lasting, self.cluster.steps, leave_loop, recorder.contexts.end_training)
+        control_loops(lasting, self.simulation.steps, leave_loop, recorder.contexts.end_training)
 
     def run_script(self) -> BaseException | None:
         """Returns what ended the script, if it did not just end."""
         signal.signal(signal.SIGALRM, self._time_out)
         try:
             with self.recorder:
-                run_script(self.request, self.cluster.code)
+                run_script(self.request, self.simulation.code)
         except BaseException as error:
             return error
         finally:
@@ -135,7 +137,10 @@ class Session:
             self._pytree.report()
         if self._reach and error is None:
             self._reach.report()
-        for feature, cause in (self.cluster.patches.unavailable | self.details.unavailable).items():
+        for loss in resolution.losses():
+            fields = {"feature": loss.feature.name, "loss": loss.feature.loss}
+            self.writer.fact("degraded", message=loss.message(), **fields)
+        for feature, cause in self.details.unavailable.items():
             message = f"shardlens does not support {feature} on torch {torch.__version__} ({cause})"
             self.writer.fact("degraded", feature=feature, message=message)
         self.writer.write("end", self.endings.describe(error))
@@ -150,19 +155,19 @@ class Session:
 
     def _simulate_the_rest(self, has_peers: bool) -> None:
         """What needs both the cluster and the recorder. An observer brings real peers."""
-        cluster, opaque = self.cluster, Opaque(self.recorder)
-        patches, imports = cluster.patches, cluster.imports
+        simulation, opaque = self.simulation, Opaque(self.recorder)
+        patches, imports = simulation.patches, simulation.imports
         self.recorder.run_higher_order = opaque.run_higher_order
         skip_triton_kernels(patches, imports, opaque.launch)
         install_gpu_tools(patches, local_world_size(self.request), opaque.launch)
-        install_pipelines(patches, imports, cluster.devices, cluster.steps, has_peers)
-        place_loaded_weights(patches, imports, cluster.devices)
+        install_pipelines(patches, imports, simulation.devices, simulation.steps, has_peers)
+        place_loaded_weights(patches, imports, simulation.devices)
         if not has_peers:
             install_weight_files(patches, imports, self.recorder.executor.arena)
-            cluster.peers.on_exchange = opaque.exchange
-            Messages(cluster.peers).install(patches)
-            install_optimizer_states(patches, imports, cluster.peers)
-            Checkpoints(cluster.peers, opaque.make_up).install(patches, imports)
+            simulation.peers.on_exchange = opaque.exchange
+            Messages(simulation.peers).install(patches)
+            install_optimizer_states(patches, imports, simulation.peers)
+            Checkpoints(simulation.peers, opaque.make_up).install(patches, imports)
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:
         raise SimulationLimit(

@@ -11,8 +11,9 @@ from torch.distributed.tensor import parallel
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.utils import _pytree
 
+from shardlens.patching.callers import called_by_torch
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
-from shardlens.simulate.patches import Function, Patches, called_by_torch
 
 
 def follow_plans(patches: Patches, recorder: Recorder) -> None:

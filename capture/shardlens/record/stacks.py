@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Iterable
 from types import CodeType, FrameType
 
-from shardlens.compat.frames import function_name, resumes
+from shardlens.patching.dynamo_frames import function_name, resumes
 from shardlens.record.writer import Writer
-from shardlens.simulate.user_code import UserCode
+from shardlens.script.user_code import UserCode
 
 NONE = -1
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch import fx
 from torch.compiler import is_dynamo_compiling
 
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.stacks import NONE
-from shardlens.simulate.patches import Function, Patches
 
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _ASSIGNED = re.compile(r"\s*(\w*)")
@@ -61,6 +61,6 @@ class _RunningGraph:
     def _define_frame(self, stack_trace: str) -> int:
         stacks, frame = self._recorder.stacks, NONE
         for file, line, function in _STACK_LINE.findall(stack_trace):
-            if path := self._recorder.cluster.code.path_of(file):
+            if path := self._recorder.simulation.code.path_of(file):
                 frame = stacks.frame(stacks.line(path, int(line)), function, frame)
         return frame

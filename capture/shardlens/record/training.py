@@ -13,10 +13,11 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
+from shardlens.patching import events
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.stacks import NONE
-from shardlens.simulate.operators import tensors_in
-from shardlens.simulate.patches import Function, Patches
+from shardlens.tensors.operators import tensors_in
 
 RootCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
@@ -24,20 +25,20 @@ RootCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 class Training:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._steps = recorder.cluster.steps
+        self._steps = recorder.simulation.steps
         self._unnamed_leaves = 0
         self._stepped_in_backward = False
+        self._phases_around_steps: list[str | None] = []
         self.variables: dict[int, str] = {}
         """The user's names for values that are no module's parameters."""
         self.on_root_call: RootCall | None = None
         """Called before a module runs that no other module called."""
 
     def follow_modules(self, patches: Patches) -> None:
-        """Wraps the whole call: global hooks would end before a module's own, which communicate."""
-        recorder, original = self._recorder, nn.Module._call_impl
+        recorder = self._recorder
         contexts, modules = recorder.contexts, recorder.modules
 
-        def _call_impl(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or not recorder.is_live():
                 return original(module, *args, **kwargs)
             outer = contexts.module
@@ -54,13 +55,14 @@ class Training:
                 self._end_root(module, result)
             return result
 
-        patches.set(nn.Module, "_call_impl", _call_impl)
+        events.module_call.subscribe(patches, call)
 
     def follow_steps(self, patches: Patches) -> None:
         self._steps.on_step = functools.partial(self._recorder.writer.mark, "step")
         self._steps.on_loop_end = functools.partial(self._recorder.writer.fact, "training_ended")
-        patches.wrap(torch.autograd, "_engine_run_backward", self._run_backward)
-        patches.wrap(torch.optim.Optimizer, "__init__", self._create_optimizer)
+        events.backward.subscribe(patches, self._run_backward)
+        events.on_optimizer_step(patches, self._begin_optimizer_step, self._end_optimizer_step)
+        patches.wrap("torch.optim:Optimizer.__init__", self._create_optimizer)
 
     def _begin_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self._recorder
@@ -152,29 +154,22 @@ class Training:
     ) -> None:
         self._steps.optimizers.add(id(optimizer))
         original(optimizer, *args, **kwargs)
+
+    def _begin_optimizer_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         contexts = self._recorder.contexts
-        outer: list[str | None] = []
+        self._phases_around_steps.append(contexts.forced)
+        # A closure is the forward and the backward pass.
+        outside = functools.partial(contexts.scope, forced=contexts.forced)
+        contexts.forced = "optimizer"
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": _within(outside, kwargs["closure"])}
+        if len(args) == 2 and callable(args[1]):
+            return (args[0], _within(outside, args[1])), kwargs
+        return None
 
-        def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            outer.append(contexts.forced)
-            contexts.forced = "optimizer"
-            # A closure is the forward and the backward pass.
-            outside = functools.partial(contexts.scope, forced=outer[-1])
-            if callable(kwargs.get("closure")):
-                return args, kwargs | {"closure": _within(outside, kwargs["closure"])}
-            if len(args) == 2 and callable(args[1]):
-                return (args[0], _within(outside, args[1])), kwargs
-            return None
-
-        def after(*_: Any) -> None:
-            contexts.forced = outer.pop()
-            self._end_optimizer_step(optimizer)
-
-        optimizer.register_step_pre_hook(before)
-        optimizer.register_step_post_hook(after)
-
-    def _end_optimizer_step(self, optimizer: Any) -> None:
+    def _end_optimizer_step(self, optimizer: Any, *_: Any) -> None:
         recorder = self._recorder
+        recorder.contexts.forced = self._phases_around_steps.pop()
         owners = {id(tensor): (m, name) for m, name, tensor in recorder.modules.parameters()}
         for parameter, state in optimizer.state.items():
             if isinstance(parameter, torch.Tensor):

@@ -20,9 +20,9 @@ from torch.nn.parameter import is_lazy
 from shardlens.record.meshes import Meshes, describe_placement
 from shardlens.record.stacks import NONE
 from shardlens.record.writer import Writer
-from shardlens.simulate.hollow import Arena, is_large
+from shardlens.tensors.shape_only import Arena, is_large
 
-STAND_IN = 1
+MADE_UP = 1
 META = 2
 
 _SHORT_DTYPES = {"bool": "b8", "complex64": "c64", "complex128": "c128", "complex32": "c32"}
@@ -32,13 +32,13 @@ _PREFIXES = (("bfloat", "bf"), ("float8_", "f8"), ("float", "f"), ("uint", "u"),
 class Storage:
     """A storage that is alive, and the tensors seen on it."""
 
-    __slots__ = ("hollow", "id", "meta", "reference", "size", "stand_in", "values")
+    __slots__ = ("id", "made_up", "meta", "reference", "shape_only", "size", "values")
 
-    def __init__(self, id: int, size: int, hollow: bool, meta: bool) -> None:
+    def __init__(self, id: int, size: int, shape_only: bool, meta: bool) -> None:
         self.id = id
         self.size = size
-        self.hollow = hollow
-        self.stand_in = hollow
+        self.shape_only = shape_only
+        self.made_up = shape_only
         self.meta = meta
         self.values: dict[Hashable, Value] = {}
         self.reference: object = None
@@ -73,9 +73,9 @@ class Values:
             return self.of_spec(tensor._spec, self.of(tensor._local_tensor))
         return self._of_plain(tensor, None)
 
-    def of_result(self, tensor: torch.Tensor, stand_in: bool) -> Value:
+    def of_result(self, tensor: torch.Tensor, made_up: bool) -> Value:
         """The value of a plain tensor that an op returned, and that is none of its operands."""
-        return self._of_plain(tensor, stand_in)
+        return self._of_plain(tensor, made_up)
 
     def of_spec(self, spec: Any, local: Value) -> Value:
         """A DTensor is its shard and its type, whatever object holds the two."""
@@ -97,7 +97,7 @@ class Values:
     def digest(self, value: Value, tensor: torch.Tensor) -> None:
         """Writes a fingerprint of the tensor's numbers, if they are real and not too many."""
         storage = value.storage
-        unreal = storage.stand_in or storage.meta or is_large(torch.int64, tensor.numel())
+        unreal = storage.made_up or storage.meta or is_large(torch.int64, tensor.numel())
         if self._digests and not unreal and type(unwrap(tensor)) in _PLAIN:
             self._writer.write("digest", value.id, fingerprint(unwrap(tensor)), False)
 
@@ -105,7 +105,7 @@ class Values:
         if self._digests:
             self._writer.write("digest", value.id, fingerprint(state), True)
 
-    def _of_plain(self, tensor: torch.Tensor, stand_in: bool | None) -> Value:
+    def _of_plain(self, tensor: torch.Tensor, made_up: bool | None) -> Value:
         if type(tensor) is AsyncCollectiveTensor:
             tensor = tensor.elem
         try:
@@ -117,17 +117,17 @@ class Values:
             type_id = self._plain_type((tensor.dtype, size, (0,) * len(size)))
             return self._define(type_id, self._new_storage(0, False, False), 0, NONE)
         storage = self._storages.get(untyped._cdata)
-        is_constant = storage is None and stand_in is None
+        is_constant = storage is None and made_up is None
         if storage is None:
             storage = self._follow(tensor, untyped)
-            storage.stand_in |= bool(stand_in)
+            storage.made_up |= bool(made_up)
         type_id = self._types.get(key, NONE)
         if type_id == NONE:
             type_id = self._plain_type(key)
         offset = tensor.storage_offset()
         identity = (tensor._cdata, type_id, offset)
         # A result is new even if it has the address of a view that is gone.
-        value = storage.values.get(identity) if stand_in is None else None
+        value = storage.values.get(identity) if made_up is None else None
         if value is None:
             value = storage.values[identity] = self._define(type_id, storage, offset, NONE)
             if is_constant:
@@ -152,13 +152,13 @@ class Values:
         self._storages[address] = storage
         return storage
 
-    def _new_storage(self, size: int, hollow: bool, meta: bool) -> Storage:
+    def _new_storage(self, size: int, shape_only: bool, meta: bool) -> Storage:
         self._writer.records.append(("storage", size))
         self._storage_count += 1
-        return Storage(self._storage_count - 1, size, hollow, meta)
+        return Storage(self._storage_count - 1, size, shape_only, meta)
 
     def _define(self, type: int, storage: Storage, offset: int, local: int) -> Value:
-        flags = STAND_IN * storage.stand_in + META * storage.meta
+        flags = MADE_UP * storage.made_up + META * storage.meta
         self._writer.records.append(("value", type, storage.id, offset, local, flags))
         self._value_count += 1
         return Value(self._value_count - 1, type, storage)

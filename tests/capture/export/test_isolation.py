@@ -10,7 +10,7 @@ DRIVER = """
 import json, os, sys
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.utils import _pytree
-from shardlens.export import job, paths
+from shardlens.jobs.export import job, paths
 from shardlens.request import Request
 
 def export_in_turn(subject, _, places):

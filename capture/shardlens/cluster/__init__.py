@@ -1,0 +1,1 @@
+"""Process groups, their collectives, and the place where the ranks meet."""

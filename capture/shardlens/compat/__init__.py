@@ -1,1 +1,0 @@
-"""Every difference between the supported versions of torch."""

@@ -1,0 +1,1 @@
+"""The GPU that is not there: devices, streams, autocast, attention and Triton."""

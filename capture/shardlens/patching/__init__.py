@@ -1,0 +1,1 @@
+"""How the worker changes torch: the table of patches, the events, and torch's versions."""

@@ -1,0 +1,35 @@
+"""Tells who called: torch, the worker, or somebody else."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+
+import torch
+
+TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+WORKER_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_DYNAMO_VARIABLES = os.path.join(TORCH_FOLDER, "_dynamo", "variables", "")
+
+
+def calling_frame() -> FrameType:
+    """The nearest caller outside the worker."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(WORKER_FOLDER):
+        frame = frame.f_back
+    return frame
+
+
+def calling_file() -> str:
+    return calling_frame().f_code.co_filename
+
+
+def called_by_torch() -> bool:
+    """When Dynamo evaluates a call, the caller is the code that it traces."""
+    frame = calling_frame()
+    file = frame.f_code.co_filename
+    if file.startswith(_DYNAMO_VARIABLES) and (translator := frame.f_locals.get("tx")):
+        file = translator.f_code.co_filename
+    return file.startswith(TORCH_FOLDER)

@@ -1,0 +1,169 @@
+"""Replaces the attributes that `patching/table/` declares, for the length of a run or a block."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+from shardlens.patching import resolution
+from shardlens.patching.features import Target
+from shardlens.patching.holders import holders
+from shardlens.patching.imports import after_import
+from shardlens.patching.table import TARGETS
+from shardlens.patching.undeclared import UndeclaredPatches
+
+Function = Callable[..., Any]
+
+_ABSENT = object()
+
+
+class Patches:
+    """A set of replacements that can be undone together.
+
+    A target is "module:attribute", as the table has it. It is patched when its module is imported,
+    and not at all on a torch that it is not declared for. If it is missing, `resolution` is told.
+    """
+
+    def __init__(self) -> None:
+        self._undoing = contextlib.ExitStack()
+        self._times_undone = 0
+
+    def __enter__(self) -> Patches:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def wrap(self, target: str, replacement: Function, everywhere: bool = False) -> None:
+        """Routes calls to `replacement(original, *args, **kwargs)`.
+
+        A call with arguments that only the original knows goes to that, and the loss is reported.
+        With `everywhere`, torch's modules that imported the function by name follow too.
+        """
+        self.replace(target, lambda original: _wrapper(target, original, replacement), everywhere)
+
+    def enclose(
+        self,
+        target: str,
+        scope: Callable[[], AbstractContextManager[Any]],
+        everywhere: bool = False,
+    ) -> None:
+        """Runs each call inside `scope()`."""
+
+        def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            with scope():
+                return original(*args, **kwargs)
+
+        self.wrap(target, call, everywhere)
+
+    def set(self, target: str, value: Any, everywhere: bool = False) -> None:
+        self.replace(target, lambda _: value, everywhere)
+
+    def replace(self, target: str, make: Callable[[Any], Any], everywhere: bool = False) -> None:
+        """Puts `make(original)` in the target's place. A static method stays one."""
+        declared, times_undone = TARGETS[target][0], self._times_undone
+
+        def apply(module: ModuleType) -> None:
+            if times_undone == self._times_undone and (owner := resolution.owner(declared, module)):
+                self._replace(owner, declared, make, everywhere)
+
+        if declared.applies:
+            resolution.expect(declared)
+            after_import(declared.module, apply)
+
+    def set_own(self, owner: Any, name: str, value: Any) -> None:
+        """For an attribute of one object, or one that shardlens defines: nothing to declare."""
+        original = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        if original is _ABSENT:
+            self.on_undo(functools.partial(delattr, owner, name))
+        else:
+            self.on_undo(functools.partial(setattr, owner, name, original))
+
+    def wrap_own(self, owner: Any, name: str, replacement: Function) -> None:
+        """As `wrap`, for a method of one object."""
+        self.set_own(owner, name, functools.partial(replacement, getattr(owner, name)))
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        self._undoing.callback(callback)
+
+    def undo(self) -> None:
+        self._times_undone += 1
+        self._undoing.close()
+
+    def _replace(
+        self, owner: Any, target: Target, make: Callable[[Any], Any], everywhere: bool
+    ) -> None:
+        name = target.path.rpartition(".")[2]
+        original = getattr(owner, name, None)
+        value = make(original)
+        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        stays_static = is_static and inspect.isfunction(value)
+        self.set_own(owner, name, staticmethod(value) if stays_static else value)
+        for module in holders.of(name) if everywhere else ():
+            if vars(module).get(name) is original:
+                self.set_own(module, name, value)
+
+
+def _wrapper(target: str, original: Function, replacement: Function) -> Function:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return replacement(original, *args, **kwargs)
+        except TypeError as error:
+            has_run = error.__traceback__ and error.__traceback__.tb_next
+            if has_run:
+                raise
+        if _takes(original, args, kwargs):
+            resolution.report(target, "takes other arguments")
+        return original(*args, **kwargs)
+
+    if inspect.isbuiltin(original):
+        _tell_torchscript(original, wrapper)
+    return wrapper
+
+
+def _takes(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _tell_torchscript(original: Function, wrapper: Function) -> None:
+    """Where a torch has it, it knows built-in functions by identity, and would look for source."""
+    known = sys.modules.get("torch.jit._builtins")
+    if known and (operator := known._find_builtin(original)):
+        known._register_builtin(wrapper, operator)
+
+
+_Declared = Patches
+
+
+class Patches(_Declared):  # type: ignore[no-redef]
+    """Also takes `owner, name` for a target, until every patch is declared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._old = UndeclaredPatches()
+        self.feature, self.unavailable = self._old.feature, self._old.unavailable
+
+    def undo(self) -> None:
+        self._old.undo()
+        super().undo()
+
+    def wrap(self, target: Any, *args: Any, **kwargs: Any) -> None:
+        (super() if isinstance(target, str) else self._old).wrap(target, *args, **kwargs)
+
+    def set(self, target: Any, *args: Any, **kwargs: Any) -> None:
+        (super() if isinstance(target, str) else self._old).set(target, *args, **kwargs)
+
+    def enclose(self, target: Any, *args: Any, **kwargs: Any) -> None:
+        (super() if isinstance(target, str) else self._old).enclose(target, *args, **kwargs)

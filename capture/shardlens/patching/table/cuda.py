@@ -1,0 +1,5 @@
+"""The patches of `cuda/`."""
+
+from shardlens.patching.features import Feature
+
+FEATURES: list[Feature] = []

@@ -1,0 +1,90 @@
+"""Starts the user's script the way torchrun would."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import random
+import sys
+from types import ModuleType
+
+import torch
+
+from shardlens.patching.limit import SimulationLimit
+from shardlens.request import Request
+from shardlens.script.user_code import UserCode
+
+GPUS_PER_HOST = 8
+
+
+def run_script(request: Request, code: UserCode) -> None:
+    """Runs the script or module as `__main__`. Whatever it raises comes through."""
+    _set_environment(request)
+    _seed(request.rank)
+    code.intercept_imports()
+    main = ModuleType("__main__")
+    if request.script:
+        filename = request.script
+        sys.path.insert(0, os.path.dirname(os.path.realpath(filename)))
+    else:
+        sys.path.insert(0, os.getcwd())
+        # The packages that are imported on the way may read their arguments.
+        sys.argv = ["-m", *request.args]
+        filename = _locate_module(request.module or "", main, code)
+    main.__file__ = filename
+    sys.argv = [filename, *request.args]
+    # The worker's own __main__ must stay alive: its code is further up this stack.
+    sys.modules["__shardlens_main__"] = sys.modules["__main__"]
+    sys.modules["__main__"] = main
+    exec(code.compile(filename), vars(main))
+
+
+def local_world_size(request: Request) -> int:
+    return int(request.env.get("LOCAL_WORLD_SIZE", min(request.world_size, GPUS_PER_HOST)))
+
+
+def _set_environment(request: Request) -> None:
+    per_host = local_world_size(request)
+    variables = {
+        "RANK": request.rank,
+        "WORLD_SIZE": request.world_size,
+        "LOCAL_RANK": request.rank % per_host,
+        "LOCAL_WORLD_SIZE": per_host,
+        "GROUP_RANK": request.rank // per_host,
+        "GROUP_WORLD_SIZE": -(-request.world_size // per_host),
+        "ROLE_NAME": "default",
+        "ROLE_RANK": request.rank,
+        "ROLE_WORLD_SIZE": request.world_size,
+        "MASTER_ADDR": "localhost",
+        "MASTER_PORT": 29500,
+        "TORCHELASTIC_RUN_ID": "none",
+        "TORCHELASTIC_RESTART_COUNT": 0,
+        "TORCHELASTIC_MAX_RESTARTS": 0,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    os.environ.update(request.env)
+
+
+def _seed(rank: int) -> None:
+    """Unseeded processes differ from each other, but a fork clones the random state."""
+    seed = 0x5EED0000 + rank
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed)
+
+
+def _locate_module(name: str, main: ModuleType, code: UserCode) -> str:
+    package = importlib.util.find_spec(name.partition(".")[0])
+    for folder in (package and package.submodule_search_locations) or ():
+        code.add_root(folder)
+    spec = package and importlib.util.find_spec(name)
+    if spec and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(f"{name}.__main__")
+    if not spec or not spec.origin:
+        raise SimulationLimit(
+            f"there is no module `{name}` to run in {sys.executable}",
+            "check `module` and `cwd` in the configuration, or name another interpreter",
+        )
+    main.__spec__, main.__package__, main.__loader__ = spec, spec.parent, spec.loader
+    return spec.origin

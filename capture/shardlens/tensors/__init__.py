@@ -1,0 +1,1 @@
+"""Tensors that have only a shape, and how an op on them is answered."""

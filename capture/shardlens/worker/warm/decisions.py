@@ -1,0 +1,156 @@
+"""Remembers DTensor's sharding decisions from one run to the next.
+
+Choosing an op's placements takes milliseconds, and three quarters of a small model's run. A
+decision depends on the op, its arguments' specs and torch's rules, none of which an edit changes.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor._op_schema import OpSchema
+
+from shardlens.worker.warm.foreach import decide_once_per_column
+from shardlens.worker.warm.shared_log import SharedLog
+
+_RULE_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
+_SCALARS = {type(None), bool, int, float, str}
+_SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+
+
+class _Unrepeatable(Exception):
+    """The decision involves something that does not mean the same in another run."""
+
+
+def remember_decisions() -> None:
+    """Call before the first fork. Does nothing on a torch that decides elsewhere."""
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    if hasattr(propagator, "propagate_op_sharding_non_cached"):
+        decisions = _Decisions(propagator)
+        decide = decide_once_per_column(decisions.decide)
+        propagator.propagate_op_sharding_non_cached = decide
+        propagator.propagate_op_sharding = type(propagator.propagate_op_sharding)(decide)
+
+
+class _Decisions:
+    def __init__(self, propagator: Any) -> None:
+        self._propagate: Callable[[Any], Any] = propagator.propagate_op_sharding_non_cached
+        self._tables = [getattr(propagator, name, {}) for name in _RULE_TABLES]
+        self._torchs_rules = [dict(table) for table in self._tables]
+        self._log = SharedLog()
+
+    def decide(self, schema: Any) -> Any:
+        meshes: list[DeviceMesh] = []
+        try:
+            key = self._key(schema, meshes)
+        except _Unrepeatable:
+            return self._propagate(schema)
+        # Ranks that run side by side meet the same op at the same time.
+        with self._log.turn(key):
+            return self._recall_or_decide(key, schema, meshes)
+
+    def _recall_or_decide(self, key: str, schema: Any, meshes: list[DeviceMesh]) -> Any:
+        # A decision that rewrites sizes into local ones holds for one place in the mesh.
+        local_key = f"{key} at {[mesh.get_coordinate() for mesh in meshes]}"
+        known = self._log.get(key) or self._log.get(local_key)
+        if known:
+            return _Reader(known, meshes).load()
+        decision = self._propagate(schema)
+        try:
+            data = _Writer(meshes).write(decision)
+        except (_Unrepeatable, pickle.PicklingError, TypeError, AttributeError):
+            return decision
+        self._log.add(local_key if decision.use_val_from_redistribute_schema else key, data)
+        return decision
+
+    def _key(self, schema: Any, meshes: list[DeviceMesh]) -> str:
+        op = schema.op
+        pairs = list(zip(self._tables, self._torchs_rules, strict=True))
+        if any(op in table for table in self._tables):
+            untouched = all(table.get(op) is rules.get(op) for table, rules in pairs)
+        else:
+            # torch decomposes the op, and may use any rule.
+            untouched = all(table == rules for table, rules in pairs)
+        if op.namespace != "aten" or not untouched:
+            raise _Unrepeatable
+        arguments = _describe([schema.args_schema, list(schema.kwargs_schema.items())], meshes)
+        shapes = [(mesh.device_type, mesh.shape) for mesh in meshes]
+        # The simulation's CUDA kernels can give an op other strides than the CPU's do.
+        cuda = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_rms_norm", "CPU")
+        return f"{op} {arguments} {shapes} {torch.get_default_dtype()} {cuda}"
+
+
+def _describe(value: Any, meshes: list[DeviceMesh]) -> Any:
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, list | tuple):
+        return [_describe(item, meshes) for item in value]
+    if not isinstance(value, DTensorSpec) or value.tensor_meta is None:
+        raise _Unrepeatable
+    # An embedding's pending sum carries a mask that ops share by identity.
+    if any(hasattr(placement, "mask_buffer") for placement in value.placements):
+        raise _Unrepeatable
+    if value.mesh not in meshes:
+        meshes.append(value.mesh)
+    order = getattr(value, "shard_order", None)
+    strided = getattr(value, "use_strided_shard_as_shard_order", None)
+    meta = _describe(tuple(value.tensor_meta), meshes)
+    return meshes.index(value.mesh), value.placements, order, strided, meta
+
+
+class _Writer(pickle.Pickler):
+    """Meshes are written as their positions among the arguments' meshes."""
+
+    def __init__(self, meshes: list[DeviceMesh]) -> None:
+        self._buffer = io.BytesIO()
+        super().__init__(self._buffer)
+        self._meshes = meshes
+
+    def write(self, decision: Any) -> bytes:
+        self.dump(decision)
+        return self._buffer.getvalue()
+
+    def persistent_id(self, value: Any) -> int | str | None:
+        if type(value) is DeviceMesh:
+            if value not in self._meshes:
+                raise _Unrepeatable
+            return self._meshes.index(value)
+        return str(value) if isinstance(value, torch._ops.OpOverload) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        """Both classes hold hashes, which depend on the mesh."""
+        if type(value) is DTensorSpec:
+            return _spec, (vars(value) | {"_hash": None},)
+        if type(value) is OpSchema:
+            return OpSchema, (value.op, value.args_schema, value.kwargs_schema, value.schema_info)
+        if hasattr(value, "is_partial") and not isinstance(value, type):
+            # Subclasses of the C++ placements do not all survive pickling.
+            copy = pickle.loads(pickle.dumps(value))
+            if type(copy) is not type(value) or repr(copy) != repr(value):
+                raise _Unrepeatable
+        return NotImplemented
+
+
+class _Reader(pickle.Unpickler):
+    def __init__(self, data: bytes, meshes: list[DeviceMesh]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._meshes = meshes
+
+    def persistent_load(self, name: int | str) -> Any:
+        if isinstance(name, int):
+            return self._meshes[name]
+        namespace, packet, overload = name.split(".")
+        return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
+
+
+def _spec(fields: dict[str, Any]) -> DTensorSpec:
+    spec = object.__new__(DTensorSpec)
+    vars(spec).update(fields)
+    return spec
