@@ -9,6 +9,8 @@ from typing import Any
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
 
+from shardlens.patching.patches import Function, Patches
+
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+)_at_\d+$")
 
 
@@ -31,14 +33,13 @@ def never_compile(code: CodeType) -> None:
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
 
 
-def hide_from_dynamo(folder: str) -> None:
+def hide_from_dynamo(patches: Patches, folder: str) -> None:
     """The folder's functions are never compiled on their own. Dynamo may still inline them."""
-    original = convert_frame.CatchErrorsWrapper.__call__
 
-    def convert(wrapper: Any, frame: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert(original: Function, wrapper: Any, frame: Any, /, *args: Any, **kwargs: Any) -> Any:
         file = frame.f_code.co_filename
         if file.startswith(folder) and not file.endswith(_NEEDS_DYNAMO):
             return convert_frame.ConvertFrameReturn()
         return original(wrapper, frame, *args, **kwargs)
 
-    convert_frame.CatchErrorsWrapper.__call__ = convert
+    patches.wrap("torch._dynamo.convert_frame:CatchErrorsWrapper.__call__", convert)

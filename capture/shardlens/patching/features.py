@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shardlens.patching.versions import TORCH_VERSION
 
-_ENTRY = re.compile(r"(\+?)([\w.]+)(?:>=(\d+)\.(\d+))?(?:<(\d+)\.(\d+))?")
+_ENTRY = re.compile(r"(\+?)([\w.]+(?:/\w+)?)(?:>=(\d+)\.(\d+))?(?:<(\d+)\.(\d+))?")
 
 
 class Feature(NamedTuple):
@@ -19,6 +19,7 @@ class Feature(NamedTuple):
         Class.method      must exist
         name>=2.11<2.15   exists only in these versions of torch; either bound may be left out
         +Class.method     is added or replaced, so only `Class` must exist
+        function/name     an attribute of instances, so the function's code must mention it
     """
 
     name: str

@@ -15,7 +15,6 @@ from shardlens.patching import resolution
 from shardlens.patching.features import Target
 from shardlens.patching.holders import holders
 from shardlens.patching.imports import after_import
-from shardlens.patching.table import TARGETS
 from shardlens.patching.undeclared import UndeclaredPatches
 
 Function = Callable[..., Any]
@@ -66,22 +65,27 @@ class Patches:
         self.replace(target, lambda _: value, everywhere)
 
     def replace(self, target: str, make: Callable[[Any], Any], everywhere: bool = False) -> None:
-        """Puts `make(original)` in the target's place. A static method stays one."""
-        declared, times_undone = TARGETS[target][0], self._times_undone
+        """Puts `make(original)` in the target's place. A static or class method stays one."""
+        declared, times_undone = resolution.declared(target), self._times_undone
+        if declared is None:
+            return
 
         def apply(module: ModuleType) -> None:
-            if times_undone == self._times_undone and (owner := resolution.owner(declared, module)):
+            is_wanted = times_undone == self._times_undone
+            if is_wanted and (owner := resolution.owner(declared, module)) is not None:
                 self._replace(owner, declared, make, everywhere)
 
-        if declared.applies:
-            resolution.expect(declared)
-            after_import(declared.module, apply)
+        if declared.module not in sys.modules:
+            resolution.await_import(declared)
+        after_import(declared.module, apply)
 
     def set_own(self, owner: Any, name: str, value: Any) -> None:
         """For an attribute of one object, or one that shardlens defines: nothing to declare."""
-        original = vars(owner).get(name, _ABSENT)
+        stored = vars(owner).get(name, _ABSENT)
+        original = getattr(owner, name, _ABSENT) if stored is _ABSENT else stored
         setattr(owner, name, value)
-        if original is _ABSENT:
+        # A setting of torch, like a property, is kept elsewhere than in its owner's dictionary.
+        if stored is _ABSENT and name in vars(owner):
             self.on_undo(functools.partial(delattr, owner, name))
         else:
             self.on_undo(functools.partial(setattr, owner, name, original))
@@ -101,11 +105,12 @@ class Patches:
         self, owner: Any, target: Target, make: Callable[[Any], Any], everywhere: bool
     ) -> None:
         name = target.path.rpartition(".")[2]
-        original = getattr(owner, name, None)
+        stored = inspect.getattr_static(owner, name, None)
+        is_bound = isinstance(stored, staticmethod | classmethod)
+        original = stored.__func__ if is_bound else getattr(owner, name, None)  # type: ignore[union-attr]
         value = make(original)
-        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
-        stays_static = is_static and inspect.isfunction(value)
-        self.set_own(owner, name, staticmethod(value) if stays_static else value)
+        stays_bound = is_bound and inspect.isfunction(value)
+        self.set_own(owner, name, type(stored)(value) if stays_bound else value)  # type: ignore[misc]
         for module in holders.of(name) if everywhere else ():
             if vars(module).get(name) is original:
                 self.set_own(module, name, value)
@@ -120,21 +125,26 @@ def _wrapper(target: str, original: Function, replacement: Function) -> Function
             has_run = error.__traceback__ and error.__traceback__.tb_next
             if has_run:
                 raise
-        if _takes(original, args, kwargs):
-            resolution.report(target, "takes other arguments")
-        return original(*args, **kwargs)
+        return _call_unpatched(target, original, args, kwargs)
 
     if inspect.isbuiltin(original):
         _tell_torchscript(original, wrapper)
     return wrapper
 
 
-def _takes(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _call_unpatched(
+    target: str, original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """If the original refuses the arguments too, the fault is the caller's."""
+    is_accepted = True
     try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except (TypeError, ValueError):
-        return False
-    return True
+        return original(*args, **kwargs)
+    except TypeError:
+        is_accepted = False
+        raise
+    finally:
+        if is_accepted:
+            resolution.report(target, "takes other arguments")
 
 
 def _tell_torchscript(original: Function, wrapper: Function) -> None:

@@ -4,76 +4,107 @@ from __future__ import annotations
 
 import importlib
 import importlib.machinery
+import inspect
 import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import torch
-
 from shardlens.patching.features import Feature, Target
 from shardlens.patching.table import TARGETS
 
-_expected: dict[str, Target] = {}
+_awaited: dict[str, Target] = {}
 _losses: dict[str, Loss] = {}
 
 
 class Loss(NamedTuple):
     feature: Feature
-    cause: str
+    library: str
+    """With its version."""
+    causes: list[str]
 
-    def message(self) -> str:
-        version = torch.__version__
-        return f"shardlens does not support {self.feature.name} on torch {version} ({self.cause})"
+    def fields(self) -> dict[str, Any]:
+        """Those of a `degraded` fact."""
+        name, loss, _, essential = self.feature
+        message = f"shardlens does not support {name} on {self.library} ({', '.join(self.causes)})"
+        return {"feature": name, "message": message, "loss": loss, "essential": essential}
+
+
+def declared(name: str) -> Target | None:
+    """None if the table has the target only for other versions of torch."""
+    return next((target for target in TARGETS[name] if target.applies), None)
+
+
+def exists(name: str) -> bool:
+    """For a private name that is only read. Imports its module; a missing one is a loss."""
+    target = declared(name)
+    if target is None:
+        return False
+    try:
+        return owner(target, importlib.import_module(target.module)) is not None
+    except ImportError:
+        report(name, "is missing")
+        return False
 
 
 def owner(target: Target, module: ModuleType) -> Any:
     """The object that holds the target's last name. None, and a loss, if the target is missing."""
-    *path, name = target.path.split(".")
+    *path, name = target.path.replace("/", ".").split(".")
     found: Any = module
     for part in path:
         found = getattr(found, part, None)
-    if found is not None and (target.is_added or hasattr(found, name)):
+    holds = _mentions if "/" in target.path else hasattr
+    if found is not None and (target.is_added or holds(found, name)):
         return found
     report(target.name, "is missing")
     return None
 
 
-def expect(target: Target) -> None:
+def await_import(target: Target) -> None:
     """The target is to be patched, whenever its module is imported."""
-    _expected[target.module] = target
+    _awaited[target.name] = target
 
 
-def report(target: str, problem: str) -> None:
-    for declared in TARGETS[target]:
-        cause = f"`{declared.module}.{declared.path}` {problem}"
-        _losses.setdefault(declared.feature.name, Loss(declared.feature, cause))
+def report(name: str, problem: str) -> None:
+    for target in TARGETS[name]:
+        if target.applies:
+            package = target.module.partition(".")[0]
+            library = f"{package} {getattr(sys.modules.get(package), '__version__', '')}".strip()
+            loss = _losses.setdefault(target.feature.name, Loss(target.feature, library, []))
+            cause = f"`{target.module}.{target.path}` {problem}"
+            if cause not in loss.causes:
+                loss.causes.append(cause)
 
 
 def losses() -> list[Loss]:
     """Of this run so far. A module that was renamed is never imported, so it is looked for."""
-    for module, target in _expected.items():
-        if module not in sys.modules and _is_gone(module):
+    gone = set(filter(_is_gone, {target.module for target in _awaited.values()}))
+    for target in _awaited.values():
+        if target.module in gone:
             report(target.name, "is missing")
     return list(_losses.values())
 
 
-def resolve_table() -> list[Loss]:
-    """Imports all of torch's modules that have a target. Other libraries may not be installed."""
-    for target, *_ in TARGETS.values():
-        if target.applies and target.module.partition(".")[0] == "torch":
-            try:
-                owner(target, importlib.import_module(target.module))
-            except ImportError:
-                report(target.name, "is missing")
-    return list(_losses.values())
+def resolve_table() -> int:
+    """Looks up every target in this torch, and counts them. Then `losses` has the missing ones."""
+    names = [name for name in TARGETS if name.startswith(("torch.", "torch:")) and declared(name)]
+    for name in names:
+        exists(name)
+    return len(names)
+
+
+def _mentions(function: Any, name: str) -> bool:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return code is not None and (name in code.co_names or name in code.co_consts)
 
 
 def _is_gone(module: str) -> bool:
-    """Whether a package that has been imported lacks the next part of the name."""
+    """Whether a library's package that has been imported lacks the next part of the name."""
     package = module.rpartition(".")[0]
-    if not package:
+    if not package or module in sys.modules:
         return False
     if package not in sys.modules:
         return _is_gone(package)
-    folders = getattr(sys.modules[package], "__path__", [])
-    return importlib.machinery.PathFinder.find_spec(module, folders) is None
+    folders = list(getattr(sys.modules[package], "__path__", ()))
+    # The project may have a package of its own that is called `transformers`.
+    is_library = module.startswith("torch.") or any("-packages/" in path for path in folders)
+    return is_library and importlib.machinery.PathFinder.find_spec(module, folders) is None

@@ -6,11 +6,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
 
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.values import Value
+
+_API = "torch.distributed.tensor._api"
+
+AUTOGRAD_BOUNDARIES = {
+    f"{_API}:_ToTorchTensor.forward": "to_local",
+    f"{_API}:_ToTorchTensor.backward": "from_local",
+    f"{_API}:_FromTorchTensor.forward": "from_local",
+    f"{_API}:_FromTorchTensor.backward": "to_local",
+    "torch.distributed.tensor._redistribute:Redistribute.forward": "redistribute",
+    "torch.distributed.tensor._redistribute:Redistribute.backward": "redistribute",
+}
+"""These are patched, since Dynamo knows the public functions by identity."""
+IMPLICIT_REDISTRIBUTION = "torch.distributed.tensor._dispatch:redistribute_local_tensor"
 
 
 class Boundaries:
@@ -19,22 +31,12 @@ class Boundaries:
         self._open = ""
 
     def install(self, patches: Patches) -> None:
-        """The autograd functions are patched, since Dynamo knows the public ones by identity."""
-        for owner, method, name, operand in (
-            (DTensor, "to_local", "to_local", 0),
-            (_api._ToTorchTensor, "forward", "to_local", 1),
-            (_api._ToTorchTensor, "backward", "from_local", 1),
-            (_api._FromTorchTensor, "forward", "from_local", 1),
-            (_api._FromTorchTensor, "backward", "to_local", 1),
-            (_redistribute.Redistribute, "forward", "redistribute", 1),
-            (_redistribute.Redistribute, "backward", "redistribute", 1),
-        ):
-            patches.wrap(owner, method, self._boundary(name, operand))
-        patches.wrap(_api, "distribute_tensor", self._boundary("distribute", 0), everywhere=True)
-        patches.wrap(_api, "redistribute_local_tensor", self._by_specs("redistribute"))
-        patches.wrap(
-            _dispatch, "redistribute_local_tensor", self._by_specs("implicit_redistribute")
-        )
+        patches.wrap(f"{_API}:DTensor.to_local", self._boundary("to_local", 0))
+        for target, name in AUTOGRAD_BOUNDARIES.items():
+            patches.wrap(target, self._boundary(name, 1))
+        patches.wrap(f"{_API}:distribute_tensor", self._boundary("distribute", 0), everywhere=True)
+        patches.wrap(f"{_API}:redistribute_local_tensor", self._by_specs("redistribute"))
+        patches.wrap(IMPLICIT_REDISTRIBUTION, self._by_specs("implicit_redistribute"))
 
     def _boundary(self, name: str, operand: int) -> Function:
         recorder = self._recorder

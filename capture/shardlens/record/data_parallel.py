@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
+from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.contexts import Place
 from shardlens.record.recorder import Recorder
@@ -49,11 +49,13 @@ def follow_ddp(patches: Patches, recorder: Recorder) -> None:
         with contexts.scope(agent="ddp"):
             return original(ddp, *args, **kwargs)
 
-    wrapper = nn.parallel.DistributedDataParallel
-    patches.enclose(wrapper, "__init__", lambda: contexts.scope(agent="ddp"))
-    patches.wrap(wrapper, "_ddp_init_helper", create_reducer)
-    patches.wrap(wrapper, "_pre_forward", prepare)
-    patches.set(
+    wrapper = "torch.nn.parallel:DistributedDataParallel"
+    patches.enclose(f"{wrapper}.__init__", lambda: contexts.scope(agent="ddp"))
+    patches.wrap(f"{wrapper}._ddp_init_helper", create_reducer)
+    patches.wrap(f"{wrapper}._pre_forward", prepare)
+    if not resolution.exists(f"{wrapper}._check_reducer_finalized"):
+        return
+    patches.set_own(
         recorder.simulation.steps, "dooms_next_step", lambda: any(map(_is_waiting, wrapped))
     )
 

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed import device_mesh, fsdp, tensor
-from torch.distributed.tensor import parallel
-from torch.fx import traceback
 
+from shardlens.libraries import transformers
 from shardlens.patching.patches import Function, Patches
+from shardlens.patching.table.record import SET_UP
 from shardlens.record.contexts import Place
 from shardlens.record.recorder import Recorder
 
+_MESH = "torch.distributed.device_mesh:DeviceMesh"
+_FSDP_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup"
 _FSDP_METHODS = "pre_forward post_forward pre_backward post_backward unshard finalize_backward"
 
 
@@ -26,33 +24,10 @@ def follow_set_up(patches: Patches, recorder: Recorder) -> None:
     def setup() -> contextlib.AbstractContextManager[None]:
         return recorder.contexts.phase("setup")
 
-    for owner, name in (
-        (tensor, "distribute_tensor"),
-        (tensor, "distribute_module"),
-        (parallel, "parallelize_module"),
-    ):
-        patches.enclose(owner, name, setup, everywhere=True)
-    for name in ("_apply", "load_state_dict", "apply"):
-        patches.enclose(nn.Module, name, setup)
-    for name, function in list(vars(nn.init).items()):
-        if name.endswith("_") and not name.startswith("_") and callable(function):
-            patches.enclose(nn.init, name, setup)
-    patches.enclose(nn.parallel.DistributedDataParallel, "__init__", setup)
-    patches.enclose(fsdp.FullyShardedDataParallel, "__init__", setup)
-
-    def adapt_state_dicts(module: ModuleType) -> None:
-        for verb, what in itertools.product(("get", "set"), ("", "model_", "optimizer_")):
-            patches.enclose(module, f"{verb}_{what}state_dict", setup)
-
-    def adapt_transformers(module: ModuleType) -> None:
-        """It shards the weights that it loads with the same calls as a forward pass would."""
-        with patches.feature("the set-up phase of `from_pretrained`"):
-            load = module.PreTrainedModel.from_pretrained.__func__
-            in_setup = recorder.contexts.phase("setup")(load)
-            patches.set(module.PreTrainedModel, "from_pretrained", classmethod(in_setup))
-
-    recorder.simulation.imports.after("torch.distributed.checkpoint.state_dict", adapt_state_dicts)
-    recorder.simulation.imports.after("transformers.modeling_utils", adapt_transformers)
+    for target in SET_UP.each_target():
+        # torch's own modules import DTensor's functions by name.
+        patches.enclose(target.name, setup, target.module.startswith("torch.distributed.tensor"))
+    transformers.enclose_loading(patches, setup)
 
 
 def follow_meshes(patches: Patches, recorder: Recorder) -> None:
@@ -69,25 +44,26 @@ def follow_meshes(patches: Patches, recorder: Recorder) -> None:
         recorder.meshes.learn_names(mesh)
         return mesh
 
-    patches.wrap(device_mesh.DeviceMesh, "__init__", create)
-    patches.wrap(device_mesh, "init_device_mesh", derive, everywhere=True)
+    def unrecorded(ranks: Any) -> property:
+        get = ranks.fget
+
+        def get_unrecorded(mesh: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return get(mesh)
+            with torch._C._DisableTorchDispatch():
+                return get(mesh)
+
+        return property(get_unrecorded)
+
+    patches.wrap(f"{_MESH}.__init__", create)
+    patches.wrap("torch.distributed.device_mesh:init_device_mesh", derive, everywhere=True)
     for name in ("_create_sub_mesh", "_flatten", "_unflatten", "_concatenate", "from_group"):
-        patches.wrap(device_mesh.DeviceMesh, name, derive)
-    ranks = device_mesh.DeviceMesh.mesh.fget
-
-    def unrecorded_ranks(mesh: Any) -> torch.Tensor:
-        if torch.compiler.is_dynamo_compiling():
-            return ranks(mesh)
-        with torch._C._DisableTorchDispatch():
-            return ranks(mesh)
-
-    patches.set(device_mesh.DeviceMesh, "mesh", property(unrecorded_ranks))
+        patches.wrap(f"{_MESH}.{name}", derive)
+    patches.replace(f"{_MESH}.mesh", unrecorded)
 
 
 def follow_fsdp(patches: Patches, recorder: Recorder) -> None:
     """Puts a parameter group's backward work, prefetched or not, on the call of its module."""
-    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-
     contexts, modules = recorder.contexts, recorder.modules
     calls: dict[int, Place] = {}
 
@@ -110,9 +86,9 @@ def follow_fsdp(patches: Patches, recorder: Recorder) -> None:
             modules.note_members(group.modules[0], owner)
         return result
 
-    patches.enclose(FSDPParamGroup, "__init__", lambda: contexts.phase("setup"))
+    patches.enclose(f"{_FSDP_GROUP}.__init__", lambda: contexts.phase("setup"))
     for name in _FSDP_METHODS.split():
-        patches.wrap(FSDPParamGroup, name, work)
+        patches.wrap(f"{_FSDP_GROUP}.{name}", work)
 
 
 def follow_regions(patches: Patches, recorder: Recorder) -> None:
@@ -141,12 +117,12 @@ def follow_regions(patches: Patches, recorder: Recorder) -> None:
         return original(block, *error)
 
     @contextlib.contextmanager
-    def annotate(original: Function, tags: dict[Any, Any]) -> Iterator[None]:
-        with original(tags), contexts.scope(region=contexts.region):
-            for key, value in tags.items():
+    def annotate(original: Function, annotation_dict: dict[Any, Any]) -> Iterator[None]:
+        with original(annotation_dict), contexts.scope(region=contexts.region):
+            for key, value in annotation_dict.items():
                 contexts.region = region(f"{key}={value}", "annotate")
             yield
 
-    patches.wrap(torch.autograd.profiler.record_function, "__enter__", enter)
-    patches.wrap(torch.autograd.profiler.record_function, "__exit__", leave)
-    patches.wrap(traceback, "annotate", annotate)
+    patches.wrap("torch.autograd.profiler:record_function.__enter__", enter)
+    patches.wrap("torch.autograd.profiler:record_function.__exit__", leave)
+    patches.wrap("torch.fx.traceback:annotate", annotate)

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from types import ModuleType
 from typing import Any
 
-import torch.distributed as dist
-
-from shardlens.libraries.pipelining import before_first_stage
-from shardlens.libraries.pipelining_versions import gradient_reductions
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 
+_STAGE = "torch.distributed.pipelining.stage:_PipelineStageBase"
+_SCHEDULES = "torch.distributed.pipelining.schedules"
+_GRADIENT_REDUCTIONS = (
+    "perform_reduce_grad",
+    "start_gradient_reduction",
+    "wait_for_gradient_reduction",
+)
 _RING_ATTENTION = "torch.distributed.tensor.experimental._context_parallel._attention"
 
 
@@ -39,23 +41,27 @@ def follow_pipelines(patches: Patches, recorder: Recorder) -> None:
         with contexts.scope(region=region_of(stage.stage_index, contexts.region)):
             return original(stage, *args, **kwargs)
 
-    def adapt(package: ModuleType) -> None:
-        with patches.feature("the phases of pipeline schedules"):
-            stage, schedules = package.stage._PipelineStageBase, package.schedules
-            for short, phase in (("fwd", "forward"), ("bwd", "backward")):
-                for name in (f"get_{short}_send_ops", f"get_{short}_recv_ops"):
-                    patches.wrap(stage, name, functools.partial(prepare, phase))
-            patches.wrap(stage, "forward_one_chunk", forward)
-            patches.wrap(dist.ProcessGroup, "send", transfer)
-            patches.wrap(dist.ProcessGroup, "recv", transfer)
-            for name in gradient_reductions(stage):
-                patches.enclose(stage, name, lambda: contexts.phase("backward"))
-            # Stages run once to learn their shapes.
-            setup = functools.partial(contexts.phase, "setup")
-            patches.enclose(schedules.PipelineScheduleSingle, "_initialize_stage", setup)
-            patches.enclose(schedules.PipelineScheduleMulti, "_initialize_stages", setup)
+    @functools.cache
+    def adapt() -> None:
+        for short, phase in (("fwd", "forward"), ("bwd", "backward")):
+            for name in (f"get_{short}_send_ops", f"get_{short}_recv_ops"):
+                patches.wrap(f"{_STAGE}.{name}", functools.partial(prepare, phase))
+        patches.wrap(f"{_STAGE}.forward_one_chunk", forward)
+        patches.wrap("torch.distributed:ProcessGroup.send", transfer)
+        patches.wrap("torch.distributed:ProcessGroup.recv", transfer)
+        for name in _GRADIENT_REDUCTIONS:
+            patches.enclose(f"{_STAGE}.{name}", lambda: contexts.phase("backward"))
+        # Stages run once to learn their shapes.
+        setup = functools.partial(contexts.phase, "setup")
+        patches.enclose(f"{_SCHEDULES}:PipelineScheduleSingle._initialize_stage", setup)
+        patches.enclose(f"{_SCHEDULES}:PipelineScheduleMulti._initialize_stages", setup)
 
-    before_first_stage(patches, recorder.simulation.imports, adapt)
+    def create_stage(original: Function, /, *args: Any, **kwargs: Any) -> None:
+        """Not earlier: torchtitan edits the source of these methods, and refuses wrapped ones."""
+        adapt()
+        original(*args, **kwargs)
+
+    patches.wrap(f"{_STAGE}.__init__", create_stage)
 
 
 def follow_ring_attention(patches: Patches, recorder: Recorder) -> None:
@@ -72,9 +78,5 @@ def follow_ring_attention(patches: Patches, recorder: Recorder) -> None:
         finally:
             recorder.enclosing = outer
 
-    def adapt(module: ModuleType) -> None:
-        with patches.feature("attribution of ring attention's collectives"):
-            patches.wrap(module, "_templated_ring_attention", attend)
-            patches.wrap(module, "_templated_ring_attention_backward", attend)
-
-    recorder.simulation.imports.after(_RING_ATTENTION, adapt)
+    patches.wrap(f"{_RING_ATTENTION}:_templated_ring_attention", attend)
+    patches.wrap(f"{_RING_ATTENTION}:_templated_ring_attention_backward", attend)

@@ -56,7 +56,7 @@ class Probes:
                 handler(site, value, sys._getframe(1))
             return value
 
-        patches.set(builtins, instrument.SEE, see)
+        patches.set_own(builtins, instrument.SEE, see)
 
     def _handler(self, kind: type) -> Callable[[int, Any, FrameType], None] | None:
         if issubclass(kind, _SUBJECTS):

@@ -23,7 +23,7 @@ class Reach:
             if not is_dynamo_compiling():
                 reached.add(site)
 
-        patches.set(builtins, REACH, reach)
+        patches.set_own(builtins, REACH, reach)
 
     def leave_loop(self, site: int) -> None:
         self._left.add(site)

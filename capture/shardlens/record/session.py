@@ -37,7 +37,7 @@ from shardlens.request import Request, Send
 from shardlens.script.compiler import stay_eager
 from shardlens.script.instrument import Instrumenter
 from shardlens.script.launch import local_world_size, run_script
-from shardlens.script.steps import control_loops
+from shardlens.script.loops import control_loops
 
 
 def run(
@@ -71,7 +71,7 @@ class Session:
         self._pytree: set_up_facts.PytreeRegistrations | None = None
         self._reach: Reach | None = None
         self.simulation.code.on_load = self._announce
-        hide_from_dynamo(WORKER_FOLDER)
+        hide_from_dynamo(self.simulation.patches, WORKER_FOLDER)
         never_compile(Recorder.__torch_dispatch__.__code__)
         self.training.follow_steps(self.simulation.patches)
         escapes.follow_storages(self.simulation.patches, self.recorder)
@@ -87,15 +87,11 @@ class Session:
         escapes.follow_reads(details, recorder)
         follow_pipelines(details, recorder)
         follow_ring_attention(details, recorder)
-        for feature, follow in (
-            ("attribution of FSDP's collectives", machinery.follow_fsdp),
-            ("attribution of DDP's collectives", follow_ddp),
-            ("the lines of traced graphs", follow_traced_graphs),
-            ("named regions", machinery.follow_regions),
-            ("the check of parallel plans", set_up_facts.follow_plans),
-        ):
-            with details.feature(feature):
-                follow(details, recorder)
+        follow_ddp(details, recorder)
+        follow_traced_graphs(details, recorder)
+        machinery.follow_fsdp(details, recorder)
+        machinery.follow_regions(details, recorder)
+        set_up_facts.follow_plans(details, recorder)
         self._pytree = set_up_facts.PytreeRegistrations(details, recorder)
         self.instrument(see_values)
 
@@ -138,8 +134,7 @@ class Session:
         if self._reach and error is None:
             self._reach.report()
         for loss in resolution.losses():
-            fields = {"feature": loss.feature.name, "loss": loss.feature.loss}
-            self.writer.fact("degraded", message=loss.message(), **fields)
+            self.writer.fact("degraded", **loss.fields())
         for feature, cause in self.details.unavailable.items():
             message = f"shardlens does not support {feature} on torch {torch.__version__} ({cause})"
             self.writer.fact("degraded", feature=feature, message=message)

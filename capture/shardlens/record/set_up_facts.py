@@ -7,7 +7,6 @@ from fnmatch import fnmatch
 from typing import Any
 
 from torch import nn
-from torch.distributed.tensor import parallel
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.utils import _pytree
 
@@ -29,7 +28,9 @@ def follow_plans(patches: Patches, recorder: Recorder) -> None:
                 recorder.writer.fact("plan_key", frame=frame, matches=matches, **fields)
         return original(*args, **kwargs)
 
-    patches.wrap(parallel, "parallelize_module", parallelize, everywhere=True)
+    patches.wrap(
+        "torch.distributed.tensor.parallel:parallelize_module", parallelize, everywhere=True
+    )
 
 
 def _count_matches(module: nn.Module, key: str) -> int:
@@ -45,7 +46,7 @@ class PytreeRegistrations:
     def __init__(self, patches: Patches, recorder: Recorder) -> None:
         self._recorder = recorder
         self._frame: int | None = None
-        patches.wrap(_pytree, "_private_register_pytree_node", self._register)
+        patches.wrap("torch.utils._pytree:_private_register_pytree_node", self._register)
 
     def report(self) -> None:
         if self._frame is not None and DTensorSpec in _pytree.SUPPORTED_NODES:

@@ -32,7 +32,7 @@ def follow_traced_graphs(patches: Patches, recorder: Recorder) -> None:
             contexts.end_backward()
         return result
 
-    patches.wrap(fx.graph_module._WrappedCall, "__call__", call)
+    patches.wrap("torch.fx.graph_module:_WrappedCall.__call__", call)
 
 
 class _RunningGraph:

@@ -32,8 +32,8 @@ def redirect_compile(patches: Patches, compile: Compile) -> None:
     def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
         module._compiled_call_impl = compile(module._call_impl, options)
 
-    patches.wrap(torch, "compile", call)
-    patches.set(torch.nn.Module, "compile", compile_in_place)
+    patches.wrap("torch:compile", call)
+    patches.set("torch.nn:Module.compile", compile_in_place)
 
 
 def stay_eager(patches: Patches) -> None:
@@ -45,9 +45,16 @@ def stay_eager(patches: Patches) -> None:
 
     @functools.cache
     def be_as_lenient() -> None:
-        patches.wrap(torch.autograd.function.BackwardCFunction, "apply", _pad_gradients)
+        patches.wrap("torch.autograd.function:BackwardCFunction.apply", _pad_gradients)
 
     redirect_compile(patches, compile)
+
+
+def run_regions_eagerly(patches: Patches) -> None:
+    """A script that traces its own step gets to run the graph as it is."""
+    patches.wrap(
+        "torch.fx.passes.regional_inductor:regional_inductor", lambda _, graph, *inputs: graph
+    )
 
 
 def _pad_gradients(original: Function, context: Any, /, *args: Any) -> Any:

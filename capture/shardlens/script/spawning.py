@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import multiprocessing.process
 from typing import Any
 
 import torch.distributed as dist
-import torch.multiprocessing
 
 from shardlens.patching.callers import calling_file
 from shardlens.patching.limit import SimulationLimit, wrong_world_size
@@ -66,8 +64,8 @@ def install_launchers(patches: Patches, request: Request, code: UserCode, steps:
                 process.run()
 
     for name in ("spawn", "start_processes"):
-        patches.wrap(torch.multiprocessing, name, spawn, everywhere=True)
-    patches.wrap(multiprocessing.process.BaseProcess, "start", start)
+        patches.wrap(f"torch.multiprocessing:{name}", spawn, everywhere=True)
+    patches.wrap("multiprocessing.process:BaseProcess.start", start)
 
 
 def _uses_distributed(function: Any) -> bool:

@@ -10,8 +10,7 @@ from dis import Positions
 from types import CodeType
 from typing import Any, NamedTuple
 
-from torch._dynamo import convert_frame, exc
-from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo import exc
 
 from shardlens.jobs.dynamo.explanations import explain
 from shardlens.jobs.dynamo.regions import CompiledRegions
@@ -42,11 +41,13 @@ class Breaks:
         self._translators: list[Any] = []
         self._reported: set[tuple[Any, ...]] = set()
         patches = session.simulation.patches
-        patches.wrap(InstructionTranslatorBase, "run", self._translate)
-        patches.wrap(InstructionTranslatorBase, "log_graph_break", self._log)
-        patches.wrap(exc.TorchDynamoException, "__init__", self._remember_place)
-        patches.wrap(convert_frame, "compile_frame", self._compile_frame)
-        patches.wrap(convert_frame, "get_and_maybe_log_recompilation_reasons", self._recompile)
+        translator = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
+        frames = "torch._dynamo.convert_frame"
+        patches.wrap(f"{translator}.run", self._translate)
+        patches.wrap(f"{translator}.log_graph_break", self._log)
+        patches.wrap("torch._dynamo.exc:TorchDynamoException.__init__", self._remember_place)
+        patches.wrap(f"{frames}:compile_frame", self._compile_frame)
+        patches.wrap(f"{frames}:get_and_maybe_log_recompilation_reasons", self._recompile)
 
     def _translate(self, original: Function, translator: Any, /, *args: Any) -> Any:
         self._translators.append(translator)

@@ -34,7 +34,8 @@ def run(request: Request, send: Send) -> None:
     # Under a frame that runs eagerly, Dynamo would compile torch's layers and hooks one by one.
     # They hold none of the user's code, and an embedding's mask does not survive half a trace.
     for package in (torch.distributed, torch.nn):
-        hide_from_dynamo(os.path.join(os.path.dirname(package.__file__), ""))
+        folder = os.path.join(os.path.dirname(package.__file__), "")
+        hide_from_dynamo(session.simulation.patches, folder)
     hide_launches_from_dynamo(session.simulation.patches)
     regions = CompiledRegions(session)
     Breaks(session, regions)

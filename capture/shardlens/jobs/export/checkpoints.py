@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import fx
-from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 from torch.utils import checkpoint
 
 from shardlens.patching.patches import Function, Patches
@@ -39,7 +38,7 @@ def tagging_checkpoints() -> Iterator[None]:
         return node
 
     with Patches() as patches:
-        patches.wrap(checkpoint._checkpoint_hook, "__enter__", enter)
-        patches.wrap(checkpoint._checkpoint_hook, "__exit__", leave)
-        patches.wrap(PythonKeyTracer, "create_node", create_node)
+        patches.wrap("torch.utils.checkpoint:_checkpoint_hook.__enter__", enter)
+        patches.wrap("torch.utils.checkpoint:_checkpoint_hook.__exit__", leave)
+        patches.wrap("torch.fx.experimental.proxy_tensor:PythonKeyTracer.create_node", create_node)
         yield

@@ -13,6 +13,12 @@ from torch.fx.experimental import symbolic_shapes
 from torch.utils import _pytree as pytree
 
 from shardlens.jobs.export.subject import Subject
+from shardlens.patching import resolution
+
+_DYNAMIC_MARKS = {
+    "mark_dynamic": "_dynamo_dynamic_indices",
+    "maybe_mark_dynamic": "_dynamo_weak_dynamic_indices",
+}
 
 
 def fake_inputs(subject: Subject) -> tuple[FakeTensorMode, tuple[Any, ...], dict[str, Any]]:
@@ -43,7 +49,11 @@ def dynamic_shapes_of(subject: Subject) -> Any:
 
 
 def _dynamic_dims(tensor: Any) -> set[int]:
-    marks = ("_dynamo_dynamic_indices", "_dynamo_weak_dynamic_indices")
+    marks = [
+        mark
+        for function, mark in _DYNAMIC_MARKS.items()
+        if resolution.exists(f"torch._dynamo.decorators:{function}/{mark}")
+    ]
     return {dim for mark in marks for dim in getattr(tensor, mark, ())}
 
 

@@ -9,7 +9,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import fsdp
@@ -63,17 +62,15 @@ class Finder:
             original(stage, *args, **kwargs)
             self._paths[id(stage.submod)] = f"stage{stage.stage_index}"
 
-        session.simulation.patches.set(builtins, functions.ENTER, enter_function)
-        session.simulation.imports.after(
-            "torch.distributed.pipelining.stage",
-            lambda module: session.simulation.patches.wrap(
-                module._PipelineStageBase, "__init__", name_stage
-            ),
-        )
+        lasting = session.simulation.patches
+        lasting.set_own(builtins, functions.ENTER, enter_function)
+        lasting.wrap("torch.distributed.pipelining.stage:_PipelineStageBase.__init__", name_stage)
         events.module_call.subscribe(session.details, self._call_module)
         session.details.wrap_own(self._recorder.contexts, "computes", self._compute)
         events.backward.subscribe(session.details, self._begin_backward)
-        session.details.wrap(dist, "destroy_process_group", self._destroy, everywhere=True)
+        session.details.wrap(
+            "torch.distributed:destroy_process_group", self._destroy, everywhere=True
+        )
 
     def choose(self, trained: list[torch.Tensor] | None) -> Subject | ExportFailure:
         """`trained` are the leaves that backward is about to reach; None without a backward."""

@@ -26,7 +26,6 @@ from shardlens.jobs.export.signature import Signature
 from shardlens.jobs.export.stamps import Marks, stamping
 from shardlens.jobs.export.subject import Subject, leaves_of
 from shardlens.patching.patches import Patches
-from shardlens.patching.versions import keeping_record_functions
 from shardlens.tensors.operators import tensors_in
 
 DEFAULT_PATHS = ("dynamo", "aot")
@@ -110,7 +109,9 @@ def partition(joint: JointGraph, to_run: bool = True) -> tuple[fx.GraphModule, f
     """
     with Patches() as patches, torch._guards.tracing(torch._guards.TracingContext(joint.mode)):
         if not to_run:
-            patches.wrap(partitioners, "functionalize_rng_ops", lambda _, *args: args[1:3])
+            patches.wrap(
+                "torch._functorch.partitioners:functionalize_rng_ops", lambda _, *args: args[1:3]
+            )
         return partitioners.min_cut_rematerialization_partition(
             joint.module, None, num_fwd_outputs=joint.forward_outputs
         )
@@ -147,7 +148,9 @@ def _refuse_hidden_writes(graph: fx.GraphModule) -> None:
 
 def _by_dynamo(subject: Subject) -> nn.Module:
     _refuse_captured_tensors(subject)
-    with keeping_record_functions():
+    with Patches() as patches:
+        # Dynamo would drop `record_function` blocks.
+        patches.set("torch._dynamo.config:capture_profiler_record_function", True)
         module = dynamo_graph_capture_for_export(subject.module)(*subject.args, **subject.kwargs)
     for node in _nodes_within(module):
         # These name symbols of Dynamo's shape environment, and AOT gets a new one.

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch._dynamo.output_graph import SubgraphTracer
 from torch.compiler import is_dynamo_compiling
 
 from shardlens.jobs.export.subject import Subject
@@ -64,15 +63,11 @@ class Places:
             proxy.node.meta[_CAPTURED_AT] = self._of_translator(tracer.output_graph.current_tx)
             return proxy
 
-        patches = Patches()
-        patches.wrap(SubgraphTracer, "create_proxy", create)
-        # Strict export traces Dynamo's graph once more.
-        fx.proxy._COPY_META_FIELDS.append(_CAPTURED_AT)
-        try:
+        with Patches() as patches:
+            patches.wrap("torch._dynamo.output_graph:SubgraphTracer.create_proxy", create)
+            # Strict export traces Dynamo's graph once more.
+            patches.replace("torch.fx.proxy:_COPY_META_FIELDS", lambda kept: [*kept, _CAPTURED_AT])
             yield
-        finally:
-            fx.proxy._COPY_META_FIELDS.remove(_CAPTURED_AT)
-            patches.undo()
 
     def follow_tracing(self, patches: Patches, bottom: FrameType) -> None:
         """Starts again, for a trace whose code runs above the frame `bottom`."""
@@ -164,7 +159,7 @@ class Places:
         chain = []
         while translator:
             chain.append(translator)
-            translator = getattr(translator, "parent", None)
+            translator = translator.parent
         frame, module = self.call_site, self._subject.module
         for link in reversed(chain):
             if positions := link.current_instruction.positions:

@@ -15,13 +15,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.distributed.tensor import DTensor, _api, _dispatch, _redistribute
+from torch.distributed.tensor import DTensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardlens.jobs.export.places import Place, Places
 from shardlens.patching import events
 from shardlens.patching.patches import Function, Patches
+from shardlens.record.boundaries import AUTOGRAD_BOUNDARIES, IMPLICIT_REDISTRIBUTION
 from shardlens.tensors.operators import map_tensors, tensors_in
 
 STAMP = "shardlens_stamp"
@@ -66,17 +67,10 @@ def stamping(places: Places) -> Iterator[Marks]:
     """Stamps the nodes that are traced inside, and meanwhile fills what it yields."""
     patches, mode = Patches(), _Stamper(places)
     places.follow_tracing(patches, sys._getframe(2))
-    patches.wrap(proxy_tensor.PythonKeyTracer, "create_node", mode.create_node)
-    for owner, method, name in (
-        (_api._ToTorchTensor, "forward", "to_local"),
-        (_api._ToTorchTensor, "backward", "from_local"),
-        (_api._FromTorchTensor, "forward", "from_local"),
-        (_api._FromTorchTensor, "backward", "to_local"),
-        (_redistribute.Redistribute, "forward", "redistribute"),
-        (_redistribute.Redistribute, "backward", "redistribute"),
-    ):
-        patches.wrap(owner, method, mode.boundary(f"dtensor.{name}"))
-    patches.wrap(_dispatch, "redistribute_local_tensor", mode.redistribute_operand)
+    patches.wrap("torch.fx.experimental.proxy_tensor:PythonKeyTracer.create_node", mode.create_node)
+    for target, name in AUTOGRAD_BOUNDARIES.items():
+        patches.wrap(target, mode.boundary(f"dtensor.{name}"))
+    patches.wrap(IMPLICIT_REDISTRIBUTION, mode.redistribute_operand)
     events.backward.subscribe(patches, mode.watch_gradients)
     try:
         with mode:

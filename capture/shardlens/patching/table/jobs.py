@@ -2,4 +2,60 @@
 
 from shardlens.patching.features import Feature
 
-FEATURES: list[Feature] = []
+FEATURES = [
+    Feature(
+        "finding graph breaks",
+        "graph breaks, skipped frames and recompilations are missed",
+        {
+            "torch._dynamo.symbolic_convert": """InstructionTranslatorBase.run
+                InstructionTranslatorBase.log_graph_break""",
+            "torch._dynamo.exc": "TorchDynamoException.__init__",
+            "torch._dynamo.convert_frame": "compile_frame get_and_maybe_log_recompilation_reasons",
+        },
+        essential=True,
+    ),
+    Feature(
+        "the places of exported ops",
+        "the ops of an exported graph lack their lines, their modules or their DTensor level",
+        {
+            "torch._dynamo.output_graph": "SubgraphTracer.create_proxy",
+            "torch.fx.experimental.proxy_tensor": "PythonKeyTracer.create_node",
+            "torch.fx.proxy": "_COPY_META_FIELDS",
+        },
+        essential=True,
+    ),
+    Feature(
+        "activation checkpointing in AOT export",
+        "the exported graph saves what the script would recompute",
+        {"torch.utils.checkpoint": "_checkpoint_hook.__enter__ _checkpoint_hook.__exit__"},
+        essential=True,
+    ),
+    Feature(
+        "recomputed random ops in an exported graph",
+        "they show as calls that save and restore the generator",
+        {"torch._functorch.partitioners": "functionalize_rng_ops"},
+    ),
+    Feature(
+        "named regions in an exported graph",
+        "a graph that Dynamo captures does not show `record_function` blocks",
+        {"torch._dynamo.config": "capture_profiler_record_function>=2.11"},
+    ),
+    Feature(
+        "dynamic sizes in an exported graph",
+        "sizes that the script marks as dynamic are exported as numbers",
+        {
+            "torch._dynamo.decorators": """mark_dynamic/_dynamo_dynamic_indices
+                maybe_mark_dynamic/_dynamo_weak_dynamic_indices"""
+        },
+    ),
+    Feature(
+        "exporting a script without a backward pass",
+        "its model is exported after its process groups are gone",
+        {"torch.distributed": "destroy_process_group"},
+    ),
+    Feature(
+        "exporting a pipeline's stage",
+        "`model` cannot name a stage",
+        {"torch.distributed.pipelining.stage": "_PipelineStageBase.__init__"},
+    ),
+]
