@@ -37,6 +37,13 @@ void expect_fields(const Json& record, std::size_t count) {
   }
 }
 
+/// Whether the record has its last field, which may be left out when it is 0 or false.
+bool has_last_field(const Json& record, std::size_t count) {
+  const bool is_left_out = record.size() == count;
+  expect_fields(record, is_left_out ? count - 1 : count);
+  return !is_left_out;
+}
+
 const Json& only_field(const Json& record) {
   expect_fields(record, 1);
   return record[1];
@@ -93,14 +100,20 @@ SourceRange read_range(const Json& record, const Trace& trace) {
 }
 
 Context read_context(const Json& record, const Trace& trace) {
-  expect_fields(record, 7);
+  const bool has_stream = has_last_field(record, 8);
   return {.frame = optional_id(record[1], "frame", trace.frames.size()),
           .module = optional_id(record[2], "module", trace.modules.size()),
           .region = optional_id(record[3], "region", trace.regions.size()),
           .phase = choice<Phase>(record[4], "phase", kPhaseNames),
           .step = natural(record[5], "step"),
           .agent = text(record[6], "agent"),
-          .recompute = boolean(record[7], "recompute")};
+          .recompute = boolean(record[7], "recompute"),
+          .stream = has_stream ? natural(record[8], "stream") : 0};
+}
+
+Storage read_storage(const Json& record, const Trace& trace) {
+  const bool on_host = has_last_field(record, 2) && boolean(record[2], "on_host");
+  return {.bytes = amount(record[1], "bytes"), .before = ops_begun(trace), .on_host = on_host};
 }
 
 Sighting read_sighting(const Json& record, const Trace& trace) {
@@ -136,7 +149,7 @@ bool add_tensor_record(std::string_view tag, const Json& record, Trace& trace) {
   if (tag == "value") {
     trace.values.push_back(read_value(record, trace));
   } else if (tag == "storage") {
-    trace.storages.push_back({amount(only_field(record), "bytes"), before});
+    trace.storages.push_back(read_storage(record, trace));
   } else if (tag == "resize") {
     expect_fields(record, 2);
     trace.storage_changes.push_back(

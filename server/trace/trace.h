@@ -57,12 +57,14 @@ struct Context {
   int step = 0;            ///< How many training steps had ended.
   std::string agent;       ///< The machinery at work, such as "fsdp"; empty for the model's code.
   bool recompute = false;  ///< Activation checkpointing runs forward code again.
+  int stream = 0;          ///< The CUDA stream that is current; 0 is the default one.
 };
 
 /// The memory under tensors. Values with the same storage are views of each other.
 struct Storage {
   std::int64_t bytes = 0;  ///< When it was first seen.
   Id before = 0;           ///< How many ops had begun by then.
+  bool on_host = false;    ///< Known to be no GPU memory. Without GPUs, every storage is.
 };
 
 /// A storage was resized, or freed (0 bytes).

@@ -41,8 +41,8 @@ void members(auto& visit, Is<Region> auto& whole) {
   visit(name, kind, parent);
 }
 void members(auto& visit, Is<Context> auto& whole) {
-  auto& [frame, module, region, phase, step, agent, recompute] = whole;
-  visit(frame, module, region, phase, step, agent, recompute);
+  auto& [frame, module, region, phase, step, agent, recompute, stream] = whole;
+  visit(frame, module, region, phase, step, agent, recompute, stream);
 }
 void members(auto& visit, Is<Group> auto& whole) {
   auto& [name, ranks] = whole;

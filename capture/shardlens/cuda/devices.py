@@ -34,6 +34,8 @@ class Devices:
         """`target` takes the place of every GPU; `on_cuda` runs when one is first asked for."""
         self.wants_cuda = False
         self.current = local_rank
+        self.stream = 0
+        """The current stream. 0 is the default one."""
         self.pretended_at: set[tuple[str, int]] = set()
         """The files and lines that were told that a tensor is on CUDA."""
         self._target = target
@@ -43,6 +45,10 @@ class Devices:
         if not self.wants_cuda:
             self.wants_cuda = True
             self._on_cuda()
+
+    def is_on_gpu(self, tensor: torch.Tensor) -> bool:
+        """Also true where it cannot be known, if the script uses CUDA."""
+        return self.wants_cuda and not tensor.is_meta
 
     def map(self, value: Any) -> Any:
         """Returns the target for a spelling of a CUDA device, and anything else as it is."""

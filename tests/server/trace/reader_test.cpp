@@ -67,6 +67,14 @@ TEST_CASE("records become tables") {
   CHECK((fact.list("hints").size() == 1 && fact.text("count").empty() && !fact.flag("absent")));
 }
 
+TEST_CASE("storages are on the GPU and ops on the default stream, unless their records say more") {
+  const auto trace = read_trace(std::string(kDefinitions) + R"(["storage", 8, true]
+["context", 0, 0, -1, "forward", 0, "", false, 3]
+)");
+  CHECK((!trace->storages.at(0).on_host && trace->storages.at(1).on_host));
+  CHECK((trace->contexts.at(0).stream == 0 && trace->contexts.at(1).stream == 3));
+}
+
 TEST_CASE("a snapshot counts open ops as failed, and never changes") {
   TraceReader reader;
   reader.add_lines(std::string(kDefinitions) + kOpenOp);

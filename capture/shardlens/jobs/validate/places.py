@@ -25,7 +25,7 @@ class Places:
         paths = {module["id"]: module["path"] for _, module in self._tables["module"]}
         return [
             Place(self.stack(frame), paths.get(module), module, phase, agent)
-            for _, frame, module, _, phase, _, agent, _ in self._tables["context"]
+            for _, frame, module, _, phase, _, agent, *_ in self._tables["context"]
         ]
 
     def texts(self) -> dict[str, str]:
