@@ -10,6 +10,13 @@ Record = list[Any] | tuple[Any, ...]
 Send = Callable[[list[Record]], None]
 """Delivers the next records of a run's trace to the server."""
 
+_GPUS_PER_HOST = 8
+_RANKS_PER_HOST = {
+    "torchrun": "LOCAL_WORLD_SIZE",
+    "srun": "SLURM_NTASKS_PER_NODE",
+    "mpirun": "OMPI_COMM_WORLD_LOCAL_SIZE",
+}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -23,6 +30,7 @@ class Request:
     module: str | None = None
     args: list[str] = field(default_factory=list)
     env: dict[str, str] = field(default_factory=dict)
+    launcher: str = "torchrun"
     cwd: str = "."
     roots: list[str] = field(default_factory=list)
     buffers: dict[str, str] = field(default_factory=dict)
@@ -31,3 +39,9 @@ class Request:
     memory_limit: int = 0
     allow_network: bool = False
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def local_world_size(self) -> int:
+        """The ranks of a full host. A target's `env` can change it by the launcher's variable."""
+        usual = min(self.world_size, _GPUS_PER_HOST)
+        return int(self.env.get(_RANKS_PER_HOST[self.launcher], usual))

@@ -49,6 +49,10 @@ void TargetOptions::add_to(Syntax& syntax) {
                             .help = "The number of ranks, or several: 8,64",
                             .value = &world_sizes_,
                             .value_name = "N"});
+  syntax.options.push_back({.name = "--launcher",
+                            .help = "Whose variables a rank finds; torchrun's unless configured",
+                            .value = &launcher_,
+                            .choices = {kLaunchers.begin(), kLaunchers.end()}});
   syntax.options.push_back({.name = "--steps",
                             .help = "Training steps before the run leaves the loop",
                             .value = &steps_,
@@ -84,6 +88,7 @@ std::vector<TargetOutcome> TargetOptions::select() const {
                                                         .root = configuration.root});
       for (ConfiguredTarget configured : selected) {
         configured.target.steps = steps_.value_or(configured.target.steps);
+        if (!launcher_.empty()) configured.target.launcher = launcher_;
         if (timeout_) configured.target.timeout = *timeout_;
         const bool repeated = std::ranges::any_of(targets, [&](const TargetOutcome& other) {
           return other.configured.target == configured.target;

@@ -29,6 +29,7 @@ class TargetOptions {
  private:
   std::vector<std::string> names_;
   std::vector<int> world_sizes_;
+  std::string launcher_;
   std::optional<int> steps_;
   std::optional<int> timeout_;
   std::string python_;

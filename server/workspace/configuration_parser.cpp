@@ -200,6 +200,14 @@ double read_timeout(const Entry& entry) {
   return *seconds;
 }
 
+std::string read_launcher(const Entry& entry) {
+  std::string name = entry.value().value_exact<std::string>().value_or("");
+  if (std::ranges::find(kLaunchers, name) == kLaunchers.end()) {
+    entry.refuse(R"("torchrun", "srun" or "mpirun")", R"("srun")");
+  }
+  return name;
+}
+
 Keys target_keys(Target& target, const fs::path& root) {
   const auto path = [&root](const Entry& entry, std::string_view example) {
     return resolved(root / expand_home(entry.text(example)));
@@ -220,6 +228,7 @@ Keys target_keys(Target& target, const fs::path& root) {
       {"world-size",
        [&](const Entry& entry) { target.world_size = entry.count(kMaxWorldSize, "8"); }},
       {"env", [&](const Entry& entry) { read_environment(entry, target); }},
+      {"launcher", [&](const Entry& entry) { target.launcher = read_launcher(entry); }},
       {"cwd", [&, path](const Entry& entry) { target.cwd = path(entry, R"("examples")"); }},
       {"steps", [&](const Entry& entry) { target.steps = entry.count(kMaxSteps, "2"); }},
       {"timeout", [&](const Entry& entry) { target.timeout = read_timeout(entry); }},

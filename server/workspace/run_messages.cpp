@@ -98,6 +98,7 @@ std::string run_message(RunId id, const RunSpec& spec, const std::filesystem::pa
       {"world_size", target.world_size},
       {"args", own_args ? *target.validate_args : target.args},
       {"env", target.env},
+      {"launcher", target.launcher},
       {"cwd", target.cwd.string()},
       {"roots", json::array()},
       {"buffers", json::object()},

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -10,6 +11,7 @@
 namespace shardlens {
 
 inline constexpr int kMaxWorldSize = 1 << 20;
+inline constexpr std::array<const char*, 3> kLaunchers = {"torchrun", "srun", "mpirun"};
 
 /// One way to start a training script: all that decides what its runs record. Paths are absolute,
 /// with symbolic links resolved. docs/configuration.md describes the keys.
@@ -20,6 +22,7 @@ struct Target {
   std::vector<std::string> args;
   int world_size = 1;
   std::map<std::string, std::string> env;
+  std::string launcher = "torchrun";  ///< One of `kLaunchers`, whose variables a rank finds.
   std::filesystem::path cwd;
   /// The folders whose Python files are the user's code; the first is the project's.
   std::vector<std::filesystem::path> roots;

@@ -1,4 +1,4 @@
-"""Starts the user's script the way torchrun would."""
+"""Starts the user's script the way its launcher would."""
 
 from __future__ import annotations
 
@@ -12,14 +12,13 @@ import torch
 
 from shardlens.patching.limit import SimulationLimit
 from shardlens.request import Request
+from shardlens.script.launchers import set_environment
 from shardlens.script.user_code import UserCode
-
-GPUS_PER_HOST = 8
 
 
 def run_script(request: Request, code: UserCode) -> None:
     """Runs the script or module as `__main__`. Whatever it raises comes through."""
-    _set_environment(request)
+    set_environment(request)
     _seed(request.rank)
     code.intercept_imports()
     main = ModuleType("__main__")
@@ -40,29 +39,7 @@ def run_script(request: Request, code: UserCode) -> None:
 
 
 def local_world_size(request: Request) -> int:
-    return int(request.env.get("LOCAL_WORLD_SIZE", min(request.world_size, GPUS_PER_HOST)))
-
-
-def _set_environment(request: Request) -> None:
-    per_host = local_world_size(request)
-    variables = {
-        "RANK": request.rank,
-        "WORLD_SIZE": request.world_size,
-        "LOCAL_RANK": request.rank % per_host,
-        "LOCAL_WORLD_SIZE": per_host,
-        "GROUP_RANK": request.rank // per_host,
-        "GROUP_WORLD_SIZE": -(-request.world_size // per_host),
-        "ROLE_NAME": "default",
-        "ROLE_RANK": request.rank,
-        "ROLE_WORLD_SIZE": request.world_size,
-        "MASTER_ADDR": "localhost",
-        "MASTER_PORT": 29500,
-        "TORCHELASTIC_RUN_ID": "none",
-        "TORCHELASTIC_RESTART_COUNT": 0,
-        "TORCHELASTIC_MAX_RESTARTS": 0,
-    }
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    os.environ.update(request.env)
+    return request.local_world_size
 
 
 def _seed(rank: int) -> None:

@@ -10,7 +10,6 @@ from shardlens.patching.callers import calling_file
 from shardlens.patching.limit import SimulationLimit, wrong_world_size
 from shardlens.patching.patches import Function, Patches
 from shardlens.request import Request
-from shardlens.script.launch import local_world_size
 from shardlens.script.steps import Steps
 from shardlens.script.user_code import UserCode
 
@@ -45,7 +44,7 @@ def install_launchers(patches: Patches, request: Request, code: UserCode, steps:
                 "a rank starts processes of its own with `torch.multiprocessing`",
                 "give the target `args` with which the script leaves this out",
             )
-        if nprocs not in (request.world_size, local_world_size(request)):
+        if nprocs not in (request.world_size, request.local_world_size):
             raise wrong_world_size(nprocs, request.world_size)
         fn(request.rank % nprocs, *args)
         return None if join else _Joined()
