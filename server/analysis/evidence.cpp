@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "server/analysis/failures.h"
+#include "server/analysis/lost_features.h"
 #include "server/analysis/memory.h"
 #include "server/analysis/sources.h"
 #include "server/analysis/suppressions.h"
@@ -71,6 +72,7 @@ bool Evidence::complete() const {
             std::ranges::count(trace->facts, "limit", &Fact::kind) > 0);
   };
   return capture_.finished && capture_.failures.empty() &&
+         std::ranges::none_of(lost_features(capture_), &LostFeature::essential) &&
          std::ranges::none_of(ranks_, cut_short) && !cut_short(capture_.validation.get()) &&
          std::ranges::count(failures(), Failure::Kind::kArtefact, &Failure::kind) == 0;
 }

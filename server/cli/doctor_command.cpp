@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include "server/analysis/lost_features.h"
 #include "server/analysis/wording.h"
 #include "server/cli/command.h"
 #include "server/cli/output/escape.h"
@@ -13,6 +14,7 @@
 #include "server/workspace/files.h"
 #include "server/workspace/folders.h"
 #include "server/workspace/interpreter.h"
+#include "server/workspace/run_messages.h"
 #include "server/workspace/suggestion.h"
 
 namespace shardlens::cli {
@@ -82,9 +84,36 @@ void examine_targets(const Configuration& configuration, Checklist& list) {
   }
 }
 
-void examine_worker(const Interpreter& interpreter, const Checklist& list) {
+/// Records the module that looks up every target of the worker's patches, and prints their number.
+void examine_patches(const Interpreter& interpreter, Checklist& list) {
+  const std::vector<CaptureRequest> requests = {
+      {.target = {.name = "patches", .module = "shardlens.patching", .cwd = cache_folder()},
+       .python = interpreter.path,
+       .stages = {.other_ranks = false, .dynamo = false}}};
+  const Capture capture = capture_targets(requests, {.use_cache = false}).front();
+  const std::vector<LostFeature> lost = lost_features(capture);
+  for (const LostFeature& feature : lost) {
+    const std::string fact = fmt::format("{}: {}", feature.message, feature.loss);
+    if (feature.essential) {
+      list.broken("patches", {fact, kHelpWithLostFeature});
+    } else {
+      list.lacking("patches", fact, kHelpWithLostFeature);
+    }
+  }
+  const auto run = capture.ranks.find(0);
+  if (!capture.failures.empty()) {
+    list.broken("patches", capture.failures.front());
+  } else if (run == capture.ranks.end() || run->second->ending != Trace::Ending::kFinished) {
+    list.broken("patches", {"they could not all be looked up in this torch", kHelpWithLostFeature});
+  } else if (lost.empty()) {
+    list.good("patches", last_line(capture.output));
+  }
+}
+
+void examine_worker(const Interpreter& interpreter, Checklist& list) {
   const WorkerInfo worker = probe_worker(interpreter.path);
   list.good("torch", fmt::format("{} on Python {}", worker.torch, worker.python));
+  examine_patches(interpreter, list);
   if (worker.landlock > 0) {
     list.good("file guard", fmt::format("Python redirection and Landlock {}", worker.landlock));
   } else {

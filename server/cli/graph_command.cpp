@@ -120,6 +120,10 @@ class GraphCommand : public Command {
       }
       // Graphs say themselves what they lack; a limit after the step takes nothing from them.
       captures.target.analysis.complete = true;
+      // A patch that an export lacks is a failure all the same.
+      if (!captures.exports.empty()) {
+        captures.target.capture.exported = captures.exports.begin()->second;
+      }
       outcome.targets.push_back(std::move(captures.target));
     }
     print_failures(outcome);

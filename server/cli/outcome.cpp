@@ -4,6 +4,8 @@
 #include <map>
 #include <tuple>
 
+#include "server/analysis/lost_features.h"
+
 namespace shardlens::cli {
 namespace {
 
@@ -60,6 +62,9 @@ const Trace* TargetOutcome::first_rank() const {
 
 std::vector<CaptureFailure> TargetOutcome::failures() const {
   std::vector<CaptureFailure> found = capture.failures;
+  for (const LostFeature& lost : lost_features(capture)) {
+    if (lost.essential) found.push_back({lost.message, kHelpWithLostFeature, {capture.script, {}}});
+  }
   if (analysis.complete) return found;
   for (const auto& [rank, trace] : capture.ranks) add_limits(trace.get(), found);
   add_limits(capture.dynamo.get(), found);

@@ -32,23 +32,27 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
         first_rank.pass_barrier()
         return original(*args, **kwargs)
 
-    def adapt_torch(torch: ModuleType) -> None:
-        _map_path(torch._C, "import_ir_module", 1, "filename", files.for_reading)
-        _map_path(torch._C.ScriptModule, "save", 1, "filename", files.for_writing)
-        _map_path(torch._C.ScriptFunction, "save", 1, "filename", files.for_writing)
-        profile = getattr(torch._C._autograd, "_ProfilerResult", None)
-        _map_path(profile, "save", 1, "path", files.for_writing)
+    def from_file(original: Function, /, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        shared = args[0] if args else kwargs.get("shared")
+        return original((updating if shared else files.for_reading)(filename), *args, **kwargs)
 
-        def from_file(original: Function, /, filename: Any, *args: Any, **kwargs: Any) -> Any:
-            shared = args[0] if args else kwargs.get("shared")
-            return original((updating if shared else files.for_reading)(filename), *args, **kwargs)
+    def adapt_torch(_: ModuleType) -> None:
+        # The guard itself is imported before torch.
+        from shardlens.patching.patches import Patches
 
-        redirect(torch.UntypedStorage, "from_file", from_file)
-        redirect(torch, "from_file", from_file)
-
-    def adapt_serialization(module: ModuleType) -> None:
-        _map_path(module._open_zipfile_writer_file, "__init__", 1, "name", files.for_writing)
-        redirect(module._open_zipfile_writer_file, "__enter__", lambda _, it: _Holes(it.file_like))
+        patches, writer = Patches(), "torch.serialization:_open_zipfile_writer_file"
+        for target, keyword, to in (
+            ("torch:_C.import_ir_module", "filename", files.for_reading),
+            ("torch:_C.ScriptModule.save", "filename", files.for_writing),
+            ("torch:_C.ScriptFunction.save", "filename", files.for_writing),
+            ("torch:_C._autograd._ProfilerResult.save", "path", files.for_writing),
+            (f"{writer}.__init__", "name", files.for_writing),
+        ):
+            patches.wrap(target, _mapping_argument(1, keyword, to))
+        patches.wrap(f"{writer}.__enter__", lambda _, opened: _Holes(opened.file_like))
+        patches.wrap("torch:UntypedStorage.from_file", from_file)
+        patches.wrap("torch:from_file", from_file)
+        patches.wrap("torch.distributed:barrier", barrier)
 
     def adapt_safetensors(module: ModuleType) -> None:
         _map_path(module, "serialize_file", 1, "filename", files.for_writing)
@@ -104,8 +108,6 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
     return {
         "multiprocessing.context": adapt_multiprocessing,
         "torch": adapt_torch,
-        "torch.serialization": adapt_serialization,
-        "torch.distributed": lambda module: redirect(module, "barrier", barrier),
         "safetensors": adapt_safetensors,
         "pyarrow": adapt_arrow,
         "pyarrow.parquet.core": adapt_parquet,
@@ -116,6 +118,10 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
 
 
 def _map_path(owner: Any, name: str, position: int, keyword: str, to: Function) -> None:
+    redirect(owner, name, _mapping_argument(position, keyword, to))
+
+
+def _mapping_argument(position: int, keyword: str, to: Function) -> Function:
     def mapped(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if position < len(args):
             args = (*args[:position], to(args[position]), *args[position + 1 :])
@@ -123,7 +129,7 @@ def _map_path(owner: Any, name: str, position: int, keyword: str, to: Function) 
             kwargs[keyword] = to(kwargs[keyword])
         return original(*args, **kwargs)
 
-    redirect(owner, name, mapped)
+    return mapped
 
 
 def _if_local(to: Function) -> Function:

@@ -46,6 +46,12 @@ def exists(name: str) -> bool:
         return False
 
 
+def is_whole(feature: Feature) -> bool:
+    """For patches that stand or fall together."""
+    missing = [t for t in feature.each_target() if t.applies and not exists(t.name)]
+    return not missing
+
+
 def owner(target: Target, module: ModuleType) -> Any:
     """The object that holds the target's last name. None, and a loss, if the target is missing."""
     *path, name = target.path.replace("/", ".").split(".")

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "server/analysis/failures.h"
+#include "server/analysis/lost_features.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/wording.h"
 
@@ -27,15 +28,20 @@ Diagnostic of_artefact(const Failure& failure) {
   return diagnostic;
 }
 
+Diagnostic of_lost_feature(const LostFeature& lost) {
+  return {.severity = Severity::kNote,
+          .message = lost.message,
+          .notes = {lost.loss, lost.essential ? "so findings may be wrong or missing"
+                                              : "the rest is simulated as usual"},
+          .help = {kHelpWithLostFeature}};
+}
+
 void find_simulation_limit(const Evidence& evidence, Findings& findings) {
+  for (const LostFeature& lost : lost_features(evidence.capture())) {
+    findings.push_back(of_lost_feature(lost));
+  }
   for (const Trace* trace : evidence.ranks()) {
     for (const Fact& fact : trace->facts) {
-      if (fact.kind == "degraded") {
-        findings.push_back({.severity = Severity::kNote,
-                            .message = fact.text("message"),
-                            .location = {.file = evidence.capture().script},
-                            .notes = {"the rest is simulated as usual"}});
-      }
       if (fact.kind != "limit") {
         continue;
       }

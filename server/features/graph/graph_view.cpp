@@ -9,6 +9,7 @@
 
 #include "server/analysis/graph/extent.h"
 #include "server/analysis/graph/folding.h"
+#include "server/analysis/lost_features.h"
 #include "server/analysis/wording.h"
 #include "server/features/graph/wording.h"
 
@@ -164,6 +165,9 @@ GraphView view_graph(const Capture& capture, const GraphOptions& options,
   view.graph = graph::build_graph(trace, view.options.level, options.part);
   view.subgraphs = graph::build_subgraphs(trace);
   note_gaps(*trace, view);
+  for (const LostFeature& lost : lost_features(capture)) {
+    view.notes.push_back(fmt::format("{}: {}", lost.message, lost.loss));
+  }
   if (options.pass == graph::Pass::kNone) {
     return view;
   }

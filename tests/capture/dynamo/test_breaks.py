@@ -84,3 +84,38 @@ def test_the_stand_ins_for_cuda_break_nothing(record):
     trace = record(source, job="dynamo")
     trace.assert_finished()
     assert trace.facts("graph_break") + trace.facts("frame_skipped") == []
+
+
+def test_a_backward_pass_at_the_engine_ends_the_step_and_adds_no_break(record):
+    source = """
+        class Model(nn.Linear):
+            def forward(self, x):
+                print("once")
+                return super().forward(x)
+        model = torch.compile(Model(4, 4).cuda())
+        engine, called_back = torch.autograd.Variable._execution_engine, []
+        for _ in range(20):
+            loss = model(torch.ones(4, device="cuda")).sum()
+            loss.register_hook(lambda _: engine.queue_callback(lambda: called_back.append(1)))
+            engine.run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
+        assert called_back == [1]
+    """
+    trace = record(source, job="dynamo")
+    trace.assert_finished()
+    assert [fact["source"] for fact in trace.facts("graph_break")] == ['print("once")']
+
+
+def test_dynamo_knows_the_engine_for_what_it_is(record):
+    source = """
+        @torch.compile
+        def later(x):
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: None)
+            return x + 1
+        loss = torch.ones(4, requires_grad=True).sum()
+        loss.register_hook(later)
+        loss.backward()
+    """
+    trace = record(source, job="dynamo")
+    trace.assert_finished()
+    (found,) = trace.facts("graph_break")
+    assert "_ImperativeEngine.queue_callback" in found["title"]

@@ -189,3 +189,34 @@ def test_an_error_that_hides_another_names_it(record):
     trace = record("raise RuntimeError('stage 2 failed\\nat step 1') from ValueError('no data')")
     (raised,) = trace.facts("exception")
     assert raised["message"] == "stage 2 failed\ncaused by ValueError: no data\nat step 1"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "(loss,), (one,), False, False, (), allow_unreachable=True, accumulate_grad=True",
+        "(loss,), (one,), False, False, (), True, True",
+        "tensors=(loss,), grad_tensors=(one,), keep_graph=False, create_graph=False, inputs=(),"
+        " allow_unreachable=True, accumulate_grad=True",
+    ],
+)
+def test_a_backward_pass_that_starts_at_the_engine_is_seen(record, arguments):
+    trace = record(f"""
+        engine = torch.autograd.Variable._execution_engine
+        layer = nn.Linear(4, 4).cuda()
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        called_back = []
+        for _ in range(20):
+            hidden = layer(torch.ones(2, 4, device="cuda"))
+            hidden.register_hook(lambda _: engine.queue_callback(lambda: called_back.append(1)))
+            loss = hidden.tanh().sum()
+            one = torch.ones_like(loss)
+            engine.run_backward({arguments})
+            optimizer.step()
+        assert called_back == [1]
+    """)
+    trace.assert_finished()
+    (backward,) = [op for op in trace.ops() if op.name == "aten.tanh_backward.default"]
+    assert (backward.phase, backward.source) == ("backward", "hidden.tanh()")
+    assert trace.gradients_of("hidden") == {"f32[2, 4]"}
+    assert [fact["iterations"] for fact in trace.facts("loop_left")] == [1]

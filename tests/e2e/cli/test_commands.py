@@ -1,6 +1,7 @@
 """The commands that need no capture, and how bad command lines are refused."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
@@ -107,6 +108,7 @@ def test_doctor_tells_a_working_interpreter_from_one_without_torch(tmp_path):
     healthy = shardlens("doctor", cwd=tmp_path)
     assert healthy.returncode == 0, healthy.stdout
     assert f"on Python {sys.version.split()[0]}" in healthy.stdout
+    assert re.search(r"ok +patches +all \d{3} targets are in this torch", healthy.stdout)
 
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     broken = shardlens("doctor", "--python", "bare", cwd=tmp_path)

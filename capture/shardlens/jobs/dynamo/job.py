@@ -30,7 +30,7 @@ def run(request: Request, send: Send) -> None:
     session = Session(request, send_facts)
     session.instrument(see_values=False)
     # A failure of Dynamo itself is reported as a skipped frame, and the rest is still found.
-    torch._dynamo.config.suppress_errors = True
+    session.simulation.patches.set("torch._dynamo.config:suppress_errors", True)
     # Under a frame that runs eagerly, Dynamo would compile torch's layers and hooks one by one.
     # They hold none of the user's code, and an embedding's mask does not survive half a trace.
     for package in (torch.distributed, torch.nn):

@@ -6,11 +6,21 @@
 from __future__ import annotations
 
 from shardlens.patching.features import Target
-from shardlens.patching.table import cluster, cuda, jobs, libraries, record, script, validate
+from shardlens.patching.table import (
+    cluster,
+    cuda,
+    guard,
+    jobs,
+    libraries,
+    record,
+    script,
+    validate,
+    worker,
+)
 
 FEATURES = [
     feature
-    for part in (cuda, cluster, script, libraries, record, jobs, validate)
+    for part in (guard, cuda, cluster, script, libraries, record, jobs, validate, worker)
     for feature in part.FEATURES
 ]
 

@@ -9,6 +9,7 @@ FEATURES = [
         {
             "torch._dynamo.symbolic_convert": """InstructionTranslatorBase.run
                 InstructionTranslatorBase.log_graph_break""",
+            "torch._dynamo.config": "suppress_errors",
             "torch._dynamo.exc": "TorchDynamoException.__init__",
             "torch._dynamo.convert_frame": "compile_frame get_and_maybe_log_recompilation_reasons",
         },

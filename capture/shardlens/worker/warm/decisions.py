@@ -6,6 +6,7 @@ decision depends on the op, its arguments' specs and torch's rules, none of whic
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import pickle
 from collections.abc import Callable
@@ -17,10 +18,18 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema
 
+from shardlens.patching import resolution
+from shardlens.patching.patches import Patches
+from shardlens.patching.table.worker import DECISIONS, PROPAGATOR
 from shardlens.worker.warm.foreach import decide_once_per_column
 from shardlens.worker.warm.shared_log import SharedLog
 
 _RULE_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
+_SPEC_FIELDS = [
+    field.name
+    for field in dataclasses.fields(DTensorSpec)
+    if field.name not in ("mesh", "tensor_meta")
+]
 _SCALARS = {type(None), bool, int, float, str}
 _SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 
@@ -31,18 +40,21 @@ class _Unrepeatable(Exception):
 
 def remember_decisions() -> None:
     """Call before the first fork. Does nothing on a torch that decides elsewhere."""
+    if not resolution.is_whole(DECISIONS):
+        return
+    patches, path = Patches(), f"torch.distributed.tensor:{PROPAGATOR}"
     propagator = DTensor._op_dispatcher.sharding_propagator
-    if hasattr(propagator, "propagate_op_sharding_non_cached"):
-        decisions = _Decisions(propagator)
-        decide = decide_once_per_column(decisions.decide)
-        propagator.propagate_op_sharding_non_cached = decide
-        propagator.propagate_op_sharding = type(propagator.propagate_op_sharding)(decide)
+    tables = [getattr(propagator, n) for n in _RULE_TABLES if resolution.exists(f"{path}.{n}")]
+    decisions = _Decisions(propagator.propagate_op_sharding_non_cached, tables)
+    decide = decide_once_per_column(decisions.decide)
+    patches.set(f"{path}.propagate_op_sharding_non_cached", decide)
+    patches.replace(f"{path}.propagate_op_sharding", lambda cache: type(cache)(decide))
 
 
 class _Decisions:
-    def __init__(self, propagator: Any) -> None:
-        self._propagate: Callable[[Any], Any] = propagator.propagate_op_sharding_non_cached
-        self._tables = [getattr(propagator, name, {}) for name in _RULE_TABLES]
+    def __init__(self, propagate: Callable[[Any], Any], tables: list[dict[Any, Any]]) -> None:
+        self._propagate = propagate
+        self._tables = tables
         self._torchs_rules = [dict(table) for table in self._tables]
         self._log = SharedLog()
 
@@ -99,10 +111,8 @@ def _describe(value: Any, meshes: list[DeviceMesh]) -> Any:
         raise _Unrepeatable
     if value.mesh not in meshes:
         meshes.append(value.mesh)
-    order = getattr(value, "shard_order", None)
-    strided = getattr(value, "use_strided_shard_as_shard_order", None)
     meta = _describe(tuple(value.tensor_meta), meshes)
-    return meshes.index(value.mesh), value.placements, order, strided, meta
+    return meshes.index(value.mesh), [getattr(value, name) for name in _SPEC_FIELDS], meta
 
 
 class _Writer(pickle.Pickler):

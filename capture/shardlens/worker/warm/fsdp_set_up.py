@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from typing import Any
 
 import torch
 import torch.distributed.fsdp
 from torch.distributed.device_mesh import DeviceMesh
+
+from shardlens.patching import resolution
+from shardlens.patching.patches import Function, Patches
+from shardlens.patching.table.worker import SHARED_MESHES
 
 
 class Chunks:
@@ -32,31 +34,23 @@ class Chunks:
 
 
 def skip_other_ranks() -> None:
-    parameters: Any = sys.modules.get("torch.distributed.fsdp._fully_shard._fsdp_param")
-    if hasattr(parameters, "_chunk_with_empty"):
-        parameters._chunk_with_empty = Chunks
-    if hasattr(DeviceMesh, "_concatenate"):
-        _share_concatenated_meshes()
-    _share_rank_lists()
+    patches = Patches()
+    patches.set("torch.distributed.fsdp._fully_shard._fsdp_param:_chunk_with_empty", Chunks)
+    if resolution.is_whole(SHARED_MESHES):
+        patches.replace("torch.distributed.device_mesh:DeviceMesh._concatenate", _sharing_results)
+        patches.wrap("torch.distributed.device_mesh:DeviceMesh.__init__", _share_rank_list)
 
 
-def _share_rank_lists() -> None:
+def _share_rank_list(create: Function, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
     """Each slice of a mesh would keep its own list of all ranks, which comparing two walks."""
-    create = DeviceMesh.__init__
-
-    @functools.wraps(create)
-    def __init__(mesh: Any, /, *args: Any, **kwargs: Any) -> None:
-        create(mesh, *args, **kwargs)
-        ranks = getattr(getattr(mesh, "_root_mesh", None), "_flatten_rank_map", None)
-        if ranks and ranks == mesh._flatten_rank_map:
-            mesh._flatten_rank_map = ranks
-
-    DeviceMesh.__init__ = __init__
+    create(mesh, *args, **kwargs)
+    root = mesh._root_mesh
+    if root is not None and root._flatten_rank_map == mesh._flatten_rank_map:
+        mesh._flatten_rank_map = root._flatten_rank_map
 
 
-def _share_concatenated_meshes() -> None:
+def _sharing_results(concatenate: Function) -> Function:
     """Each parameter would get its own copy of the same mesh, with a list of all ranks in it."""
-    concatenate = DeviceMesh._concatenate
     known: dict[tuple[int, ...], tuple[Any, DeviceMesh]] = {}
 
     def _concatenate(meshes: list[DeviceMesh]) -> DeviceMesh:
@@ -68,4 +62,4 @@ def _share_concatenated_meshes() -> None:
             known[key] = (list(meshes), concatenate(meshes))
         return known[key][1]
 
-    DeviceMesh._concatenate = staticmethod(_concatenate)
+    return _concatenate

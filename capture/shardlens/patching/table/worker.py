@@ -1,0 +1,35 @@
+"""The patches of `worker/warm/`, which only save time."""
+
+from shardlens.patching.features import Feature
+
+PROPAGATOR = "DTensor._op_dispatcher.sharding_propagator"
+
+DECISIONS = Feature(
+    "remembering DTensor's sharding decisions",
+    "runs take several times as long",
+    {
+        "torch.distributed.tensor": f"""{PROPAGATOR}.propagate_op_sharding
+            {PROPAGATOR}.propagate_op_sharding_non_cached {PROPAGATOR}.op_to_rules
+            {PROPAGATOR}.op_strategy_funcs {PROPAGATOR}.op_single_dim_strategy_funcs>=2.11""",
+        "torch.distributed.tensor.placement_types": """MaskPartial.__init__/mask_buffer<2.11
+            _MaskPartial.__init__/mask_buffer>=2.11""",
+    },
+)
+SHARED_MESHES = Feature(
+    "sharing meshes between parameters",
+    "FSDP2's set-up takes longer with each rank",
+    {
+        "torch.distributed.device_mesh": """DeviceMesh._concatenate DeviceMesh.__init__
+            DeviceMesh.__init__/_root_mesh DeviceMesh.__init__/_flatten_rank_map"""
+    },
+)
+
+FEATURES = [
+    DECISIONS,
+    SHARED_MESHES,
+    Feature(
+        "skipping the shards of other ranks",
+        "FSDP2's set-up takes longer with each rank",
+        {"torch.distributed.fsdp._fully_shard._fsdp_param": "_chunk_with_empty"},
+    ),
+]
