@@ -31,6 +31,10 @@ def trust_and_capture(editor):
     editor.click_lens("Capture this script with shardlens")
     expect(editor.picker).to_contain_text("The world size")
     editor.answer("2 --note 'two words'")
+    # Here, so that a first capture that fails is the error of every test, with no further wait.
+    ended = editor.status.filter(has_text=re.compile("up to date|failed"))
+    expect(ended).to_be_visible()
+    assert "up to date" in ended.inner_text(), ended.get_attribute("aria-label")
 
 
 @pytest.fixture

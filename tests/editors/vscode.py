@@ -29,6 +29,7 @@ SETTINGS = {
     "workbench.secondarySideBar.defaultVisibility": "hidden",
     "workbench.startupEditor": "none",
 }
+RESTORED = "code/didCreateWorkbenchContributions/3"
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
 
 # Microsoft's extension cannot be installed here. This one has its name and its interpreter API.
@@ -106,6 +107,9 @@ def open_vscode(folder, project):
         expect.set_options(timeout=PATIENCE * 1000)
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
         page.goto(f"{address}/?folder={project}")
+        # VS Code sets itself up in idle time. A folder that is trusted before that has ended may
+        # never get the extensions that Restricted Mode had disabled, such as Python's.
+        page.wait_for_function("name => performance.getEntriesByName(name).length", arg=RESTORED)
         yield VsCode(page, project)
         browser.close()
 

@@ -111,8 +111,12 @@ export class Server {
       return null;
     });
     client.onDidChangeState(({ newState }) => {
-      if (newState === State.Stopped && client === this.client) {
+      if (client !== this.client) return;
+      if (newState === State.Stopped) {
         this.setStatus(statusWithoutServer("failed", "the server has stopped; restart it"));
+      } else if (newState === State.Running) {
+        // After a crash, the language client starts the server with the settings of its first start.
+        void this.sendSettings();
       }
     });
   }
