@@ -8,10 +8,11 @@ from typing import Any
 
 from torch._C._dynamo import eval_frame
 from torch._dynamo import convert_frame
+from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 
 from shardlens.patching.patches import Function, Patches
 
-_RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+)_at_\d+$")
+_RESUMED = re.compile(rf"{TORCH_DYNAMO_RESUME_IN_PREFIX}_(\w+)_at_\d+$")
 
 
 def resumes(code: CodeType) -> bool:

@@ -46,8 +46,8 @@ def exists(name: str) -> bool:
         return False
 
 
-def is_whole(feature: Feature) -> bool:
-    """For patches that stand or fall together."""
+def require(feature: Feature) -> bool:
+    """Whether all of its targets exist. Those that do not are losses."""
     missing = [t for t in feature.each_target() if t.applies and not exists(t.name)]
     return not missing
 

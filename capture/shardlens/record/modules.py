@@ -8,16 +8,19 @@ import weakref
 import torch
 from torch import nn
 
+from shardlens.patching import resolution
+from shardlens.patching.table.record import WRAPPED_MODULES
 from shardlens.record.stacks import NONE, Stacks
 from shardlens.record.values import Values
 from shardlens.record.writer import Writer
 
 # The attributes under which wrappers keep the module that the user knows.
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPED = {target.path.rpartition("/")[2] for target in WRAPPED_MODULES.each_target()}
 
 
 class Modules:
     def __init__(self, writer: Writer, stacks: Stacks, values: Values) -> None:
+        resolution.require(WRAPPED_MODULES)
         self._writer = writer
         self._stacks = stacks
         self._values = values

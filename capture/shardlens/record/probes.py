@@ -11,6 +11,8 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
@@ -133,11 +135,11 @@ def _has_plain_sizes(subject: Any) -> bool:
     inner = subject._local_tensor if isinstance(subject, DTensor) else subject
     with torch._C.DisableTorchFunction():
         sizes = (*subject.shape, *inner.shape, *inner.stride(), inner.storage_offset())
-    return type(inner).__name__ == "FakeTensor" and all(type(size) is int for size in sizes)
+    return type(inner) is FakeTensor and all(type(size) is int for size in sizes)
 
 
 def _is_traced(tensor: torch.Tensor) -> bool:
     """Fake, functional and vmapped tensors stand for others."""
     inner = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    traced = type(inner).__name__ in ("FakeTensor", "FunctionalTensor")
+    traced = type(inner) in (FakeTensor, FunctionalTensor)
     return traced or torch._C._functorch.is_functorch_wrapped_tensor(inner)

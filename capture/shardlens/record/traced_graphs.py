@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx
 from torch.compiler import is_dynamo_compiling
 
+from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.stacks import NONE
@@ -37,6 +38,7 @@ def follow_traced_graphs(patches: Patches, recorder: Recorder) -> None:
 
 class _RunningGraph:
     def __init__(self, module: fx.GraphModule, recorder: Recorder) -> None:
+        resolution.exists("torch.fx.proxy:TracerBase.create_node/autograd_backward")
         self.has_differentiated = False
         self._module = module
         self._recorder = recorder

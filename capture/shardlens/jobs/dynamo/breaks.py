@@ -14,9 +14,11 @@ from torch._dynamo import exc
 
 from shardlens.jobs.dynamo.explanations import explain
 from shardlens.jobs.dynamo.regions import CompiledRegions
+from shardlens.patching import resolution
 from shardlens.patching.callers import WORKER_FOLDER
 from shardlens.patching.dynamo_frames import function_name, resumes
 from shardlens.patching.patches import Function
+from shardlens.patching.table.jobs import DYNAMO_UNDER_A_MODE
 from shardlens.record.session import Session
 from shardlens.record.stacks import NONE
 
@@ -40,6 +42,7 @@ class Breaks:
         self._regions = regions
         self._translators: list[Any] = []
         self._reported: set[tuple[Any, ...]] = set()
+        resolution.require(DYNAMO_UNDER_A_MODE)
         patches = session.simulation.patches
         translator = "torch._dynamo.symbolic_convert:InstructionTranslatorBase"
         frames = "torch._dynamo.convert_frame"

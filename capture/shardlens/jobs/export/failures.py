@@ -7,6 +7,7 @@ import traceback
 
 from shardlens.jobs.export.places import Places
 from shardlens.jobs.export.subject import Subject
+from shardlens.patching import resolution
 from shardlens.record.stacks import NONE
 
 _LONGEST_MESSAGE = 400
@@ -34,6 +35,7 @@ def describe_failure(error: Exception, places: Places) -> ExportFailure:
     message = _ADDRESS.sub("", f"{type(error).__name__}: {text}")[:_LONGEST_MESSAGE]
     hints = [line.removeprefix("Hint: ") for line in lines if line.startswith("Hint: ")]
     # Dynamo does not run the user's code, but tells where in it it was.
+    resolution.exists("torch._dynamo.exc:Unsupported.__init__/real_stack")
     stack = getattr(error, "real_stack", None) or traceback.extract_tb(error.__traceback__)
     return ExportFailure(message, hints[0] if hints else _USE_RECORDED, places.of_summaries(stack))
 

@@ -25,7 +25,9 @@ from shardlens.jobs.export.places import Places
 from shardlens.jobs.export.signature import Signature
 from shardlens.jobs.export.stamps import Marks, stamping
 from shardlens.jobs.export.subject import Subject, leaves_of
+from shardlens.patching import resolution
 from shardlens.patching.patches import Patches
+from shardlens.patching.table.jobs import DYNAMO_UNDER_A_MODE, READING_EXPORTS
 from shardlens.tensors.operators import tensors_in
 
 DEFAULT_PATHS = ("dynamo", "aot")
@@ -76,6 +78,8 @@ def export_joint(subject: Subject, path: str, places: Places) -> JointGraph:
     """
     if path not in _FIRST_STEPS:
         raise ExportFailure(f"there is no capture path `{path}`", f"use one of {[*_FIRST_STEPS]}")
+    resolution.require(DYNAMO_UNDER_A_MODE)
+    resolution.require(READING_EXPORTS)
     with (
         _fresh_dynamo(),
         _uncompiled(subject.module),

@@ -2,7 +2,35 @@
 
 from shardlens.patching.features import Feature
 
+DYNAMO_UNDER_A_MODE = Feature(
+    "tracing under its dispatch mode",
+    "Dynamo gives up in silence, so no graph break is found",
+    {
+        "torch.utils._python_dispatch": """TorchDispatchMode.ignore_compile_internals
+            TorchDispatchMode.supports_higher_order_operators
+            TorchDispatchMode._should_skip_dynamo>=2.11"""
+    },
+    essential=True,
+)
+READING_EXPORTS = Feature(
+    "reading an exported graph",
+    "its DTensor inputs, its gradients or its groups are not recognised",
+    {
+        "torch._functorch._aot_autograd.descriptors": """SubclassGetAttrAOTInput.__init__/attr
+            SubclassGetAttrAOTOutput.__init__/base""",
+        "torch._library.fake_class_registry": "FakeScriptObject.__init__/real_obj",
+    },
+    essential=True,
+)
+
 FEATURES = [
+    DYNAMO_UNDER_A_MODE,
+    READING_EXPORTS,
+    Feature(
+        "the place of a failed export",
+        "Dynamo's error is shown at the call of the model",
+        {"torch._dynamo.exc": "Unsupported.__init__/real_stack"},
+    ),
     Feature(
         "finding graph breaks",
         "graph breaks, skipped frames and recompilations are missed",

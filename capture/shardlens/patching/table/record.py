@@ -19,9 +19,20 @@ SET_UP = Feature(
     },
     essential=True,
 )
+WRAPPED_MODULES = Feature(
+    "the names of wrapped modules",
+    "the paths of compiled, checkpointed and FSDP modules include their wrappers' attributes",
+    {
+        "torch._dynamo": "OptimizedModule.__init__/_orig_mod",
+        "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": """
+            ActivationWrapper.__init__/_checkpoint_wrapped_module""",
+        "torch.distributed.fsdp": "FullyShardedDataParallel.__init__/_fsdp_wrapped_module",
+    },
+)
 
 FEATURES = [
     SET_UP,
+    WRAPPED_MODULES,
     Feature(
         "following the training step",
         "no module call, backward pass or optimizer is seen",
@@ -124,7 +135,10 @@ FEATURES = [
     Feature(
         "the lines of traced graphs",
         "the ops of a traced step all stand at the graph's call, and its backward pass is not seen",
-        {"torch.fx.graph_module": "_WrappedCall.__call__"},
+        {
+            "torch.fx.graph_module": "_WrappedCall.__call__",
+            "torch.fx.proxy": "TracerBase.create_node/autograd_backward>=2.12",
+        },
         essential=True,
     ),
     Feature(

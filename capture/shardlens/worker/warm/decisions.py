@@ -40,7 +40,7 @@ class _Unrepeatable(Exception):
 
 def remember_decisions() -> None:
     """Call before the first fork. Does nothing on a torch that decides elsewhere."""
-    if not resolution.is_whole(DECISIONS):
+    if not resolution.require(DECISIONS):
         return
     patches, path = Patches(), f"torch.distributed.tensor:{PROPAGATOR}"
     propagator = DTensor._op_dispatcher.sharding_propagator

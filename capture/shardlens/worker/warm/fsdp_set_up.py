@@ -36,7 +36,7 @@ class Chunks:
 def skip_other_ranks() -> None:
     patches = Patches()
     patches.set("torch.distributed.fsdp._fully_shard._fsdp_param:_chunk_with_empty", Chunks)
-    if resolution.is_whole(SHARED_MESHES):
+    if resolution.require(SHARED_MESHES):
         patches.replace("torch.distributed.device_mesh:DeviceMesh._concatenate", _sharing_results)
         patches.wrap("torch.distributed.device_mesh:DeviceMesh.__init__", _share_rank_list)
 
