@@ -75,7 +75,15 @@ std::vector<at::Tensor> dispatch(const c10::OperatorHandle& op, const Call& call
                         ? parameters[i].default_value().value_or(c10::IValue())
                         : box(argument, parameters[i].type(), inputs, devices));
   }
-  op.callBoxed(stack);
+  try {
+    op.callBoxed(stack);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error& error) {
+    throw Refusal(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    throw Refusal(error.what());
+  }
   std::vector<at::Tensor> results;
   for (const c10::IValue& result : stack) collect_tensors(result, results);
   return results;

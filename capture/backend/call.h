@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,12 @@ struct Devices {
   [[nodiscard]] c10::Device pick(bool accelerated) const {
     return accelerated ? accelerator : host;
   }
+};
+
+/// The operator itself raised. Any other error is a fault of shardlens.
+class Refusal : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
 };
 
 Call read_call(Message& message);

@@ -35,12 +35,14 @@ const Collective* Interpreter::advance() {
   for (; next_ < program_.instructions.size(); resume()) {
     const Instruction& instruction = program_.instructions[next_];
     if (instruction.kind == Instruction::Kind::kCollective) {
-      return &program_.collectives.at(instruction.index);
-    }
-    if (instruction.kind == Instruction::Kind::kCall) {
+      const Collective& collective = program_.collectives.at(instruction.index);
+      if (collective.ranks.size() > 1) return &collective;
+      carry_out(collective, {party()});
+    } else if (instruction.kind == Instruction::Kind::kCall) {
       call(instruction);
-    } else if (const Probe probe{rank(), instruction.index}; probes_.wants(probe)) {
-      probes_.post(probe, tensor(instruction.inputs.at(0)).clone(c10::MemoryFormat::Contiguous));
+    } else {
+      const at::Tensor shown = tensor(instruction.inputs.at(0));
+      probes_.post(instruction.index, shown.clone(c10::MemoryFormat::Contiguous));
     }
   }
   return nullptr;
@@ -73,6 +75,10 @@ void Interpreter::call(const Instruction& instruction) {
       if (instruction.outputs[i] < 0) continue;
       store(instruction.outputs[i], noisy_ ? disturb(results.at(i)) : results.at(i));
     }
+  } catch (const Refusal& error) {
+    TORCH_CHECK(false, call.name, " failed on rank ", rank(), ": ", error.what());
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
   } catch (const c10::Error& error) {
     TORCH_CHECK(false, call.name, " failed on rank ", rank(), ": ", error.what_without_backtrace());
   }

@@ -18,7 +18,7 @@ class Interpreter {
   /// With `noisy`, each result is disturbed by about as much as rounding may disturb it.
   Interpreter(const Program& program, Devices devices, Probes& probes, bool noisy);
 
-  /// Runs to the next collective and returns it; null when the program has ended.
+  /// Runs to the next collective with other ranks and returns it; null when the program has ended.
   const Collective* advance();
   /// This rank's side of the collective at which it stands. The `sends` are copies.
   Party party();

@@ -1,5 +1,6 @@
 // The backend's entry points. They are operators, so that no Python header is needed to build them.
-// Each takes one message; `shardlens/jobs/validate/native.py` writes those and names the answers' fields.
+// Each takes one message; `shardlens/jobs/validate/backend/native.py` writes those and names the
+// answers' fields.
 
 #include <optional>
 #include <utility>
@@ -8,7 +9,7 @@
 #include <ATen/core/grad_mode.h>
 #include <torch/library.h>
 
-#include "backend/oracles.h"
+#include "backend/checks.h"
 #include "backend/schedule.h"
 
 namespace shardlens::backend {
@@ -29,32 +30,31 @@ c10::IValue answer(const std::optional<UnequalReplicas>& unequal) {
   return tuple({unequal->axis, unequal->piece, unequal->first, answer(unequal->comparison)});
 }
 
-c10::IValue answer(const std::vector<Verdict>& verdicts) {
+c10::IValue answer(const std::vector<Measurement>& measurements) {
   std::vector<c10::IValue> items;
-  for (const Verdict& verdict : verdicts) {
-    items.push_back(
-        tuple({verdict.replicated_values, verdict.replica_error, answer(verdict.unequal),
-               verdict.result ? answer(*verdict.result) : c10::IValue(), verdict.operand,
-               verdict.obstacle}));
+  for (const Measurement& measurement : measurements) {
+    items.push_back(tuple(
+        {measurement.replicated_values, measurement.replica_error, answer(measurement.unequal),
+         measurement.result ? answer(*measurement.result) : c10::IValue(), measurement.operand,
+         static_cast<std::int64_t>(measurement.obstacle), measurement.refusal}));
   }
   return tuple(std::move(items));
 }
 
-Probe read_probe(Message& message) { return {message.integer(), message.integer()}; }
 Party read_party(Message& message) { return {message.tensors(), message.tensors()}; }
 
 c10::IValue serve_execute(Message& message) {
   const std::vector<Program> programs = message.list(read_program);
-  std::vector<Check> checks = message.list(read_check);
-  const std::vector<Probe> kept = message.list(read_probe);
+  std::vector<Check> planned = message.list(read_check);
+  const std::vector<Probe> kept = message.integers();
   const Devices devices = read_devices(message);
   const bool process_groups = message.flag();
   const bool noisy = message.flag();
 
-  Oracles oracles(std::move(checks), kept, devices);
+  Checks checks(std::move(planned), kept, devices);
   std::vector<Interpreter> ranks;
   ranks.reserve(programs.size());
-  for (const Program& program : programs) ranks.emplace_back(program, devices, oracles, noisy);
+  for (const Program& program : programs) ranks.emplace_back(program, devices, checks, noisy);
   if (process_groups) {
     run_with_process_groups(ranks.at(0));
   } else {
@@ -62,17 +62,17 @@ c10::IValue serve_execute(Message& message) {
   }
 
   std::vector<c10::IValue> values;
-  for (const Probe& probe : kept) values.emplace_back(oracles.value(probe));
+  for (const Probe probe : kept) values.emplace_back(checks.value(probe));
   std::vector<std::int64_t> peaks;
   for (const Interpreter& rank : ranks) peaks.push_back(rank.peak_bytes());
-  return tuple({tuple(std::move(values)), answer(oracles.verdicts()), peaks});
+  return tuple({tuple(std::move(values)), answer(checks.measurements()), peaks});
 }
 
-c10::IValue serve_judge(Message& message) {
-  std::vector<Check> checks = message.list(read_check);
-  Oracles oracles(std::move(checks), {}, read_devices(message));
-  for (const Probe& probe : message.list(read_probe)) oracles.post(probe, message.tensor());
-  return answer(oracles.verdicts());
+c10::IValue serve_measure(Message& message) {
+  std::vector<Check> planned = message.list(read_check);
+  Checks checks(std::move(planned), {}, read_devices(message));
+  for (const Probe probe : message.integers()) checks.post(probe, message.tensor());
+  return answer(checks.measurements());
 }
 
 c10::IValue serve_exchange(Message& message) {
@@ -84,7 +84,7 @@ c10::IValue serve_exchange(Message& message) {
 c10::IValue serve_assemble(Message& message) {
   const std::vector<Axis> axes = message.list(read_axis);
   const Assembled assembled = assemble(axes, message.tensors());
-  return tuple({assembled.value, answer(assembled.unequal)});
+  return tuple({assembled.value, !assembled.unequal});
 }
 
 c10::IValue serve_compare(Message& message) {
@@ -116,7 +116,7 @@ void define(torch::Library& library, const std::string& name) {
 
 TORCH_LIBRARY(shardlens, library) {
   define<serve_execute>(library, "execute");
-  define<serve_judge>(library, "judge");
+  define<serve_measure>(library, "measure");
   define<serve_exchange>(library, "exchange");
   define<serve_assemble>(library, "assemble");
   define<serve_compare>(library, "compare");

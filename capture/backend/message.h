@@ -11,8 +11,9 @@
 
 namespace shardlens::backend {
 
-/// Reads what `shardlens/jobs/validate/native.py` wrote: the fields of records in their order, one word
-/// each, and lists with their length first. Texts and tensors are positions in side tables.
+/// Reads what `shardlens/jobs/validate/backend/native.py` wrote: the fields of records in their
+/// order, one word each, and lists with their length first. Texts and tensors are positions in side
+/// tables.
 class Message {
  public:
   Message(at::Tensor words, std::vector<std::string> texts, std::vector<at::Tensor> tensors)

@@ -13,9 +13,9 @@ namespace shardlens::backend {
 
 /// A block of memory. It starts as `data`, or as zeros.
 struct Storage {
-  std::int64_t bytes = 0;
   bool accelerated = false;
-  at::Tensor data;  ///< Bytes; never changed.
+  at::Tensor data;         ///< Bytes; never changed.
+  std::int64_t bytes = 0;  ///< Enough for those, and for all its views.
 };
 
 /// A tensor is a window on a storage, so views and in-place ops need no bookkeeping, and ops that
@@ -34,7 +34,7 @@ struct Instruction {
   enum class Kind : std::uint8_t {
     kCall,        ///< `outputs` take the results; -1 for a result that needs no new storage.
     kCollective,  ///< Sends `inputs`, receives into `outputs`.
-    kProbe,       ///< Shows the one input to the oracles, as probe `index`.
+    kProbe,       ///< Shows the one input, as probe `index`.
   };
 
   Kind kind = Kind::kCall;
@@ -43,7 +43,7 @@ struct Instruction {
   std::vector<std::int64_t> outputs;
 };
 
-/// One rank's graph. `shardlens/jobs/validate/program.py` has the same records.
+/// One rank's local ops. `shardlens/jobs/validate/backend/program.py` has the same records.
 struct Program {
   std::int64_t rank = 0;
   std::vector<Storage> storages;

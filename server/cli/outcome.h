@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "server/analysis/analysis.h"
-#include "server/analysis/validation.h"
+#include "server/analysis/validation/summary.h"
 #include "server/cli/command.h"
 #include "server/trace/capture.h"
 #include "server/workspace/configuration.h"

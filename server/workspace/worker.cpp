@@ -10,6 +10,7 @@
 
 #include "server/workspace/program.h"
 #include "server/workspace/run_messages.h"
+#include "server/workspace/validation_driver.h"
 
 namespace shardlens {
 
@@ -33,7 +34,8 @@ struct Worker::Run {
 
   RunSpec spec;
   RunEvents events;
-  std::optional<RunReceiver> receiver;  ///< Set once the run is sent.
+  std::optional<RunReceiver> receiver;     ///< Set once the run is sent.
+  std::optional<ValidationDriver> driver;  ///< Set once a validation's job is ready.
   bool cancelled = false;
   Timer watchdog;
 };
@@ -140,6 +142,7 @@ void Worker::receive_for(RunId id, Run& run, const json& message) {
   if (type == "exit") {
     if (!run.cancelled) {
       RunResult result = run.receiver->finish(message);
+      if (run.driver && result.trace) result.trace = run.driver->finish(*result.trace);
       result.libraries = libraries_;
       runs_.erase(id);
       run.events.on_end(std::move(result));
@@ -148,6 +151,12 @@ void Worker::receive_for(RunId id, Run& run, const json& message) {
     return on_change_();
   }
   if (run.cancelled) return;
+  if (type == "answer") {
+    if (run.driver) return run.driver->take_answer(message);
+    run.driver.emplace(loop_, id, run.spec,
+                       [this](std::string line) { process_->send(std::move(line)); });
+    return;
+  }
   if (type == "output") return run.receiver->take_output(message);
   if (type == "inputs") return run.receiver->take_inputs(message);
   try {

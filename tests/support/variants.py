@@ -187,6 +187,23 @@ VARIANTS = {
         fully_shard(parallelize_module(model, grid["tp"], plan), mesh=grid["dp"])
         model(torch.randn(4, 16).to(DEVICE)).square().mean().backward()
     """,
+    "unsharded_ahead": """
+        class Block(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.up, self.down = nn.Linear(16, 32), nn.Linear(32, 16)
+
+            def forward(self, x):
+                return self.down(self.up(x).softmax(0 if OK else -1))  # here
+
+        grid = init_device_mesh(DEVICE, (2, size // 2), mesh_dim_names=("dp", "tp"))
+        model = parallelize_module(Block().to(DEVICE), grid["tp"], {"up": COLUMNS, "down": ROWS})
+        fully_shard(model.up, mesh=grid["dp"])
+        fully_shard(model, mesh=grid["dp"], reshard_after_forward=True)
+        model.unshard()
+        model(torch.randn(4, 16).to(DEVICE)).sin().sum().backward()
+        model.unshard()
+    """,
     "custom_op": """
         from torch.distributed.tensor.experimental import register_sharding
 
@@ -270,7 +287,7 @@ VARIANTS = {
     """,
 }
 REFERENCES = {"pipeline": "build"}
-WORLD_SIZES = {"gathered_on_access": 4}
+WORLD_SIZES = {"gathered_on_access": 4, "unsharded_ahead": 4}
 
 
 def write_variants(folder, names, *arguments):

@@ -10,7 +10,6 @@ JOBS = {
     "record": "shardlens.record.session",
     "dynamo": "shardlens.jobs.dynamo.job",
     "export": "shardlens.jobs.export.job",
-    "validate": "shardlens.jobs.validate.job",
 }
 
 

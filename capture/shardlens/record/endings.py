@@ -236,14 +236,14 @@ def _headline(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().partition("\n")[0]
 
 
-def _is_own_fault(error: BaseException) -> bool:
+def is_own_fault(error: BaseException, passing_on: tuple[str, ...] = _PASSING_ON) -> bool:
     """Whether the worker's code broke, rather than something that it called for the script."""
     places = _places(_causes(error)[-1].__traceback__)
     if not places or not places[-1][0].co_filename.startswith(WORKER_FOLDER):
         return False
     code, offset = places[-1]
     passed = (i.opname for i in dis.get_instructions(code) if i.offset <= offset)
-    if not [*passed][-1].startswith(_PASSING_ON):
+    if not [*passed][-1].startswith(passing_on):
         return True
     # A stand-in that does not take the arguments with which torch calls the real thing.
     outside = [c.co_filename for c, _ in places if not c.co_filename.startswith(WORKER_FOLDER)]
@@ -262,7 +262,7 @@ def _as_limit(error: BaseException) -> SimulationLimit | None:
         return SimulationLimit(
             f"the simulation ran out of memory ({text})", "give the target smaller data"
         )
-    if _is_own_fault(error):
+    if is_own_fault(error):
         return SimulationLimit(
             f"shardlens failed to simulate this on torch {torch.__version__} ({text})",
             "this is a fault of shardlens and not of the script; a newer release may mend it",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ class Meshes:
         self._settled: set[str] = set()
         self._by_identity: dict[tuple[int, bool], tuple[DeviceMesh, int]] = {}
         self._by_value: dict[str, int] = {}
+        self.on_mesh: Callable[[int, DeviceMesh], None] | None = None
+        """Called when a mesh that holds this rank gets its id."""
 
     def learn_names(self, mesh: DeviceMesh, holds_tensors: bool = False) -> None:
         """Lets the mesh's axes name their groups.
@@ -76,6 +79,8 @@ class Meshes:
         key = str(record)
         if key not in self._by_value:
             self._by_value[key] = self._writer.define("mesh", record)
+            if coordinate and self.on_mesh:
+                self.on_mesh(self._by_value[key], mesh)
         return self._by_value[key]
 
 

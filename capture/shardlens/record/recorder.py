@@ -49,9 +49,12 @@ class Observer(Protocol):
     """Takes over the execution of a run, which then has no made-up numbers."""
 
     def run(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: int
+        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], context: int
     ) -> Any:
         """Carries out a local op. No dispatch mode is active."""
+
+    def note(self, operator: Operator, call: int, args: Any, kwargs: Any, result: Any) -> None:
+        """A local op has been carried out, and is the next to be written."""
 
     def enter(
         self, name: str, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], context: int
@@ -285,7 +288,8 @@ class Recorder(TorchDispatchMode):
             state = (kwargs.get("generator") or torch.default_generator).get_state()
         try:
             if self.observer:
-                result = self.observer.run(operator.function, args, kwargs, location[0])
+                result = self.observer.run(operator, args, kwargs, location[0])
+                self.observer.note(operator, call.id, args, kwargs, result)
                 inferred = made_up = False
             else:
                 shape_only = made_up = False

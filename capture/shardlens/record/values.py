@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -66,6 +66,8 @@ class Values:
         self._specs: dict[int, tuple[Any, Any, Any, int]] = {}
         self._value_count = 0
         self._storage_count = 0
+        self.on_value: Callable[[Value, torch.Tensor], None] | None = None
+        """Called when a plain tensor becomes a value."""
 
     def of(self, tensor: torch.Tensor) -> Value:
         """The value of an operand, or of a tensor in the user's hands."""
@@ -88,6 +90,10 @@ class Values:
 
     def storage_of(self, untyped: torch.UntypedStorage) -> Storage | None:
         return self._storages.get(untyped._cdata)
+
+    def forget_storages(self) -> None:
+        """From now on every tensor is a new value, on a new storage."""
+        self._storages.clear()
 
     def resize(self, storage: Storage, size: int) -> None:
         if size != storage.size:
@@ -130,6 +136,8 @@ class Values:
         value = storage.values.get(identity) if made_up is None else None
         if value is None:
             value = storage.values[identity] = self._define(type_id, storage, offset, NONE)
+            if self.on_value:
+                self.on_value(value, tensor)
             if is_constant:
                 self.digest(value, tensor)
         return value

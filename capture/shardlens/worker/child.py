@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
+import json
 import os
 import pkgutil
 import resource
@@ -12,7 +14,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 from shardlens import guard
 from shardlens.request import Record, Request
@@ -26,13 +28,19 @@ _exit = os._exit
 
 
 def main(
-    request: Request, folder: str, earlier: str | None, parent: int, records: int, printed: int
+    request: Request,
+    folder: str,
+    earlier: str | None,
+    parent: int,
+    records: int,
+    printed: int,
+    questions: int,
 ) -> NoReturn:
     status = 1
     try:
-        _leave_supervisor(parent, records, printed)
+        _leave_supervisor(parent, (records, questions), printed)
         _report_crashes(os.path.join(folder, STACK_FILE))
-        _run(request, folder, earlier, records)
+        _run(request, folder, earlier, records, questions)
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -41,18 +49,23 @@ def main(
         _exit(status)
 
 
-def _run(request: Request, folder: str, earlier: str | None, records: int) -> None:
+def _run(request: Request, folder: str, earlier: str | None, records: int, questions: int) -> None:
     from shardlens import jobs
 
     os.chdir(request.cwd)
     _arrange_imports(request)
     _make_exit_orderly()
     report = guard.begin_run(request, folder, earlier)
-    # Validation runs the script only in processes of its own, and installs the guard there.
-    if request.job != "validate":
-        guard.install(request)
     sender = Sender(records, request.id, report)
-    jobs.run(request, sender.send)
+    if request.job == "validate":
+        from shardlens.jobs.validate.job import serve
+
+        # It runs the script only in processes of its own, and installs the guard there.
+        reply = functools.partial(sender.reply, os.fdopen(questions, "rb"))
+        serve(request, sender.send, reply, report.amend)
+    else:
+        guard.install(request)
+        jobs.run(request, sender.send)
     sender.send_message("inputs", **report.inputs())
 
 
@@ -70,6 +83,13 @@ class Sender:
         if os.getpid() == self._pid:
             with _alarm_deferred():
                 self.send_message("records", records=self._report.amend(records))
+
+    def reply(self, questions: BinaryIO, answer: dict[str, Any]) -> dict[str, Any]:
+        """Returns the server's next question."""
+        with _alarm_deferred():
+            self.send_message("answer", **answer)
+        question: dict[str, Any] = json.loads(questions.readline())["body"]
+        return question
 
     def send_message(self, kind: str, **fields: Any) -> None:
         if os.getpid() == self._pid:
@@ -93,7 +113,7 @@ def _alarm_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGALRM)
 
 
-def _leave_supervisor(parent: int, records: int, printed: int) -> None:
+def _leave_supervisor(parent: int, keep: tuple[int, ...], printed: int) -> None:
     os.setpgid(0, 0)
     processes.die_with_parent(parent, signal.SIGKILL)
     processes.adopt_orphans()
@@ -107,7 +127,7 @@ def _leave_supervisor(parent: int, records: int, printed: int) -> None:
     # The server's channel and other runs' pipes. Files that libraries hold open stay.
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
-            if descriptor > 2 and descriptor != records and not os.path.isfile(descriptor):
+            if descriptor > 2 and descriptor not in keep and not os.path.isfile(descriptor):
                 os.close(descriptor)
 
 

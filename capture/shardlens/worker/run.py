@@ -37,14 +37,16 @@ class Run:
         self._records, records = os.pipe()
         self._printed, printed = os.pipe()
         self.descriptors = (self._records, self._printed)
+        questions, self._questions = os.pipe()
         supervisor = os.getpid()
         self.pid = os.fork()
         if self.pid == 0:
-            child.main(request, folder, earlier, supervisor, records, printed)
+            child.main(request, folder, earlier, supervisor, records, printed, questions)
         with contextlib.suppress(OSError):  # The child does the same; either may be first.
             os.setpgid(self.pid, self.pid)
         os.close(records)
         os.close(printed)
+        os.close(questions)
         for descriptor in self.descriptors:
             os.set_blocking(descriptor, False)
 
@@ -59,6 +61,11 @@ class Run:
         elif self._cause != "cancelled":
             write_all(self._replies, self._lines.add(data))
         return data
+
+    def ask(self, question: dict[str, Any]) -> None:
+        """The job is waiting for it, unless it has ended."""
+        with contextlib.suppress(BrokenPipeError):
+            send_message(self._questions, "ask", **question)
 
     def cancel(self) -> None:
         self._cause = "cancelled"
@@ -89,6 +96,7 @@ class Run:
             while self.read(descriptor):
                 pass
             os.close(descriptor)
+        os.close(self._questions)
         if self._cause == "cancelled":
             return {"cause": "cancelled"}
         if text := self._output.text():

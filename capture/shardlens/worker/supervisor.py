@@ -76,8 +76,12 @@ class Supervisor:
 
     def _handle(self, message: dict[str, Any]) -> None:
         run_id = message["id"]
-        if message.pop("type") == "run":
+        kind = message.pop("type")
+        if kind == "run":
             self._start(message)
+        elif kind == "ask":
+            if run_id in self._runs:
+                self._runs[run_id].ask(message)
         elif run_id in self._runs:
             self._kept.discard(run_id)
             self._runs[run_id].cancel()

@@ -6,7 +6,7 @@
 
 #include "server/analysis/evidence.h"
 #include "server/analysis/rules/rules.h"
-#include "server/analysis/validation.h"
+#include "server/analysis/validation/summary.h"
 
 namespace shardlens::rules {
 namespace {

@@ -1,7 +1,5 @@
 // The command `shardlens.validate`.
 
-#include "server/analysis/validation.h"
-
 #include <memory>
 #include <optional>
 #include <ranges>
@@ -11,6 +9,7 @@
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "server/analysis/validation/summary.h"
 #include "server/lsp/routes.h"
 #include "server/lsp/session.h"
 #include "server/lsp/work_progress.h"

@@ -1,6 +1,7 @@
-"""The interpreter against PyTorch itself, the oracles against broken graphs, and the build."""
+"""The interpreter against PyTorch itself, the comparisons against broken graphs, and the build."""
 
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,22 +9,40 @@ from pathlib import Path
 
 import pytest
 
-from support.backend import LIBRARIES
-from support.program import REPOSITORY, environment
+from support.backend import LIBRARIES, assert_passed, validate_targets, verdict_of
+from support.program import CASES, REPOSITORY, environment, write_files
 
 HERE = Path(__file__).parent
+COLLECTIVES = {"all_gather": 1, "reduce_scatter": 1, "all_reduce": 3}
+"""In a step of clean_fsdp2_tp.py."""
+MUTATIONS = {
+    "drop": list(COLLECTIVES),
+    "sum_for_average": ["reduce_scatter", "all_reduce"],
+    "swap_shards": ["all_gather", "reduce_scatter"],
+    "wrong_group": list(COLLECTIVES),
+}
 
 
-def experiment(*arguments):
-    command = [sys.executable, HERE / "experiments.py", LIBRARIES, *arguments]
-    output = subprocess.check_output(command, env=environment(PYTHONPATH=REPOSITORY / "capture"))
-    return json.loads(output.splitlines()[-1])
-
-
-def test_every_mutation_of_every_collective_is_caught():
-    found = experiment("mutations")
-    assert found.pop("nothing") == [None]
-    assert len(found) == 4 and all(oracles and all(oracles) for oracles in found.values()), found
+def test_every_mutation_of_every_collective_is_caught(tmp_path):
+    shutil.copy(HERE / "mutation.py", tmp_path)
+    script = "import mutation\n" + (CASES / "clean_fsdp2_tp.py").read_text()
+    write_files(tmp_path, {"a.py": script})
+    mutations = [
+        f"{mutation} {kind} {index}"
+        for mutation, kinds in MUTATIONS.items()
+        for kind in kinds
+        for index in range(COLLECTIVES[kind])
+    ]
+    beyond = {f"drop {kind} {count}": count for kind, count in COLLECTIVES.items()}
+    names = ["nothing all_gather 0", *mutations, *beyond]
+    targets = {name: {"script": "a.py", "args": name.split()} for name in names}
+    found = validate_targets(tmp_path, targets, "--world-size", 4)
+    assert_passed(found["nothing all_gather 0"])
+    for name, count in beyond.items():
+        assert f"the program has {count} of them" in found[name].target["validation"]["summary"]
+    assert {name: verdict_of(found[name]) for name in mutations} == dict.fromkeys(
+        mutations, "failed"
+    )
 
 
 @pytest.mark.slow
@@ -31,14 +50,16 @@ def test_the_interpreter_agrees_with_torchrun_and_with_the_compiled_joint_graph(
     options = ("--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
     torchrun = [sys.executable, "-m", "torch.distributed.run", *options]
     subprocess.run([*torchrun, HERE / "joint_mlp.py", tmp_path], check=True, timeout=600)
-    found = experiment("agreement", tmp_path)
+    command = [sys.executable, HERE / "agreement.py", LIBRARIES, tmp_path]
+    output = subprocess.check_output(command, env=environment(PYTHONPATH=REPOSITORY / "capture"))
+    found = json.loads(output.splitlines()[-1])
     assert list(found) == ["the recorded graph", "the joint graph", "the partitioned graph"]
     assert all(len(errors) == 10 and max(errors) < 1e-6 for errors in found.values()), found
 
 
 @pytest.fixture
 def build():
-    from shardlens.jobs.validate import build
+    from shardlens.jobs.validate.backend import build
 
     return build
 

@@ -83,6 +83,13 @@ def test_an_export_tells_what_it_lacks(run):
     assert result.returncode == 2 and "_checkpoint_hook.__enter__` is missing" in result.stderr
 
 
+def test_a_validation_without_an_essential_patch_is_not_complete(run):
+    result = run(FOR_RECORDING, "validate", "--format", "json")
+    assert any("_ddp_init_helper` is missing" in note["message"] for note in notes_of(result))
+    assert result.returncode == 2
+    assert json.loads(result.stdout)["targets"][0]["validation"]["verdict"] == "not_validated"
+
+
 def test_doctor_finds_the_missing_targets_of_every_job(run):
     result = run(FOR_DYNAMO | FOR_EXPORT | FOR_SPEED, "doctor")
     lines = [line for line in result.stdout.splitlines() if line[6:].startswith("patches")]

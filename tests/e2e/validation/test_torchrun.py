@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from support.backend import share_backend
-from support.program import CASES, PROGRAM, environment
+from support.program import CASES, PROGRAM, environment, write_files
 
 
 def start(script, *options):
@@ -39,7 +39,15 @@ def test_rank_0_alone_prints_the_finding():
 
 
 @pytest.mark.slow
-def test_the_ranks_may_belong_to_several_launchers():
+def test_the_ranks_may_belong_to_several_launchers(tmp_path):
+    on_two_hosts = """
+import os
+if os.environ["WORLD_SIZE"] == "4":
+    host, local_rank = divmod(int(os.environ["RANK"]), 2)
+    found = [os.environ[name] for name in ("GROUP_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE")]
+    assert found == [str(host), str(local_rank), "2"], found
+"""
+    write_files(tmp_path, {"a.py": (CASES / "clean_fsdp2_tp.py").read_text() + on_two_hosts})
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     options = (
@@ -48,6 +56,6 @@ def test_the_ranks_may_belong_to_several_launchers():
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     )
-    nodes = [start("clean_fsdp2_tp.py", *options, f"--node-rank={node}") for node in range(2)]
+    nodes = [start(tmp_path / "a.py", *options, f"--node-rank={node}") for node in range(2)]
     first, second = map(output_of, nodes)
     assert json.loads(first)["targets"][0]["validation"]["verdict"] == "passed" and not second

@@ -1,1 +1,1 @@
-"""Validation: captures every rank with real numbers and has the backend execute the graphs."""
+"""Runs and measures what the server asks for (`server/analysis/validation/`). It judges nothing."""

@@ -1,0 +1,80 @@
+"""Holds the tensors that the server refers to, and computes with them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import torch
+
+from shardlens.jobs.validate.backend import native
+from shardlens.jobs.validate.backend.program import read_axes
+
+Numbers = dict[str, Any]
+"""As in `server/analysis/validation/backend.h`: a kept tensor, or a whole or a sum of `parts`."""
+
+
+class Batches:
+    def __init__(self) -> None:
+        self._batches: dict[int, list[torch.Tensor]] = {}
+        self._numbers = itertools.count()
+
+    def add(self, tensors: list[torch.Tensor]) -> int:
+        number = next(self._numbers)
+        self._batches[number] = tensors
+        return number
+
+    def release(self, batch: int) -> None:
+        del self._batches[batch]
+
+    def compute(self, numbers: Numbers) -> torch.Tensor:
+        if "batch" in numbers:
+            return self._batches[numbers["batch"]][numbers["index"]]
+        parts = list(map(self.compute, numbers["parts"]))
+        if "axes" in numbers:
+            return native.assemble(read_axes(numbers["axes"]), parts)[0]
+        dtype = torch.promote_types(parts[0].dtype, torch.float32)
+        pairs = zip(parts, numbers["weights"], strict=True)
+        terms = [part.to(dtype) * weight for part, weight in pairs]
+        return sum(terms[1:], terms[0])
+
+    def replicas_agree(self, assembled: Numbers) -> bool:
+        parts = list(map(self.compute, assembled["parts"]))
+        return native.assemble(read_axes(assembled["axes"]), parts)[1]
+
+    def distinct(self, tensors: list[Numbers]) -> list[int]:
+        found: dict[int, torch.Tensor] = {}
+        for position, tensor in enumerate(map(self.compute, tensors)):
+            if not any(
+                tensor.dtype == seen.dtype and tensor.equal(seen) for seen in found.values()
+            ):
+                found[position] = tensor
+        return list(found)
+
+    def magnitudes(self, tensors: list[Numbers]) -> list[tuple[float, float]]:
+        return [
+            (norm_of(tensor), float(_absolute(tensor).max()) if tensor.numel() else 0.0)
+            for tensor in map(self.compute, tensors)
+        ]
+
+
+def norm_of(tensor: torch.Tensor) -> float:
+    """Of the finite elements."""
+    with torch._C._DisableTorchDispatch(), torch.no_grad():
+        return float(_absolute(tensor).nan_to_num(0, 0, 0).norm())
+
+
+def as_json(value: Any) -> Any:
+    """JSON has no infinity and no NaN, so those become texts."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    if isinstance(value, dict):
+        return {key: as_json(item) for key, item in value.items()}
+    return value
+
+
+def _absolute(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.abs().double() if tensor.is_complex() else tensor.double().abs()

@@ -1,0 +1,1 @@
+"""Records a rank with real numbers."""

@@ -1,0 +1,39 @@
+"""Runs the script with all its meshes rewritten to ones."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shardlens.patching.callers import called_by_torch
+from shardlens.patching.patches import Function, Patches
+
+
+def shrink_meshes(patches: Patches) -> None:
+    def init_mesh(original: Function, /, device_type: str, mesh_shape: Any, **options: Any) -> Any:
+        return original(device_type, (1,) * len(mesh_shape), **options)
+
+    def create(
+        original: Function, owner: Any, /, device_type: str, mesh: Any = None, **kw: Any
+    ) -> None:
+        if mesh is not None:
+            with torch._C._DisableTorchDispatch():
+                mesh = torch.zeros([1] * torch.as_tensor(mesh).ndim, dtype=torch.int, device="cpu")
+        original(owner, device_type, mesh, **kw)
+
+    def unflatten(
+        original: Function, mesh: Any, /, dim: Any, mesh_sizes: Any, *rest: Any, **kw: Any
+    ) -> Any:
+        return original(mesh, dim, (1,) * len(mesh_sizes), *rest, **kw)
+
+    def new_group(original: Function, /, ranks: Any = None, *rest: Any, **options: Any) -> Any:
+        return original(ranks if called_by_torch() else [0], *rest, **options)
+
+    meshes, c10d = "torch.distributed.device_mesh", "torch.distributed.distributed_c10d"
+    patches.wrap(f"{meshes}:init_device_mesh", init_mesh, everywhere=True)
+    patches.wrap(f"{meshes}:DeviceMesh.__init__", create)
+    patches.wrap(f"{meshes}:DeviceMesh._unflatten", unflatten)
+    patches.wrap(f"{c10d}:new_group", new_group, everywhere=True)
+    # The script's modules are called again after its end.
+    patches.wrap(f"{c10d}:destroy_process_group", lambda *_, **__: None, everywhere=True)

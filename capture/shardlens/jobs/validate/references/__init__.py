@@ -1,0 +1,1 @@
+"""What the ranks are compared with: unsharded modules, and eager PyTorch."""

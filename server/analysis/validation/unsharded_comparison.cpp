@@ -1,0 +1,201 @@
+#include "server/analysis/validation/unsharded_comparison.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include <fmt/format.h>
+
+#include "server/analysis/validation/module_comparison.h"
+#include "server/analysis/validation/operators.h"
+#include "server/analysis/validation/script_comparison.h"
+#include "server/analysis/validation/skip_reasons.h"
+#include "server/analysis/wording.h"
+
+namespace shardlens::validation {
+namespace {
+
+constexpr const char* kNameOne = "name the unsharded model with `reference`";
+
+/// A `from_local` of something computed from shards, which no module's reference covers.
+std::optional<Place> sharding_outside_modules(const Ranks& ranks) {
+  for (const Dataflow& rank : ranks) {
+    std::set<Id> inside;
+    for (const TopLevelModule& module : rank.recording().modules) {
+      for (const ModuleCall& call : module.calls) {
+        for (const Id node : rank.nodes_in(call.ops)) inside.insert(node);
+      }
+    }
+    const auto on_dtensors = [&rank](Id node) { return rank[node].on_dtensors; };
+    for (Id node = 0; node < rank.size(); ++node) {
+      const Context& context = rank.context(node);
+      if (rank[node].name == kFromLocal && !inside.contains(node) && context.agent.empty() &&
+          context.phase == Phase::kForward &&
+          std::ranges::any_of(rank.ancestors(rank[node].parents), on_dtensors)) {
+        return rank.place(node);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+bool has_messages(const Dataflow& rank) {
+  return std::ranges::any_of(rank.nodes(),
+                             [](const Node& node) { return node.is(CollectiveKind::kRecv); });
+}
+
+template <typename Compare>
+Judgement attempt(ReferenceKind kind, const std::string& subject, Compare compare) {
+  try {
+    return compare();
+  } catch (const Incomparable& error) {
+    std::string reason = fmt::format("unsharded, {}", error.what());
+    if (kind == ReferenceKind::kScript) {
+      reason = fmt::format("on one rank, {}; {}", error.what(), kNameOne);
+    } else if (kind == ReferenceKind::kFunction) {
+      reason = fmt::format("against `reference`, {}", error.what());
+    }
+    return {.reference = kind, .subject = subject, .gaps = {{subject, reason}}};
+  }
+}
+
+Host own_process(const Replica& replica) {
+  return {replica.first().recording().program, replica.copies->at(replica.ranks.front())};
+}
+
+class UnshardedComparison {
+ public:
+  UnshardedComparison(const Ranks& ranks, const Values& values) : ranks_(ranks), values_(values) {}
+
+  std::vector<Judgement> against_the_script(const std::vector<ModuleOnRanks>& modules) {
+    std::vector<Judgement> judgements;
+    for (const ModuleOnRanks& module : modules) {
+      judgements.push_back(judge_module(module));
+      if (judgements.back().divergence) return judgements;
+    }
+    if (!modules.empty() && std::ranges::any_of(ranks_, has_messages)) {
+      const std::string reason = fmt::format("its stages were compared one by one; {}", kNameOne);
+      judgements.push_back({.gaps = {{"the pipeline as a whole", reason}}});
+      return judgements;
+    }
+    const bool all_clean =
+        !modules.empty() && std::ranges::all_of(judgements, &Judgement::is_clean);
+    const std::optional<Place> by_hand = sharding_outside_modules(ranks_);
+    if (all_clean && inputs_depend_on_rank(ranks_)) {
+      const char* reason = "it is outside the model, and the script's data depends on the rank";
+      if (by_hand) {
+        judgements.push_back({.gaps = {{"the tensor that is made of shards", reason, *by_hand}}});
+      }
+      return judgements;
+    }
+    Judgement script = attempt(ReferenceKind::kScript, "the script", [this] {
+      return compare_script(values_.backend(), ranks_, alone());
+    });
+    if (script.is_clean()) std::erase_if(judgements, std::not_fn(&Judgement::is_clean));
+    if (script.is_clean() || script.divergence || !all_clean || by_hand) {
+      judgements.push_back(std::move(script));
+    }
+    return judgements;
+  }
+
+  Judgement against_the_function(const std::vector<ModuleOnRanks>& modules) {
+    return attempt(ReferenceKind::kFunction, "the model", [&] {
+      std::vector<Replica> replicas;
+      for (const ModuleOnRanks& module : modules) {
+        std::ranges::move(find_replicas(ranks_, module, values_), std::back_inserter(replicas));
+      }
+      if (replicas.empty()) throw Incomparable("the script calls no sharded module");
+      std::vector<Stages> batches = find_pipelines(replicas);
+      const auto size_of = [](const Stages& stages) {
+        std::size_t members = 0;
+        for (const Replica& stage : stages) members += stage.module().calls.front().members.size();
+        return members;
+      };
+      const ModuleOnRanks* largest = std::ranges::max_element(batches, {}, size_of)->front().copies;
+      std::erase_if(batches,
+                    [&](const Stages& stages) { return stages.front().copies != largest; });
+      return compare_module(batches, ReferenceKind::kFunction, own_process, values_);
+    });
+  }
+
+ private:
+  Judgement judge_module(const ModuleOnRanks& module) {
+    const auto [rank, position] = *module.begin();
+    const std::string subject =
+        fmt::format("`{}`", ranks_[rank].recording().modules[position].class_name);
+    const auto against = [&](ReferenceKind kind, const std::function<Host(const Replica&)>& host) {
+      return attempt(kind, subject, [&] {
+        std::vector<Stages> batches;
+        for (const Replica& own : find_replicas(ranks_, module, values_)) batches.push_back({own});
+        return compare_module(batches, kind, host, values_);
+      });
+    };
+    Judgement first = against(ReferenceKind::kModule, own_process);
+    if (first.is_clean()) return first;
+    Judgement second = against(ReferenceKind::kScriptModule,
+                               [this](const Replica& replica) { return process_alone(replica); });
+    const auto weight = [](const Judgement& judgement) {
+      return std::tuple(judgement.is_clean(), judgement.divergence.has_value(),
+                        judgement.compared());
+    };
+    return weight(second) > weight(first) ? second : first;
+  }
+
+  Host process_alone(const Replica& replica) {
+    const Recording& recording = alone().recording();
+    const int position = own_process(replica).module;
+    if (std::cmp_greater_equal(position, recording.modules.size()) ||
+        recording.modules[position].calls.empty() ||
+        member_names(recording.modules[position]) != member_names(replica.module())) {
+      throw Incomparable("the script builds another module on one rank");
+    }
+    return {recording.program, position};
+  }
+
+  /// A script that insists on its world size may still take meshes of ones.
+  const Dataflow& alone() {
+    if (!alone_ && alone_failure_.empty()) {
+      for (const int size : std::set{1, static_cast<int>(ranks_.size())}) {
+        Run run = values_.backend().record(RunKind::kAlone, size);
+        const std::string failure = failure_of(run);
+        if (failure.empty()) return alone_.emplace(std::move(run.ranks.at(0)));
+        if (alone_failure_.empty()) alone_failure_ = failure;
+      }
+    }
+    if (!alone_) throw Incomparable(alone_failure_);
+    return *alone_;
+  }
+
+  const Ranks& ranks_;
+  const Values& values_;
+  std::optional<Dataflow> alone_;
+  std::string alone_failure_;
+};
+
+}  // namespace
+
+std::vector<Judgement> compare_with_unsharded(const Ranks& ranks,
+                                              const std::vector<ModuleOnRanks>& modules,
+                                              const Values& values, bool has_reference) {
+  UnshardedComparison comparison(ranks, values);
+  if (has_reference) return {comparison.against_the_function(modules)};
+  return comparison.against_the_script(modules);
+}
+
+std::string failure_of(const Run& run) {
+  for (const Recording& rank : run.ranks) {
+    for (const Fact& fact : rank.trace->facts) {
+      if (fact.kind == "limit" || (fact.kind == "degraded" && fact.flag("essential"))) {
+        return first_line(fact.text("message"));
+      }
+      if (fact.kind == "exception") {
+        return fmt::format("it raises {}: {}", fact.text("type"), first_line(fact.text("message")));
+      }
+    }
+  }
+  return run.hang;
+}
+
+}  // namespace shardlens::validation
