@@ -107,10 +107,10 @@ class Patches:
         name = target.path.rpartition(".")[2]
         stored = inspect.getattr_static(owner, name, None)
         is_bound = isinstance(stored, staticmethod | classmethod)
-        original = stored.__func__ if is_bound else getattr(owner, name, None)  # type: ignore[union-attr]
+        original = stored.__func__ if is_bound else getattr(owner, name, None)
         value = make(original)
         stays_bound = is_bound and inspect.isfunction(value)
-        self.set_own(owner, name, type(stored)(value) if stays_bound else value)  # type: ignore[misc]
+        self.set_own(owner, name, type(stored)(value) if stays_bound else value)
         for module in holders.of(name) if everywhere else ():
             if vars(module).get(name) is original:
                 self.set_own(module, name, value)
