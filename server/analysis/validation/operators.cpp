@@ -11,7 +11,8 @@ namespace {
 /// Operators by their full names, for all overloads.
 const std::map<Trait, std::set<std::string_view>> kTraits = {
     {Trait::kNoEffect,
-     {"_c10d_functional._wrap_tensor_autograd", "aten.record_stream", "python.repr"}},
+     {"_c10d_functional._wrap_tensor_autograd", "aten.record_stream", "python.numpy", "python.repr",
+      "python.tolist"}},
     {Trait::kUninitialized,
      {"aten.empty", "aten.empty_like", "aten.empty_permuted", "aten.empty_strided",
       "aten.new_empty", "aten.new_empty_strided"}},

@@ -85,7 +85,7 @@ class Answers:
     ) -> None:
         answer: Fields = {}
         while (name := (question := reply(answer)).pop("question")) != "finish":
-            method = progress if name == "progress" else getattr(self, name)
+            method: Callable[..., Any] = progress if name == "progress" else getattr(self, name)
             try:
                 answer = {"value": as_json(method(**question))}
             except Incomparable as error:

@@ -22,10 +22,14 @@ from shardlens.jobs.validate.backend.program import (
 from shardlens.request import Record
 
 _Key = TypeVar("_Key", bound=Hashable)
-_TENSORS = {"args": [{"tensor": 0}, {"tensor": 1}], "kwargs": {}}
-_COPY = _TENSORS | {"name": "aten.copy_.default", "names": ["self", "src"]}
-_MASK = _TENSORS | {"name": "aten.masked_fill.Scalar", "names": ["self", "mask"]}
-_MASK["kwargs"] = {"value": 0}
+_TENSORS = [{"tensor": 0}, {"tensor": 1}]
+_COPY = {"name": "aten.copy_.default", "names": ["self", "src"], "args": _TENSORS, "kwargs": {}}
+_MASK = {
+    "name": "aten.masked_fill.Scalar",
+    "names": ["self", "mask"],
+    "args": _TENSORS,
+    "kwargs": {"value": 0},
+}
 
 
 class Tables:
@@ -112,7 +116,7 @@ class _Lowering:
     def add_op(self, op: int) -> None:
         supplement = self._supplement
         if op in supplement.repeatable:
-            self._add_call(*self._tables["op"][op][1:], nones=supplement.repeatable[op])
+            self._add_call(self._tables["op"][op], supplement.repeatable[op])
         for value, numbers in supplement.overwritten.get(op, ()):
             window = self._window(value)
             source = self._fresh(window, numbers.reshape(-1).view(torch.uint8))
@@ -136,9 +140,8 @@ class _Lowering:
             self._emit_call("mask", _MASK, operands, (view,))
         self._instructions.append(Instruction(InstructionKind.PROBE, probe.number, (view,), ()))
 
-    def _add_call(
-        self, call: int, _: int, __: int, inputs: list[int], results: list[int], nones: list[int]
-    ) -> None:
+    def _add_call(self, op: Record, nones: list[int]) -> None:
+        _, call, _, _, inputs, results = op
         values, record = self._tables["value"], self._tables["call"][call][1]
         operands = {values[value][2]: position for position, value in enumerate(inputs)}
         views, writes = list(map(self._view, inputs)), set(record["writes"])
