@@ -36,37 +36,9 @@ Part part_of(Role::Kind kind) {
   }
 }
 
-/// By storage: the shards that FSDP keeps on the host, their gradients, and all that the optimizer
-/// makes of either.
-std::vector<bool> find_offloaded(const Trace& trace) {
-  std::vector<bool> on_host(trace.storages.size());
-  const auto is_on_host = [&](Id value) {
-    const Id storage = trace.values[value].storage;
-    return storage != kNone && on_host[storage];
-  };
-  const auto mark = [&](Id value) {
-    if (const Id storage = trace.values[value].storage; storage != kNone) {
-      on_host[storage] = true;
-    }
-  };
-  for (const Fact& fact : trace.facts) {
-    const double value = fact.kind == "offloaded" ? fact.number("value") : -1;
-    if (value >= 0 && value < static_cast<double>(trace.values.size())) {
-      mark(static_cast<Id>(value));
-    }
-  }
-  for (const Gradient& gradient : trace.gradients) {
-    if (is_on_host(gradient.value)) {
-      mark(gradient.gradient);
-    }
-  }
-  for (const Op& op : trace.ops) {
-    if (trace.contexts[op.context].phase == Phase::kOptimizer &&
-        std::ranges::any_of(trace.inputs(op), is_on_host)) {
-      std::ranges::for_each(trace.outputs(op), mark);
-    }
-  }
-  return on_host;
+/// A run without a GPU trains in host memory, so there that is what counts.
+bool counts_host_memory(const Trace& trace) {
+  return std::ranges::all_of(trace.storages, &Storage::on_host);
 }
 
 std::vector<Part> classify_storages(const Trace& trace) {
@@ -97,9 +69,10 @@ std::vector<Part> classify_storages(const Trace& trace) {
       assign(value, nullptr);
     }
   }
-  const std::vector<bool> offloaded = find_offloaded(trace);
-  for (std::size_t storage = 0; storage < parts.size(); ++storage) {
-    parts[storage] = offloaded[storage] ? nullptr : parts[storage];
+  if (!counts_host_memory(trace)) {
+    for (std::size_t storage = 0; storage < parts.size(); ++storage) {
+      parts[storage] = trace.storages[storage].on_host ? nullptr : parts[storage];
+    }
   }
   return parts;
 }
@@ -176,9 +149,11 @@ void charge_activations(const Trace& trace, const Heap& heap, Memory& memory) {
 /// What stays is the smallest of them. An optimizer keeps several tensors under one name.
 void charge_state(const Trace& trace, Memory& memory) {
   std::map<std::tuple<Id, Role::Kind, std::string_view, Id>, std::int64_t> smallest;
+  const bool counts_host = counts_host_memory(trace);
   for (const Role& role : trace.roles) {
     const Value& value = trace.values[role.value];
-    if (part_of(role.kind) == nullptr || value.meta) {
+    const bool on_host = value.storage != kNone && trace.storages[value.storage].on_host;
+    if (part_of(role.kind) == nullptr || value.meta || (on_host && !counts_host)) {
       continue;
     }
     const std::int64_t bytes =

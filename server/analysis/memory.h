@@ -28,8 +28,8 @@ struct MemorySample {
   MemoryUse use;
 };
 
-/// The tensors of one rank over time. The allocator's cache, kernel workspaces and NCCL's buffers
-/// are not counted.
+/// The tensors on one rank's GPU over time; those on its host if it uses no GPU. The allocator's
+/// cache, kernel workspaces and NCCL's buffers are not counted.
 struct Memory {
   MemorySample peak;
   Location peak_location;  ///< The expression that ran at the peak.

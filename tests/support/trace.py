@@ -18,6 +18,7 @@ class Op(NamedTuple):
     source: str  # The text of the user's expression.
     inputs: list
     collective: dict | None
+    stream: int
 
 
 class Trace:
@@ -53,9 +54,10 @@ class Trace:
         ops = []
         for call, context, _, inputs, *_ in self._tables["op"]:
             (call,) = self._tables["call"][call]
-            frame, _, _, phase, *_ = self._tables["context"][context]
+            frame, _, _, phase, _, _, _, *stream = self._tables["context"][context]
             types = [self._spell(value) for value in inputs]
-            ops.append(Op(call["name"], phase, self._source(frame), types, call.get("collective")))
+            source, collective = self._source(frame), call.get("collective")
+            ops.append(Op(call["name"], phase, source, types, collective, sum(stream)))
         return ops
 
     def collectives(self):
@@ -80,6 +82,10 @@ class Trace:
     def is_stand_in(self, expression):
         (value,) = {value for text, value in self._seen_values() if text == expression}
         return bool(self._tables["value"][value][4] & 1)
+
+    def is_on_host(self, expression):
+        (value,) = {value for text, value in self._seen_values() if text == expression}
+        return self._tables["storage"][self._tables["value"][value][1]][1]
 
     def _seen_values(self):
         return [

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 from collections import defaultdict
-from importlib import import_module
+from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 
 from shardlens.cuda.devices import Devices
-from shardlens.patching.callers import called_by_torch
+from shardlens.cuda.generators import Generators
+from shardlens.cuda.marks import is_gpu, mark_of
+from shardlens.cuda.streams import ALL_STREAMS, HOST_WAITS, ExternalStream, StreamContext, Streams
+from shardlens.cuda.viewers import is_shown_cuda
+from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
 
 GPU_NAME = "NVIDIA H100 80GB HBM3"
@@ -47,55 +52,6 @@ _PROPERTIES = _Properties(
 )
 
 
-class Event:
-    """Work runs at once, so every event has happened."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    def record(self, stream: Any = None) -> None:
-        pass
-
-    wait = record
-
-    def synchronize(self) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
-
-    def elapsed_time(self, end: Event) -> float:
-        return 1.0
-
-
-class Stream(contextlib.nullcontext[None]):
-    """Work runs at once, so every stream is idle."""
-
-    cuda_stream = stream_id = device_index = priority = 0
-    device = torch.device("cuda", 0)
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-
-    @staticmethod
-    def priority_range() -> tuple[int, int]:
-        return 0, -3
-
-    def wait_stream(self, other: Any) -> None:
-        pass
-
-    wait_event = wait_stream
-
-    def record_event(self, event: Event | None = None) -> Event:
-        return event or Event()
-
-    def synchronize(self) -> None:
-        pass
-
-    def query(self) -> bool:
-        return True
-
-
 class Graph:
     """The work ran while it was captured, and a replay would show nothing new."""
 
@@ -106,6 +62,7 @@ class Graph:
         pass
 
     capture_begin = capture_end = reset = pool = instantiate = register_generator_state = replay
+    enable_debug_mode = debug_dump = replay
 
 
 class MemoryPool:
@@ -115,131 +72,155 @@ class MemoryPool:
         pass
 
 
-def install_cuda_api(patches: Patches, devices: Devices, gpus: int) -> None:
-    """torch itself keeps the true answers, which hold it to its CPU code."""
+def install_cuda_api(
+    patches: Patches, devices: Devices, streams: Streams, generators: Generators, gpus: int
+) -> None:
+    """Code that sees the CPU (`viewers.py`) keeps the true answers, which hold it to the CPU."""
 
-    def set_device(device: Any) -> None:
-        index = device if isinstance(device, int) else torch.device(device).index
-        devices.ask_for_cuda()
-        devices.current = devices.current if index is None else index
+    def answer(module: str, names: str, result: Any, to_all: bool = False) -> None:
+        """A function as `result` gets all arguments by position, with their defaults."""
 
-    def answer(owner: Any, names: str, result: Any, to_torch: bool = False) -> None:
         def call(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-            if not to_torch and called_by_torch():
+            if not to_all and not is_shown_cuda(devices.wants_cuda):
                 return original(*args, **kwargs)
-            return result(*args, **kwargs) if callable(result) else result
+            given = _bind(original, args, kwargs)
+            return result(*given) if callable(result) else result
 
         for name in names.split():
-            patches.wrap(owner, name, call)
+            patches.wrap(f"{module}:{name}", call, everywhere=True)
 
-    stream = Stream()
-    for api in (torch.cuda, torch.cuda.memory, torch.accelerator, torch.accelerator.memory):
-        answer(api, "is_available is_initialized", True)
-        answer(api, "device_count", gpus)
-        answer(api, "set_device set_device_index set_device_idx", set_device)
-        answer(api, "current_device current_device_index", lambda: devices.current)
-        answer(api, "current_stream default_stream", lambda *_, **__: stream)
-        answer(api, "stream device_index", lambda *_: contextlib.nullcontext())
-        answer(api, "init synchronize set_stream empty_cache ipc_collect", None)
-        answer(api, "reset_peak_memory_stats reset_max_memory_allocated", None)
-        answer(api, "reset_max_memory_cached", None)
-        answer(api, "use_mem_pool", lambda *_, **__: contextlib.nullcontext())
-        answer(api, "reset_accumulated_memory_stats set_per_process_memory_fraction", None)
-        answer(api, "memory_allocated max_memory_allocated", 0)
-        answer(api, "memory_reserved max_memory_reserved", 0)
-        answer(api, "memory_stats", lambda *_, **__: defaultdict(int))
-        answer(api, "memory_summary", "")
-        answer(api, "mem_get_info get_memory_info", (_MEMORY, _MEMORY))
-    answer(torch.accelerator, "current_accelerator", torch.device("cuda"))
-    answer(torch.cuda, "get_device_name", _PROPERTIES.name)
-    answer(torch.cuda, "get_device_properties", _PROPERTIES)
-    answer(torch.cuda, "get_device_capability", (_PROPERTIES.major, _PROPERTIES.minor))
-    answer(torch.cuda, "is_bf16_supported is_tf32_supported can_device_access_peer", True)
-    answer(torch.cuda, "is_current_stream_capturing", False)
-    # The CPU's generator draws for the GPU too, so seeding only the GPU must seed it.
-    for api in (torch.cuda, torch.cuda.random):
-        answer(api, "manual_seed manual_seed_all", torch.default_generator.manual_seed)
-        answer(api, "initial_seed", torch.initial_seed)
-        answer(api, "get_rng_state", lambda *_, **__: torch.get_rng_state(), to_torch=True)
-        answer(api, "get_rng_state_all", lambda: [torch.get_rng_state()] * gpus)
-        answer(api, "set_rng_state", lambda s, *_, **__: torch.set_rng_state(s), to_torch=True)
-        answer(api, "set_rng_state_all", lambda states: torch.set_rng_state(states[0]))
-    answer(torch.cuda, "graph", lambda *_, **__: contextlib.nullcontext())
-    answer(torch.cuda, "graph_pool_handle", (0, 0))
-    answer(torch.cuda, "make_graphed_callables", lambda callables, *_, **__: callables)
-    answer(torch.cuda, "utilization memory_usage device_memory_used", 0)
-    answer(torch.cuda, "power_draw temperature clock_rate", 0)
-    answer(torch.cuda, "seed seed_all set_sync_debug_mode", None)
-    answer(torch.cuda.profiler, "start stop", None)
-    answer(torch.cuda.nccl, "version", (2, 27, 5))
-    answer(torch.cuda.memory, "_snapshot", lambda *_, **__: {"segments": [], "device_traces": []})
-    answer(torch.cuda.memory, "_record_memory_history _dump_snapshot", None)
-    answer(torch.distributed, "is_nccl_available", True)
-    for name in ("range_push", "range_pop", "mark"):
-        patches.set(torch.cuda.nvtx, name, lambda *_: 0)
-    patches.set(torch.cuda.device, "__enter__", lambda _: None)
-    patches.set(torch.cuda.device, "__exit__", lambda *_: False)
-    patches.set(torch.autograd.profiler.emit_nvtx, "__enter__", lambda _: None)
-    patches.set(torch.autograd.profiler.emit_nvtx, "__exit__", lambda *_: False)
-    with patches.feature("pinned checkpoints"):
-        for name in ("pin_memory", "unpin_memory"):
-            patches.wrap(import_module("torch.cuda._pin_memory_utils"), name, lambda *_: None)
-    # torch's own code gets these in place of CUDA's streams.
-    patches.set(torch.cpu.Stream, "synchronize", Stream.synchronize)
-    patches.set(torch.cpu.Stream, "query", Stream.query)
-    patches.set(torch.cuda, "Stream", Stream)
-    patches.set(torch.cuda, "Event", Event)
-    patches.set(torch.cuda, "CUDAGraph", Graph)
-    patches.set(torch.cuda, "MemPool", MemoryPool)
-    patches.set(torch.cuda, "default_generators", (torch.default_generator,) * gpus)
-    for name, stand_in in (("Stream", Stream), ("Event", Event)):
-        patches.set(torch, name, _for_users(getattr(torch, name), stand_in))
-    patches.set(torch.Tensor, "record_stream", lambda *_: None)
-    for kind in ("Double", "Float", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Bool"):
-        patches.set(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor"))
-    with patches.feature("questions about the GPU in compiled code"):
-        _let_dynamo_ask()
-    patches.wrap(torch.Tensor, "type", _type_of)
-    for storage in (torch.UntypedStorage, torch.TypedStorage):
-        patches.set(storage, "cuda", lambda itself, *_, **__: itself)
+    cuda, accelerator = (functools.partial(answer, f"torch.{n}") for n in ("cuda", "accelerator"))
+    for api in (cuda, accelerator):
+        api("is_available", True)
+        api("device_count", gpus)
+        api("current_stream", lambda *_: streams.current)
+        api("set_stream", streams.switch)
+        api("synchronize", lambda *_: streams.wait(HOST_WAITS, ALL_STREAMS))
+        api("empty_cache reset_peak_memory_stats reset_accumulated_memory_stats", None)
+        api("memory_allocated max_memory_allocated memory_reserved max_memory_reserved", 0)
+        api("memory_stats", lambda *_: defaultdict(int))
+    accelerator("current_accelerator", torch.device("cuda"))
+    accelerator("set_device_index set_device_idx", devices.choose)
+    accelerator("current_device_index current_device_idx", lambda: devices.current)
+    accelerator("get_memory_info", (_MEMORY, _MEMORY))
+    accelerator("empty_host_cache", None)
+    answer("torch._C", "_get_accelerator _accelerator_getAccelerator", torch.device("cuda"))
+    cuda("set_device", devices.choose)
+    cuda("current_device", lambda: devices.current)
+    cuda("default_stream", streams.default)
+    cuda("stream", StreamContext)
+    cuda("get_stream_from_external", ExternalStream)
+    cuda("is_initialized is_bf16_supported is_tf32_supported can_device_access_peer", True)
+    cuda("is_current_stream_capturing", False)
+    cuda("get_device_name", _PROPERTIES.name)
+    cuda("get_device_properties", _PROPERTIES)
+    cuda("get_device_capability", (_PROPERTIES.major, _PROPERTIES.minor))
+    cuda("get_arch_list", lambda: ["sm_90"])
+    cuda("get_gencode_flags", "-gencode compute=compute_90,code=sm_90")
+    cuda("init ipc_collect set_sync_debug_mode", None)
+    cuda("get_sync_debug_mode utilization memory_usage device_memory_used", 0)
+    cuda("power_draw temperature clock_rate", 0)
+    _answer_about_memory(cuda)
+    cuda("manual_seed", lambda seed: generators.seed(seed, [devices.current]), to_all=True)
+    cuda("manual_seed_all", lambda seed: generators.seed(seed, range(gpus)), to_all=True)
+    cuda("seed", lambda: generators.seed(None, [devices.current]))
+    cuda("seed_all", lambda: generators.seed(None, range(gpus)))
+    cuda("initial_seed", lambda: generators.of(None).initial_seed())
+    cuda("get_rng_state", lambda device: generators.of(device).get_state(), to_all=True)
+    cuda("get_rng_state_all", lambda: [generators.of(i).get_state() for i in range(gpus)])
+    cuda("set_rng_state", lambda state, device: generators.restore([state], device), to_all=True)
+    cuda("set_rng_state_all", lambda states: generators.restore(states, 0))
+    cuda("graph_pool_handle", (0, 0))
+    cuda("make_graphed_callables", lambda callables, *_: callables)
+    answer("torch.cuda.profiler", "start stop", None, to_all=True)
+    answer("torch.cuda.nccl", "version", (2, 27, 5))
+    answer("torch.cuda.nvtx", "range_push range_pop range_start range_end mark", 0, to_all=True)
+    answer("torch.cuda.memory", "_snapshot", lambda *_: {"segments": [], "device_traces": []})
+    answer("torch.cuda.memory", "_record_memory_history _dump_snapshot", None)
+    answer("torch.cuda._pin_memory_utils", "pin_memory unpin_memory", None, to_all=True)
+    answer("torch.cuda.amp.common", "amp_definitely_not_available", False, to_all=True)
+    answer("torch.distributed", "is_nccl_available", True)
+    _replace_classes(patches, devices)
+    _let_dynamo_ask()
+
+
+def _answer_about_memory(cuda: Function) -> None:
+    cuda("mem_get_info", (_MEMORY, _MEMORY))
+    cuda("memory_cached max_memory_cached", 0)
+    cuda("memory_summary list_gpu_processes", "")
+    cuda("memory_snapshot", lambda *_: [])
+    cuda("host_memory_stats", lambda: defaultdict(int))
+    cuda("memory_stats_as_nested_dict host_memory_stats_as_nested_dict", lambda *_: _nested_zeros())
+    cuda("reset_max_memory_allocated reset_max_memory_cached", None)
+    cuda("reset_peak_host_memory_stats reset_accumulated_host_memory_stats", None)
+    cuda("set_per_process_memory_fraction caching_allocator_enable", None)
+    cuda("get_per_process_memory_fraction", 1.0)
+    cuda("get_allocator_backend", "native")
+    cuda("use_mem_pool caching_allocator_disabled", lambda *_: contextlib.nullcontext())
+
+
+def _nested_zeros() -> dict[str, Any]:
+    return defaultdict(lambda: defaultdict(lambda: defaultdict(int)))
+
+
+def _replace_classes(patches: Patches, devices: Devices) -> None:
+    class DeviceContext(contextlib.AbstractContextManager[None]):
+        def __init__(self, device: Any) -> None:
+            self.idx = -1 if device is None else devices.index_of(device)
+            self.prev_idx = -1
+
+        def __enter__(self) -> None:
+            if self.idx >= 0 and not torch.compiler.is_dynamo_compiling():
+                self.prev_idx, devices.current = devices.current, self.idx
+
+        def __exit__(self, *error: object) -> None:
+            if self.prev_idx >= 0:
+                devices.current = self.prev_idx
+
+    @contextlib.contextmanager
+    def device_of(obj: Any) -> Iterator[None]:
+        mark = mark_of(obj) if isinstance(obj, torch.Tensor) else None
+        with DeviceContext(mark if is_gpu(mark) else None):
+            yield
+
+    def enter_index(_: Function, block: Any) -> None:
+        block.prev_idx = devices.current
+        devices.current = devices.current if block.idx is None else block.idx
+
+    def leave_index(_: Function, block: Any, *error: object) -> None:
+        devices.current = block.prev_idx
+
+    patches.set("torch.cuda:device", DeviceContext)
+    patches.set("torch.cuda:device_of", device_of)
+    patches.wrap("torch.accelerator:device_index.__enter__", enter_index)
+    patches.wrap("torch.accelerator:device_index.__exit__", leave_index)
+    patches.set("torch.cuda:graph", lambda cuda_graph, *_, **__: contextlib.nullcontext())
+    patches.set("torch.cuda:CUDAGraph", Graph)
+    patches.set("torch.cuda:MemPool", MemoryPool)
+    patches.set("torch.autograd.profiler:emit_nvtx.__enter__", lambda _: None)
+    patches.set("torch.autograd.profiler:emit_nvtx.__exit__", lambda *_: False)
     for name in ("set_symm_mem_for_comm", "set_allocate_memory_from_process_group_for_comm"):
-        patches.wrap(FSDPModule, name, lambda *_, **__: None)
-    patches.wrap(torch, "set_default_tensor_type", _with_cpu_type)
+        patches.set(f"torch.distributed.fsdp:FSDPModule.{name}", lambda *_, **__: None)
+
+
+def _bind(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """Raises the `TypeError` that the real function would."""
+    if inspect.isbuiltin(function):
+        return args
+    call = _signature(function).bind(*args, **kwargs)
+    call.apply_defaults()
+    return call.args
+
+
+_signature = functools.cache(inspect.signature)
 
 
 def _let_dynamo_ask() -> None:
     """It takes the answers of the real functions for constants, and knows those by identity."""
-    from torch._dynamo.utils import common_constant_types
-    from torch._dynamo.variables.torch import constant_fold_functions
-
-    common_constant_types.add(_Properties)
-    for api in (torch.cuda, torch.accelerator):
-        for name in filter(vars(api).__contains__, _CONSTANTS.split()):
-            constant_fold_functions[getattr(api, name)] = None
-
-
-def _with_cpu_type(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    named = (a.replace("torch.cuda.", "torch.") if isinstance(a, str) else a for a in args)
-    return original(*named, **kwargs)
-
-
-def _type_of(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    found = _with_cpu_type(original, tensor, *args, **kwargs)
-    is_name = isinstance(found, str)
-    return found.replace("torch.", "torch.cuda.") if is_name and tensor.is_cuda else found
-
-
-def _for_users(real: type, stand_in: type) -> type:
-    """A class that is the real one to torch, and to subclasses."""
-
-    class Either(type(real)):  # type: ignore[misc]
-        def __instancecheck__(cls, instance: Any) -> bool:
-            return type.__instancecheck__(real if cls is either else cls, instance)
-
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            if cls is not either:
-                return super().__call__(*args, **kwargs)
-            return (real if called_by_torch() else stand_in)(*args, **kwargs)
-
-    either = Either(real.__name__, (real,), {"__module__": "torch"})
-    return either
+    types = "torch._dynamo.utils:common_constant_types"
+    functions = "torch._dynamo.variables.torch:constant_fold_functions"
+    if resolution.exists(types) and resolution.exists(functions):
+        torch._dynamo.utils.common_constant_types.add(_Properties)
+        for api in (torch.cuda, torch.accelerator):
+            for name in filter(vars(api).__contains__, _CONSTANTS.split()):
+                torch._dynamo.variables.torch.constant_fold_functions[getattr(api, name)] = None

@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import pad
 
+from shardlens.cuda.attention_checks import check_arguments
 from shardlens.cuda.attention_choice import Attention, set_default_order
+from shardlens.cuda.marks import is_host, mark_of
 
 aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def register(library: torch.library.Library) -> None:
@@ -40,14 +43,15 @@ def _dispatch(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    if not query.dtype == key.dtype == value.dtype:
-        raise RuntimeError(
-            "Expected query, key, and value to have the same dtype, but got "
-            f"{query.dtype}, {key.dtype} and {value.dtype}"
-        )
+    if all(is_host(mark_of(tensor)) for tensor in (query, key, value)):
+        on_cpu = aten.scaled_dot_product_attention.default._op_dk
+        operands = (query, key, value, mask, dropout, causal)
+        return on_cpu(_COMPOSITE, *operands, scale=scale, enable_gqa=enable_gqa)
+    call = Attention(query, key, value, mask, float(dropout), causal, enable_gqa)
+    check_arguments(call)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, float("-inf"))
-    backend = Attention(query, key, value, mask, float(dropout), causal, enable_gqa).choose()
+    backend = call.choose()
     for_backward = torch.is_grad_enabled() and any(t.requires_grad for t in (query, key, value))
     if backend == SDPBackend.CUDNN_ATTENTION:
         cudnn = aten._scaled_dot_product_cudnn_attention

@@ -59,7 +59,9 @@ class Attention(NamedTuple):
         batch, heads, queries, width = self.query.shape
         keys, value_width = self.key.shape[2], self.value.shape[3]
         same_heads = heads == self.key.shape[1] == self.value.shape[1]
-        if not (batch == self.key.shape[0] and queries and keys and (same_heads or self.grouped)):
+        if not (batch == self.key.shape[0] == self.value.shape[0] and queries and keys):
+            return False
+        if not (same_heads or self.grouped):
             return False
         if backend == SDPBackend.FLASH_ATTENTION:
             return width == value_width <= 256 and (queries == keys or not self.causal)

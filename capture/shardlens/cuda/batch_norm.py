@@ -11,13 +11,11 @@ from shardlens.patching.patches import Patches
 
 
 def install_batch_norm(patches: Patches) -> None:
-    patches.set(torch, "batch_norm_stats", _statistics)
-    patches.set(torch, "batch_norm_gather_stats_with_counts", _merge_statistics)
-    patches.set(torch, "batch_norm_elemt", _normalize)
-    patches.set(torch, "batch_norm_backward_reduce", _reduce_gradient)
-    patches.set(torch, "batch_norm_backward_elemt", _input_gradient)
-    wrapper = torch.nn.parallel.DistributedDataParallel
-    patches.wrap(wrapper, "_passing_sync_batchnorm_handle", lambda *_: None)
+    patches.set("torch:batch_norm_stats", _statistics)
+    patches.set("torch:batch_norm_gather_stats_with_counts", _merge_statistics)
+    patches.set("torch:batch_norm_elemt", _normalize)
+    patches.set("torch:batch_norm_backward_reduce", _reduce_gradient)
+    patches.set("torch:batch_norm_backward_elemt", _input_gradient)
 
 
 def _other_dims(tensor: Tensor) -> list[int]:

@@ -1,44 +1,56 @@
-"""Puts what the script wants on a GPU on the CPU."""
+"""What the script has asked of CUDA, and how its devices map to the one that is really in use."""
 
 from __future__ import annotations
 
-import inspect
-import sys
-import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensorMode
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from shardlens.patching.callers import calling_file, calling_frame
-from shardlens.patching.patches import Function, Patches
-from shardlens.script.user_code import UserCode
+from shardlens.cuda.marks import (
+    ATTRIBUTE,
+    HOST,
+    PINNED,
+    Mark,
+    gpu,
+    is_gpu,
+    is_host,
+    mark_of,
+    mark_storage,
+    set_mark,
+)
+from shardlens.cuda.viewers import asker_sees_gpu
+from shardlens.patching.patches import Function
 
 CPU = torch.device("cpu")
-_FACTORIES = "empty zeros ones full rand randn randint randperm arange linspace eye"
+
+# torch's C++ takes `cpu:N` for the CPU and hands it on unchanged, so a mark can travel to the
+# dispatch mode in the index, where `cuda` would touch the driver on the way.
+_FIRST_GPU_INDEX, _PINNED_INDEX, _HOST_INDEX = 64, 126, 127
 
 
 class Devices:
-    """Maps devices, and remembers whether the script asked for CUDA.
+    """Without a GPU, a tensor's device is the mark of its storage (`marks.py`).
 
-    Factories need no patch: with CUDA's initialisation out of the way their `device` reaches the
-    dispatch mode, which calls `rewrite`. What is patched here touches the driver before that.
+    With CUDA's initialisation out of the way, a factory's `device` reaches the dispatch mode,
+    which calls `rewrite`. `moves.py` and `creation.py` patch what touches the driver before that.
     """
 
     def __init__(self, local_rank: int, target: torch.device, on_cuda: Callable[[], None]) -> None:
         """`target` takes the place of every GPU; `on_cuda` runs when one is first asked for."""
+        self.target = target
+        self.is_simulated = target.type == "cpu"
         self.wants_cuda = False
+        self.has_gpu_tensors = False
         self.current = local_rank
+        self.has_chosen = False
+        """The script has set its device. Until then `current` is taken to be the rank's own."""
         self.stream = 0
         """The current stream. 0 is the default one."""
-        self.pretended_at: set[tuple[str, int]] = set()
-        """The files and lines that were told that a tensor is on CUDA."""
-        self._target = target
+        self.of_constants: Mark | None = HOST
+        """Where a tensor goes that is made from Python's numbers just now."""
         self._on_cuda = on_cuda
 
     def ask_for_cuda(self) -> None:
@@ -46,12 +58,41 @@ class Devices:
             self.wants_cuda = True
             self._on_cuda()
 
+    def choose(self, device: Any) -> None:
+        """As `torch.cuda.set_device`, for which a negative number means nothing."""
+        self.ask_for_cuda()
+        if type(device) is not int or device >= 0:
+            self.current, self.has_chosen = self.index_of(device), True
+
+    def index_of(self, device: Any) -> int:
+        """Of any spelling of a GPU that `torch.cuda` takes."""
+        if isinstance(device, str):
+            device = torch.device(device)
+        if isinstance(device, torch.device) and device.type != "cuda":
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        index = device if isinstance(device, int) else getattr(device, "index", None)
+        return self.current if index is None else index
+
     def is_on_gpu(self, tensor: torch.Tensor) -> bool:
         """Also true where it cannot be known, if the script uses CUDA."""
-        return self.wants_cuda and not tensor.is_meta
+        if not self.is_simulated:
+            return tensor.is_cuda
+        return self.wants_cuda and not tensor.is_meta and not is_host(mark_of(tensor))
+
+    def is_host_memory(self, storage: torch.UntypedStorage) -> bool:
+        """Of a storage that the run sees for the first time. Without CUDA, it gets that mark."""
+        if not self.is_simulated:
+            return storage.device.type != "cuda"
+        if not self.wants_cuda:
+            mark_storage(storage, HOST)
+        return is_host(self.presumed(getattr(storage, ATTRIBUTE, None)))
+
+    def presumed(self, mark: Mark | None) -> Mark:
+        """What is unknown is on the GPU, once anything is."""
+        return mark or (gpu(self.current) if self.has_gpu_tensors else HOST)
 
     def map(self, value: Any) -> Any:
-        """Returns the target for a spelling of a CUDA device, and anything else as it is."""
+        """Returns the GPU in use, with its index, for a spelling of one; anything else as it is."""
         if isinstance(value, torch.device):
             is_cuda = value.type == "cuda"
         else:
@@ -59,196 +100,75 @@ class Devices:
         if not is_cuda:
             return value
         self.ask_for_cuda()
-        return self._target
+        return gpu(self.index_of(value)) if self.is_simulated else self.target
 
     def map_index(self, value: Any) -> Any:
         """As `map`, where a bare number means a GPU too."""
-        return self.map("cuda" if type(value) is int else value)
+        return self.map(f"cuda:{value}" if type(value) is int else value)
 
-    def rewrite(self, kwargs: dict[str, Any]) -> None:
-        """Changes an operator's keyword arguments in place."""
-        if "device" in kwargs:
-            kwargs["device"] = self.map(kwargs["device"])
+    def mark_for(self, value: Any) -> Mark | None:
+        """The mark of a tensor that is put on this device. None for `meta` and the like."""
+        device = self.map_index(value)
+        if isinstance(device, str):
+            device = torch.device(device)
+        if not isinstance(device, torch.device):
+            return None
+        if device.type == "cuda":
+            self.has_gpu_tensors = True
+            return device
+        index = device.index or 0
+        if device.type != "cpu":
+            return None
+        if _FIRST_GPU_INDEX <= index < _PINNED_INDEX:
+            return self.mark_for(index - _FIRST_GPU_INDEX)
+        return PINNED if index == _PINNED_INDEX else HOST
+
+    def really(self, value: Any) -> Any:
+        """The device to give torch where no mark is needed, as for a traced tensor."""
+        if type(value) is int or str(value).partition(":")[0] == "cuda":
+            self.ask_for_cuda()
+            return self.target
+        return CPU if is_disguised(value) else value
+
+    def rewrite(self, kwargs: dict[str, Any], caller: FrameType | None = None) -> Mark | None:
+        """Changes an operator's keyword arguments in place. Returns the device that they named.
+
+        Python's bindings always pass `pin_memory`, and no `layout` unless they were given one.
+        torch's C++ passes the layout and the device of another tensor, which may be on either.
+        """
+        device, asked = kwargs.get("device"), None
+        if not self.is_simulated:
+            if device is not None:
+                kwargs["device"] = self.really(device)
+            return None
+        if device is not None:
+            is_named = device.type == "cuda" or is_disguised(device)
+            if not is_named and caller and device.type == "cpu" and asker_sees_gpu(caller):
+                by_python = "pin_memory" in kwargs and "layout" not in kwargs
+                is_named = by_python or not self.has_gpu_tensors
+            if is_named:
+                asked, kwargs["device"] = self.mark_for(device), CPU
         if kwargs.get("pin_memory"):
-            kwargs["pin_memory"] = False
+            if is_gpu(asked):
+                raise RuntimeError("Only dense CPU tensors can be pinned")
+            asked, kwargs["pin_memory"] = PINNED, False
+        return asked
 
     def rewriting(self) -> TorchFunctionMode:
         """For code that runs outside the run's dispatch mode."""
         return _RewritingMode(self)
 
-    def install(self, patches: Patches, code: UserCode) -> None:
-        # The `torch.device` context recognises factories by identity, and lists them on first use.
-        torch.utils._device._device_constructors()
-        for name in ("tensor", "as_tensor", "asarray", "sparse_coo_tensor"):
-            patches.wrap(torch, name, self._create)
-        patches.wrap(torch.Tensor, "new_tensor", self._create)
-        patches.wrap(torch.Tensor, "_make_wrapper_subclass", self._create)
-        patches.wrap(torch.Tensor, "to", self._move)
-        patches.wrap(torch._C._nn, "_parse_to", self._move)
-        patches.set(torch.Tensor, "cuda", lambda tensor, *_, **__: tensor.to("cuda"))
-        # A lazy parameter knows the methods that it allows by identity.
-        lazy = torch.nn.parameter.UninitializedTensorMixin
-        patches.set(lazy, "_allowed_methods", [*lazy._allowed_methods, torch.Tensor.to])
-        patches.wrap(torch.utils._device.DeviceContext, "__init__", self._call_mapped)
-        if self._target != CPU:
-            patches.wrap(torch.cuda, "set_device", lambda original, _: original(self._target))
-            return
-        patches.set(torch.cuda, "_lazy_init", lambda: None)
-        if not torch.backends.cuda.is_built():
-            # Such a torch does not know what kind of device a bare number means.
-            for name in _FACTORIES.split():
-                patches.wrap(torch, name, self._name_index)
-        patches.wrap(threading.Thread, "_bootstrap_inner", self._run_thread)
-        patches.set(torch.Tensor, "pin_memory", lambda tensor, *_, **__: tensor)
-        patches.wrap(DeviceMesh, "__init__", self._create_mesh)
-        patches.wrap(DistributedDataParallel, "__init__", self._create_ddp)
-        patches.wrap(torch.nn.parallel.distributed, "_to_kwargs", _leave_in_place)
-        patches.wrap(FullyShardedDataParallel, "__init__", self._create_fsdp)
-        patches.wrap(torch.serialization, "default_restore_location", self._restore)
-        patches.wrap(FakeTensorMode, "dispatch", self._dispatch_fake)
-        patches.set(torch, "Generator", self._generator_class())
-        self._pretend_to_user(patches, code)
-        with patches.feature("`is_cuda` in compiled code"):
-            self._pretend_to_dynamo(patches, code)
 
-    def _create(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if "device" in kwargs:
-            kwargs["device"] = self.map_index(kwargs["device"])
-        kwargs.pop("pin_memory", None)
-        return original(*args, **kwargs)
-
-    def _name_index(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if type(kwargs.get("device")) is int:
-            kwargs["device"] = torch.device("cuda", kwargs["device"])
-        return original(*args, **kwargs)
-
-    def _run_thread(self, original: Function, thread: threading.Thread) -> None:
-        """The run's dispatch mode is the main thread's, and data is often pinned in another."""
-        with self.rewriting():
-            original(thread)
-
-    def _move(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return self._create(original, *map(self.map_index, args), **kwargs)
-
-    def _call_mapped(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        return original(*map(self.map, args), **{k: self.map(v) for k, v in kwargs.items()})
-
-    def _restore(self, original: Function, storage: Any, location: str) -> Any:
-        return original(storage, str(self.map(location)))
-
-    def _create_mesh(
-        self, original: Function, mesh: Any, /, device_type: str, *args: Any, **kwargs: Any
-    ) -> None:
-        device_type = "cpu" if self.map(device_type) is self._target else device_type
-        original(mesh, device_type, *args, **kwargs)
-
-    def _create_ddp(self, original: Function, ddp: Any, /, *args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(original).bind(ddp, *args, **kwargs).arguments
-        devices = given.pop("device_ids", None) or ()
-        on_gpu = [self.map_index(device) is self._target for device in devices]
-        given.pop("output_device", None)
-        original(**given)
-        if any(on_gpu):
-            ddp.device_ids = [self.current]
-
-    def _create_fsdp(self, original: Function, fsdp: Any, /, *args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(original).bind(fsdp, *args, **kwargs).arguments
-        self.map_index(given.get("device_id"))
-        with Patches() as on_gpu:
-            checks = sys.modules.get("torch.distributed.fsdp._init_utils")
-            on_gpu.wrap(checks, "_check_module_states_for_sync_module_states", lambda *_: None)
-            original(**given | {"device_id": CPU})
-
-    def _dispatch_fake(
-        self, original: Function, mode: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        """Tracers switch the run's own dispatch mode off."""
-        if kwargs:
-            self.rewrite(kwargs)
-        return original(mode, op, types, args, kwargs or {})
-
-    def _generator_class(self) -> type:
-        real = torch.Generator
-        devices = self
-
-        class AnyGenerator(type):
-            def __instancecheck__(cls, instance: Any) -> bool:
-                return isinstance(instance, real)
-
-        class Generator(metaclass=AnyGenerator):
-            def __new__(cls, device: Any = "cpu") -> Any:
-                return real(devices.map_index(device))
-
-        return Generator
-
-    def _pretend_to_user(self, patches: Patches, code: UserCode) -> None:
-        """The user's `is_cuda` branches go the way they would on the cluster.
-
-        Libraries see the truth, or they would reach for kernels that cannot run here.
-        """
-        real_device = torch._C.TensorBase.device.__get__
-        # These refuse anything else, and their CUDA code is simulated.
-        insisting = {torch.nn.modules.batchnorm.__file__}
-
-        def device(tensor: torch.Tensor) -> torch.device:
-            found = real_device(tensor)
-            if self.wants_cuda and found == CPU:
-                frame = calling_frame()
-                caller = frame.f_code.co_filename
-                if caller in insisting or code.path_of(caller):
-                    self.pretended_at.add((caller, frame.f_lineno))
-                    return torch.device("cuda", self.current)
-            return found
-
-        def index(original: Function, tensor: torch.Tensor) -> int:
-            return self.current if device(tensor).type == "cuda" else original(tensor)
-
-        def default_device(original: Function) -> torch.device:
-            is_set = torch.utils._device.CURRENT_DEVICE == CPU
-            if is_set and self.wants_cuda and code.path_of(calling_file()):
-                return torch.device("cuda", self.current)
-            return original()
-
-        def device_type(mesh: Any) -> str:
-            if torch.compiler.is_dynamo_compiling() or not self.wants_cuda:
-                return real_type(mesh)
-            return "cuda" if code.path_of(calling_file()) else real_type(mesh)
-
-        real_type = DeviceMesh.device_type.fget
-        patches.set(DeviceMesh, "device_type", property(device_type))
-        patches.wrap(torch, "get_default_device", default_device)
-        patches.wrap(torch.Tensor, "get_device", index)
-        patches.set(torch.Tensor, "is_pinned", lambda *_: bool(code.path_of(calling_file())))
-        patches.set(torch.Tensor, "device", _Pretending(device))
-        patches.set(torch.Tensor, "is_cuda", property(lambda tensor: device(tensor).type == "cuda"))
-
-    def _pretend_to_dynamo(self, patches: Patches, code: UserCode) -> None:
-        """It answers from its own notes on a tensor, without asking the tensor."""
-        from torch._dynamo.variables import ConstantVariable, TensorVariable
-
-        def pretend(name: str, answer: Callable[[], Any]) -> None:
-            def read(original: Function, tensor: Any, translator: Any) -> Any:
-                by_user = code.path_of(translator.f_code.co_filename)
-                if self.wants_cuda and tensor.device == CPU and by_user:
-                    return ConstantVariable.create(answer())
-                return original(tensor, translator)
-
-            patches.wrap(TensorVariable, f"method_attr_{name}", read)
-
-        pretend("device", lambda: torch.device("cuda", self.current))
-        pretend("is_cuda", lambda: True)
+def disguised(mark: Mark) -> torch.device:
+    """The CPU device that stands for a mark."""
+    if is_host(mark):
+        return torch.device("cpu", _PINNED_INDEX if mark is PINNED else _HOST_INDEX)
+    return torch.device("cpu", _FIRST_GPU_INDEX + mark.index % (_PINNED_INDEX - _FIRST_GPU_INDEX))
 
 
-def _leave_in_place(original: Function, args: Any, kwargs: Any, _: Any, /, *rest: Any) -> Any:
-    """DDP would copy its inputs to a CPU with the GPU's index."""
-    return original(args, kwargs, CPU, *rest)
-
-
-class _Pretending(property):
-    """Subclasses of `Tensor` recognise the real descriptor, so the class still shows that."""
-
-    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
-        return torch._C.TensorBase.device if tensor is None else super().__get__(tensor, owner)
+def is_disguised(device: Any) -> bool:
+    is_cpu = isinstance(device, torch.device) and device.type == "cpu"
+    return is_cpu and (device.index or 0) >= _FIRST_GPU_INDEX
 
 
 class _RewritingMode(TorchFunctionMode):
@@ -259,6 +179,13 @@ class _RewritingMode(TorchFunctionMode):
     def __torch_function__(
         self, function: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if kwargs:
-            self._devices.rewrite(kwargs)
-        return function(*args, **kwargs or {})
+        if not kwargs:
+            return function(*args)
+        if kwargs.get("device") is not None:
+            kwargs["device"] = torch.device(self._devices.map_index(kwargs["device"]))
+        # A move that has been disguised must stay one.
+        asked = None if is_disguised(kwargs.get("device")) else self._devices.rewrite(kwargs)
+        result = function(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            set_mark(result, asked)
+        return result

@@ -8,8 +8,6 @@ import shutil
 import subprocess
 from typing import Any
 
-import torch
-
 from shardlens.cuda.api import GPU_NAME
 from shardlens.cuda.triton_kernels import Launch
 from shardlens.patching.patches import Function, Patches
@@ -33,8 +31,8 @@ def install_gpu_tools(patches: Patches, gpus: int, launch: Launch) -> None:
     def compile_kernel(_: Function, /, kernel_source: str, kernel_name: str, **__: Any) -> _Kernel:
         return _Kernel(kernel_name, launch)
 
-    patches.wrap(subprocess.Popen, "__init__", start)
-    patches.wrap(torch.cuda, "_compile_kernel", compile_kernel)
+    patches.wrap("subprocess:Popen.__init__", start)
+    patches.wrap("torch.cuda:_compile_kernel", compile_kernel)
 
 
 def _print_instead(command: Any, gpus: int) -> Any:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 import warnings
-from importlib import import_module
 from typing import Any
 
 import torch
 
 from shardlens.cuda import attention
 from shardlens.cuda.batch_norm import install_batch_norm
+from shardlens.cuda.marks import is_host, mark_of
+from shardlens.cuda.moves import is_tracing
+from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
 
 _libraries: list[torch.library.Library] = []
@@ -22,35 +23,40 @@ def behave_like_cuda(patches: Patches) -> None:
     _libraries.append(library)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        with patches.feature("CUDA's attention kernels"):
+        if resolution.exists("torch._C:_get_sdp_priority_order"):
             attention.register(library)
         # Decomposed, the norm makes three times the collectives on a sharded sequence.
-        with patches.feature("CUDA's fused RMS norm"):
+        if resolution.exists("torch:ops.aten._fused_rms_norm_backward"):
             library.impl(torch.ops.aten._fused_rms_norm.default, _rms_norm, "CPU")
             library.impl(torch.ops.aten._fused_rms_norm_backward.default, _rms_norm_backward, "CPU")
         library.impl("histc", _count_in_bins, "AutogradCPU")
         library.impl("dropout", _dropout, "AutogradCPU")
-    # On a CPU mesh, DTensor would gather and then slice.
-    with patches.feature("all-to-all between shards"):
-        collectives = import_module("torch.distributed.tensor._collective_utils")
-        patches.wrap(collectives, "shard_dim_alltoall", _all_to_all, everywhere=True)
-    # A foreach optimizer refuses a mix of DTensors and plain tensors that the loop accepts.
-    with patches.feature("foreach optimizers"):
-        foreach = import_module("torch.utils._foreach_utils")
-        patches.wrap(foreach, "_get_foreach_kernels_supported_devices", _with_cpu, everywhere=True)
-    with patches.feature("capturable optimizers"):
-        optimizer = sys.modules["torch.optim.optimizer"]
-        patches.wrap(optimizer, "_get_capturable_supported_devices", _with_cpu, everywhere=True)
+    # That module sees a CPU mesh, on which it would gather and then slice.
+    all_to_all = "torch.distributed.tensor._collective_utils:shard_dim_alltoall"
+    patches.wrap(all_to_all, _all_to_all, everywhere=True)
+    for devices in (
+        "torch.utils._foreach_utils:_get_foreach_kernels_supported_devices",
+        "torch.optim.optimizer:_get_capturable_supported_devices",
+    ):
+        patches.wrap(devices, _with_traced_cpu, everywhere=True)
     install_batch_norm(patches)
 
 
-def _with_cpu(devices: Function, /, *args: Any, **kwargs: Any) -> list[str]:
-    return [*devices(*args, **kwargs), "cpu"]
+def _with_traced_cpu(devices: Function, /, *args: Any, **kwargs: Any) -> list[str]:
+    """A traced optimizer sees the CPU. With `foreach` it refuses DTensors among plain tensors."""
+    return [*devices(*args, **kwargs), *["cpu"] * is_tracing()]
 
 
 def _all_to_all(
-    _: Function, tensor: torch.Tensor, gather_dim: int, shard_dim: int, mesh: Any, mesh_dim: int
+    original: Function,
+    tensor: torch.Tensor,
+    gather_dim: int,
+    shard_dim: int,
+    mesh: Any,
+    mesh_dim: int,
 ) -> torch.Tensor:
+    if mesh._device_type != "cuda":
+        return original(tensor, gather_dim, shard_dim, mesh, mesh_dim)
     group = mesh.get_group(mesh_dim).group_name
     return torch.ops._dtensor.shard_dim_alltoall(tensor, gather_dim, shard_dim, group)
 
@@ -63,7 +69,7 @@ def _count_in_bins(tensor: torch.Tensor, *bins: Any) -> torch.Tensor:
 
 
 def _dropout(tensor: torch.Tensor, rate: float, training: bool) -> torch.Tensor:
-    if training and 0 < rate < 1 and tensor.numel():
+    if training and 0 < rate < 1 and tensor.numel() and not is_host(mark_of(tensor)):
         return torch.native_dropout(tensor, rate, training)[0]
     composite = torch._C.DispatchKey.CompositeImplicitAutograd
     return torch.ops.aten.dropout.default._op_dk(composite, tensor, rate, training)

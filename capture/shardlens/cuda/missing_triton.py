@@ -47,17 +47,19 @@ def stand_in_for_triton(patches: Patches, run: Callable[..., None]) -> None:
         return functools.reduce(getattr, path, triton) if fromlist else triton
 
     real_import = builtins.__import__
-    patches.set(builtins, "__import__", load)
-    patches.set(torch.library, "wrap_triton", lambda kernel: kernel)
+    patches.set("builtins:__import__", load)
+    patches.set("torch.library:wrap_triton", lambda kernel: kernel)
 
 
 def hide_launches_from_dynamo(patches: Patches) -> None:
     """With Triton a launch is no graph break. Its stand-in would be one."""
 
-    def launcher(original: Function, kernel: _Kernel, grid: Any) -> Function:
+    original = _Kernel.__getitem__
+
+    def launcher(kernel: _Kernel, grid: Any) -> Function:
         return _skip if torch.compiler.is_dynamo_compiling() else original(kernel, grid)
 
-    patches.wrap(_Kernel, "__getitem__", launcher)
+    patches.set_own(_Kernel, "__getitem__", launcher)
 
 
 def _skip(*_: Any, **__: Any) -> None:

@@ -14,8 +14,8 @@ import torch
 
 from shardlens.cuda.missing_triton import stand_in_for_triton
 from shardlens.patching.callers import TORCH_FOLDER, calling_file
+from shardlens.patching.imports import after_import
 from shardlens.patching.patches import Function, Patches
-from shardlens.patching.undeclared import Imports
 
 Launch = Callable[[str, list[torch.Tensor], list[int]], None]
 """Gets a kernel's name, its tensors, and the positions of those that it writes."""
@@ -23,7 +23,7 @@ Launch = Callable[[str, list[torch.Tensor], list[int]], None]
 _DYNAMO = os.path.join(TORCH_FOLDER, "_dynamo", "variables", "builder.py")
 
 
-def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> None:
+def skip_triton_kernels(patches: Patches, launch: Launch) -> None:
     def run(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
         if kwargs.get("warmup"):
             return
@@ -39,16 +39,14 @@ def skip_triton_kernels(patches: Patches, imports: Imports, launch: Launch) -> N
         tuner.configs = tuner.configs[:1]
         return original(tuner, *args, **kwargs)
 
-    def adapt(triton: ModuleType) -> None:
-        with patches.feature("Triton kernels"):
-            patches.wrap(triton.runtime.JITFunction, "run", lambda _, *a, **k: run(*a, **k))
-            patches.wrap(triton.runtime.Autotuner, "run", run_untuned)
-        with patches.feature("Triton kernels in compiled code"):
-            for name in ("has_triton", "has_triton_tensor_descriptor_host_tma"):
-                patches.wrap(torch.utils._triton, name, _reassure_dynamo)
+    def adapt(_: ModuleType) -> None:
+        patches.wrap("triton:runtime.JITFunction.run", lambda _, *a, **k: run(*a, **k))
+        patches.wrap("triton:runtime.Autotuner.run", run_untuned)
+        for name in ("has_triton", "has_triton_tensor_descriptor_host_tma"):
+            patches.wrap(f"torch.utils._triton:{name}", _reassure_dynamo)
 
     if importlib.util.find_spec("triton"):
-        imports.after("triton", adapt)
+        after_import("triton", adapt)
     else:
         stand_in_for_triton(patches, run)
 

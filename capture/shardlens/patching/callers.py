@@ -27,9 +27,13 @@ def calling_file() -> str:
 
 
 def called_by_torch() -> bool:
+    return traced_or_calling_file().startswith(TORCH_FOLDER)
+
+
+def traced_or_calling_file() -> str:
     """When Dynamo evaluates a call, the caller is the code that it traces."""
     frame = calling_frame()
     file = frame.f_code.co_filename
     if file.startswith(_DYNAMO_VARIABLES) and (translator := frame.f_locals.get("tx")):
         file = translator.f_code.co_filename
-    return file.startswith(TORCH_FOLDER)
+    return file

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardlens.cuda.devices import Devices
 from shardlens.record.stacks import NONE, Stacks
 from shardlens.record.writer import Writer
 from shardlens.script.steps import Steps
@@ -25,6 +26,7 @@ class Place(NamedTuple):
     module: int = NONE
     region: int = NONE
     op: int = NONE
+    stream: int = 0
 
 
 class Contexts:
@@ -36,10 +38,12 @@ class Contexts:
     what follows the training loop, such as saving, until a model runs again.
     """
 
-    def __init__(self, writer: Writer, stacks: Stacks, steps: Steps) -> None:
+    def __init__(self, writer: Writer, stacks: Stacks, steps: Steps, devices: Devices) -> None:
         self._writer = writer
         self._stacks = stacks
         self._steps = steps
+        self._devices = devices
+        self._forward_stream = 0
         self.module = NONE
         self.region = NONE
         self.agent = ""
@@ -63,8 +67,10 @@ class Contexts:
         """The context of an op that starts now, or of the code that `frame` is running."""
         frame = frame or sys._getframe(1)
         recompute = False
+        stream = self._devices.stream
         if self.backward_frame is None:
-            self.place = Place(self._stacks.current(frame), self.module, self.region)
+            self._forward_stream = stream
+            self.place = Place(self._stacks.current(frame), self.module, self.region, NONE, stream)
             phase = self.forced or ("setup" if creates and not self.training else self._ambient)
             if self.traced:
                 traced_at, is_backward = self.traced(frame)
@@ -75,8 +81,11 @@ class Contexts:
             self.place = self._backward_place(frame)
             phase = "setup" if self.forced == "setup" else "backward"
             recompute = self.is_recomputing()
+            # A node runs on the stream of its forward op, unless a hook chooses another.
+            stream = self.place.stream if stream == self._forward_stream else stream
         step = self._steps.done
-        return self._writer.intern("context", *self.place[:3], phase, step, self.agent, recompute)
+        fields = (*self.place[:3], phase, step, self.agent, recompute, stream)
+        return self._writer.intern("context", *fields)
 
     def is_recomputing(self) -> bool:
         """Backward code runs with gradients off, so this is checkpointed forward code."""
@@ -104,7 +113,7 @@ class Contexts:
         number = _sequence_number()
         if number > self._sequence_numbers[-1]:
             self._sequence_numbers.append(number)
-            self._origins.append(Place(place.frame, place.module, place.region, op))
+            self._origins.append(Place(place.frame, place.module, place.region, op, place.stream))
 
     @contextlib.contextmanager
     def phase(self, phase: str) -> Iterator[None]:
@@ -139,12 +148,13 @@ class Contexts:
             origin.module if self.module == NONE else self.module,
             origin.region if self.region == NONE else self.region,
             NONE if self.is_recomputing() else origin.op,
+            origin.stream,
         )
 
     def _origin_of_node(self) -> Place:
         node = torch._C._current_autograd_node()
         if node is None:
-            return Place(self._stacks.current(self.backward_frame))
+            return Place(self._stacks.current(self.backward_frame), stream=self._forward_stream)
         index = bisect.bisect_right(self._sequence_numbers, node._sequence_nr())
         # A node that accumulates a gradient has no number: it goes with the work before it.
         return self._origins[index] if index < len(self._origins) else self.place

@@ -62,7 +62,6 @@ class Endings:
         frame = self._frame_of(error)
         limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
         limit = limit or self._for_want_of_objects(error) or self._for_want_of_support(error)
-        limit = limit or self._for_want_of_devices(error)
         if limit:
             fields = {"message": limit.message, "help": limit.help, "traceback": _format(error)}
             self._recorder.writer.fact("limit", frame=frame, **fields)
@@ -160,20 +159,6 @@ class Endings:
             f"torch {torch.__version__} raised {_headline(error)}, which may be because "
             f"shardlens cannot simulate {' or '.join(missing)} on it",
             "use a newer shardlens, or a release of torch that it was tested with",
-        )
-
-    def _for_want_of_devices(self, error: BaseException) -> SimulationLimit | None:
-        """The script itself raised, just after it was told that a tensor is on CUDA."""
-        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
-        nearby = {(frame.f_code.co_filename, line - up) for up in range(_NEARBY_LINES)}
-        code, offset = _places(error.__traceback__)[-1]
-        raises = dis.opname[code.co_code[offset]] == "RAISE_VARARGS"
-        if not raises or nearby.isdisjoint(self._recorder.simulation.devices.pretended_at):
-            return None
-        return SimulationLimit(
-            f"the script refuses a tensor's device ({_headline(error)}), but in the simulation "
-            "every tensor says that it is on CUDA, even after `.cpu()`",
-            "give the target `args` with which the script leaves this check out",
         )
 
     def _frame_of(self, error: BaseException) -> int:

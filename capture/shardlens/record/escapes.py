@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shardlens.cuda.questions import check_conversion_to_numpy
+from shardlens.cuda.viewers import is_asked_by_worker
 from shardlens.patching.callers import called_by_torch
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
@@ -15,6 +17,8 @@ from shardlens.tensors.shape_only import is_large
 
 def follow_reads(patches: Patches, recorder: Recorder) -> None:
     def read(original: Function, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        if original.__name__ == "numpy" and not kwargs.get("force") and not is_asked_by_worker():
+            check_conversion_to_numpy(tensor)
         result = original(tensor, *args, **kwargs)
         printing = original.__name__ == "__repr__"
         plain = not isinstance(tensor, DTensor)
@@ -29,7 +33,7 @@ def follow_reads(patches: Patches, recorder: Recorder) -> None:
         return result
 
     for name in ("tolist", "numpy", "__repr__"):
-        patches.wrap(torch.Tensor, name, read)
+        patches.wrap(f"torch:Tensor.{name}", read)
 
 
 def follow_storages(patches: Patches, recorder: Recorder) -> None:
@@ -56,6 +60,6 @@ def follow_storages(patches: Patches, recorder: Recorder) -> None:
     def count(_: Function, typed: torch.TypedStorage) -> int:
         return typed._untyped_storage.size() // typed._element_size()
 
-    patches.wrap(torch.UntypedStorage, "resize_", resize)
-    patches.wrap(torch.UntypedStorage, "size", size)
-    patches.wrap(torch.TypedStorage, "_size", count)
+    patches.wrap("torch:UntypedStorage.resize_", resize)
+    patches.wrap("torch:UntypedStorage.size", size)
+    patches.wrap("torch:TypedStorage._size", count)

@@ -73,10 +73,6 @@ def follow_fsdp(patches: Patches, recorder: Recorder) -> None:
         owner = modules.id(group.modules[0])
         starts = original.__name__ == "pre_forward"
         if starts and contexts.backward_frame is None:
-            for parameter in () if id(group) in calls else group.fsdp_params:
-                if parameter.offload_to_cpu:
-                    shard = recorder.values.of(parameter.sharded_param)
-                    recorder.writer.fact("offloaded", value=shard.id)
             calls[id(group)] = Place(
                 recorder.stacks.current(sys._getframe()), owner, contexts.region
             )

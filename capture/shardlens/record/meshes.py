@@ -70,7 +70,7 @@ class Meshes:
             # The mesh has no process groups, or they have been destroyed.
             groups, coordinate = [], []
         record = {
-            "device": "cuda" if self._devices.wants_cuda else mesh.device_type,
+            "device": mesh._device_type,
             "names": names,
             "shape": list(mesh.shape),
             "coordinate": coordinate,

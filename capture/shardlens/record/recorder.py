@@ -11,7 +11,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardlens.cuda.devices import CPU
+from shardlens.cuda.devices import disguised
+from shardlens.cuda.marks import ATTRIBUTE, Mark, set_mark
+from shardlens.cuda.viewers import asker_sees_gpu
 from shardlens.record.calls import Call, Calls, freeze
 from shardlens.record.contexts import Contexts
 from shardlens.record.meshes import Meshes
@@ -73,13 +75,15 @@ class Recorder(TorchDispatchMode):
         self.simulation = simulation
         self.writer = writer
         self.observer = observer
-        self.executor = Executor(simulation.devices)
+        self.executor = Executor(simulation.arena, simulation.devices.rewriting)
         self.stacks = Stacks(writer, simulation.code)
         self.meshes = Meshes(writer, simulation.devices)
-        self.values = Values(writer, self.meshes, self.executor.arena, digests=observer is None)
+        self.values = Values(writer, self.meshes, simulation, digests=observer is None)
         self.calls = Calls(writer, self.meshes)
         self.modules = Modules(writer, self.stacks, self.values)
-        self.contexts = Contexts(writer, self.stacks, simulation.steps)
+        self.contexts = Contexts(writer, self.stacks, simulation.steps, simulation.devices)
+        simulation.gpu.streams.count_ops = lambda: writer.ops
+        simulation.gpu.streams.on_wait = self._write_wait
         self.paused = 0
         """While above 0, ops run as they are and nothing is recorded."""
         self.enclosing: tuple[int, int] | None = None
@@ -89,6 +93,7 @@ class Recorder(TorchDispatchMode):
         self.on_made_up_size: Callable[[list[torch.Tensor]], None] | None = None
         """Called with results whose sizes made-up values may have decided."""
         self.run_higher_order: Callable[..., Any] = self.run_inside
+        self._devices = simulation.devices
         self._thread = threading.get_ident()
         self._descending = False
         self._operators: dict[int, Operator] = {}
@@ -113,10 +118,9 @@ class Recorder(TorchDispatchMode):
         if self._descending:
             self._descending = False
             return NotImplemented
-        asked_for = None
+        asked = None
         if kwargs:
-            asked_for = kwargs.get("device")
-            self.simulation.devices.rewrite(kwargs)
+            asked = self._devices.rewrite(kwargs, sys._getframe(1))
         else:
             kwargs = {}
         # A mode below this one traces or fakes, as DTensor's sharding propagation does.
@@ -141,18 +145,20 @@ class Recorder(TorchDispatchMode):
         if device == _META if device else tensors and tensors[0].is_meta:
             return NotImplemented if distributed else function(*args, **kwargs)
         if operator.is_composite and not distributed:
-            return self.run_inside(function._op_dk, (_COMPOSITE, *args), kwargs)
+            return self.run_inside(function._op_dk, (_COMPOSITE, *args), _naming(asked, kwargs))
         if operator.body and not distributed:
             return self.run_inside(operator.body, args, kwargs)
         call = self.calls.of(operator, (bool(kwargs), frozen), args, kwargs)
         if self.enclosing is None:
             self._note_signs(operator, tensors, distributed)
         if distributed:
-            return self._run_distributed(operator, call, args, kwargs, tensors)
-        if operator.kind == "random" and not tensors and asked_for == CPU:
-            with self.simulation.generators.drawing_on_host():
-                return self._run_local(operator, call, args, kwargs, tensors)
-        return self._run_local(operator, call, args, kwargs, tensors)
+            return self._run_distributed(operator, call, args, kwargs, tensors, asked)
+        if operator.is_constant and self._devices.is_simulated and asker_sees_gpu(sys._getframe(1)):
+            set_mark(tensors[0], self._devices.of_constants)
+        if operator.kind == "random" and self._devices.wants_cuda and self._devices.is_simulated:
+            with self.simulation.gpu.drawing(tensors, kwargs, asked):
+                return self._run_local(operator, call, args, kwargs, tensors, asked)
+        return self._run_local(operator, call, args, kwargs, tensors, asked)
 
     def is_live(self) -> bool:
         """Whether the calling code is part of the run: not another thread, and not being traced."""
@@ -237,6 +243,11 @@ class Recorder(TorchDispatchMode):
         """Records a local op that was carried out elsewhere."""
         return self._write(call, self.locate(), inputs, outputs)
 
+    def _write_wait(self, waiter: int, stream: int, until: int) -> None:
+        if self.is_live():
+            fields = {"waiter": waiter, "stream": stream, "until": until}
+            self.writer.fact("stream_wait", before=self.writer.ops, **fields)
+
     def _note_signs(self, operator: Operator, tensors: list[torch.Tensor], sharded: bool) -> None:
         if operator.collective:
             if operator.collective.kind not in _SET_UP_COLLECTIVES:
@@ -253,13 +264,14 @@ class Recorder(TorchDispatchMode):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         tensors: list[torch.Tensor],
+        asked: Mark | None,
     ) -> Any:
         """Dispatches the op a second time and declines it then, which lets DTensor take it."""
 
         def descend() -> Any:
             self._descending = True
             try:
-                return self.run_inside(operator.function, args, kwargs)
+                return self.run_inside(operator.function, args, _naming(asked, kwargs))
             finally:
                 self._descending = False
 
@@ -277,6 +289,7 @@ class Recorder(TorchDispatchMode):
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         tensors: list[torch.Tensor],
+        asked: Mark | None,
     ) -> Any:
         values = self.values
         inputs = [values.of(tensor) for tensor in tensors]
@@ -286,7 +299,12 @@ class Recorder(TorchDispatchMode):
         state = None
         if kind == "random":
             state = (kwargs.get("generator") or torch.default_generator).get_state()
+        propagation = self.simulation.gpu.propagation
+        device = None
         try:
+            if kind != "view" or operator.changes_shape:
+                marks = [value.storage.attributes.get(ATTRIBUTE) for value in inputs]
+                device = propagation.device_of_results(operator, tensors, marks, asked)
             if self.observer:
                 result = self.observer.run(operator, args, kwargs, location[0])
                 self.observer.note(operator, call.id, args, kwargs, result)
@@ -313,7 +331,10 @@ class Recorder(TorchDispatchMode):
         for position in call.writes:
             self._note_write(operator, tensors[position], inputs[position], inferred, made_up)
         outputs = []
-        for tensor in tensors_in(result):
+        results = tensors_in(result)
+        if device is not None:
+            propagation.mark_results(operator, results, device)
+        for tensor in results:
             is_operand = any(tensor is operand for operand in tensors)
             outputs.append(values.of(tensor) if is_operand else values.of_result(tensor, made_up))
         self._write(call.id, location, inputs, outputs)
@@ -358,3 +379,8 @@ class Recorder(TorchDispatchMode):
         if len(writer.records) > BATCH:
             writer.flush()
         return op
+
+
+def _naming(device: Mark | None, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """For an op that is dispatched again, with the device that `rewrite` took out."""
+    return kwargs if device is None else kwargs | {"device": disguised(device)}

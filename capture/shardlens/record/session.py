@@ -11,10 +11,11 @@ import torch
 from shardlens.cluster.messages import Messages
 from shardlens.cuda.gpu_tools import install_gpu_tools
 from shardlens.cuda.triton_kernels import skip_triton_kernels
+from shardlens.libraries import safetensors
 from shardlens.libraries.distributed_checkpoint import Checkpoints
 from shardlens.libraries.optimizer_states import install_optimizer_states
 from shardlens.libraries.pipelining import install_pipelines
-from shardlens.libraries.weight_files import install_weight_files, place_loaded_weights
+from shardlens.libraries.weight_files import install_weight_files
 from shardlens.patching import resolution
 from shardlens.patching.callers import WORKER_FOLDER
 from shardlens.patching.dynamo_frames import hide_from_dynamo, never_compile
@@ -153,12 +154,13 @@ class Session:
         simulation, opaque = self.simulation, Opaque(self.recorder)
         patches, imports = simulation.patches, simulation.imports
         self.recorder.run_higher_order = opaque.run_higher_order
-        skip_triton_kernels(patches, imports, opaque.launch)
+        skip_triton_kernels(patches, opaque.launch)
         install_gpu_tools(patches, local_world_size(self.request), opaque.launch)
         install_pipelines(patches, imports, simulation.devices, simulation.steps, has_peers)
-        place_loaded_weights(patches, imports, simulation.devices)
+        safetensors.place_tensors(patches, simulation.devices)
         if not has_peers:
-            install_weight_files(patches, imports, self.recorder.executor.arena)
+            install_weight_files(patches, simulation.arena)
+            safetensors.leave_out_numbers(patches, simulation.arena)
             simulation.peers.on_exchange = opaque.exchange
             Messages(simulation.peers).install(patches)
             install_optimizer_states(patches, imports, simulation.peers)

@@ -10,21 +10,17 @@ import torch
 from shardlens import guard
 from shardlens.cluster.peers import Peers
 from shardlens.cluster.process_groups import install_process_groups
-from shardlens.cuda.api import install_cuda_api
-from shardlens.cuda.autocast import install_autocast
-from shardlens.cuda.devices import CPU, Devices
-from shardlens.cuda.generators import Generators
-from shardlens.cuda.kernels import behave_like_cuda
+from shardlens.cuda.gpu import Gpu
 from shardlens.libraries import lightning, transformers
 from shardlens.libraries.data_loader import install_data_loading
 from shardlens.patching.patches import Patches
 from shardlens.patching.undeclared import Imports
 from shardlens.request import Request
 from shardlens.script.compiler import run_regions_eagerly
-from shardlens.script.launch import local_world_size
 from shardlens.script.spawning import install_launchers
 from shardlens.script.steps import Steps
 from shardlens.script.user_code import UserCode
+from shardlens.tensors.shape_only import Arena
 
 
 class Simulation:
@@ -38,17 +34,9 @@ class Simulation:
         self.code = UserCode(request)
         self.steps = Steps(request.steps)
         self.peers = Peers(request.rank, guard.run_folders())
-        self.generators = Generators()
-        gpus = local_world_size(request)
-        self._emulates_cuda = torch.device(device) == CPU
-        self.devices = Devices(request.rank % gpus, torch.device(device), self._on_cuda)
-        self.devices.install(self.patches, self.code)
-        if self._emulates_cuda:
-            install_cuda_api(self.patches, self.devices, gpus)
-            install_autocast(self.patches, self.devices)
-            # Other builds of flash attention are kernels for the same operators.
-            self.patches.set("torch.nn.attention:activate_flash_attention_impl", _do_nothing)
-            self.patches.set("torch.nn.attention.flex_attention:_validate_device", _do_nothing)
+        self.arena = Arena()
+        self.gpu = Gpu(self.patches, request, torch.device(device), self.arena)
+        self.devices = self.gpu.devices
         # Made-up numbers meet no constraint, and the fast path makes nested tensors.
         torch.distributions.Distribution.set_default_validate_args(False)
         torch.backends.mha.set_fastpath_enabled(False)
@@ -58,16 +46,7 @@ class Simulation:
         run_regions_eagerly(self.patches)
         transformers.stop_trainer(self.patches, self.steps)
         lightning.stop_trainer(self.patches, self.steps)
-        install_data_loading(self.patches, self.imports)
-
-    def _on_cuda(self) -> None:
-        if self._emulates_cuda:
-            behave_like_cuda(self.patches)
-            self.generators.install(self.patches)
-
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    pass
+        install_data_loading(self.patches)
 
 
 def _new_tensor(kind: type[torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -18,9 +18,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parameter import is_lazy
 
 from shardlens.record.meshes import Meshes, describe_placement
+from shardlens.record.simulation import Simulation
 from shardlens.record.stacks import NONE
 from shardlens.record.writer import Writer
-from shardlens.tensors.shape_only import Arena, is_large
+from shardlens.tensors.shape_only import is_large
 
 MADE_UP = 1
 META = 2
@@ -32,7 +33,7 @@ _PREFIXES = (("bfloat", "bf"), ("float8_", "f8"), ("float", "f"), ("uint", "u"),
 class Storage:
     """A storage that is alive, and the tensors seen on it."""
 
-    __slots__ = ("id", "made_up", "meta", "reference", "shape_only", "size", "values")
+    __slots__ = ("attributes", "id", "made_up", "meta", "reference", "shape_only", "size", "values")
 
     def __init__(self, id: int, size: int, shape_only: bool, meta: bool) -> None:
         self.id = id
@@ -42,10 +43,12 @@ class Storage:
         self.meta = meta
         self.values: dict[Hashable, Value] = {}
         self.reference: object = None
+        self.attributes: dict[str, Any] = {}
+        """Those of torch's object, which hold the mark of its device."""
 
 
 class Value:
-    __slots__ = ("id", "storage", "type")
+    __slots__ = ("attributes", "id", "storage", "type")
 
     def __init__(self, id: int, type: int, storage: Storage) -> None:
         self.id = id
@@ -56,10 +59,13 @@ class Value:
 class Values:
     """No method dispatches an op, so they can be called with or without the mode."""
 
-    def __init__(self, writer: Writer, meshes: Meshes, arena: Arena, digests: bool) -> None:
+    def __init__(
+        self, writer: Writer, meshes: Meshes, simulation: Simulation, digests: bool
+    ) -> None:
         self._writer = writer
         self._meshes = meshes
-        self._arena = arena
+        self._arena = simulation.arena
+        self._devices = simulation.devices
         self._digests = digests
         self._storages: dict[int, Storage] = {}
         self._types: dict[Hashable, int] = {}
@@ -121,7 +127,7 @@ class Values:
             # Sparse and nested tensors, and the parameters of lazy modules.
             size = () if is_lazy(tensor) or tensor.is_nested else tensor.shape
             type_id = self._plain_type((tensor.dtype, size, (0,) * len(size)))
-            return self._define(type_id, self._new_storage(0, False, False), 0, NONE)
+            return self._define(type_id, self._new_storage(0, False, False, True), 0, NONE)
         storage = self._storages.get(untyped._cdata)
         is_constant = storage is None and made_up is None
         if storage is None:
@@ -146,7 +152,9 @@ class Values:
         # A wrapper subclass has a storage without memory, like a meta tensor.
         meta = tensor.is_meta or _is_wrapper(tensor)
         size = 0 if meta else untyped.nbytes()
-        storage = self._new_storage(size, not meta and self._arena.holds(untyped), meta)
+        on_host = meta or self._devices.is_host_memory(untyped)
+        storage = self._new_storage(size, not meta and self._arena.holds(untyped), meta, on_host)
+        storage.attributes = vars(untyped)
         address = untyped._cdata
 
         def freed(_: object) -> None:
@@ -160,8 +168,8 @@ class Values:
         self._storages[address] = storage
         return storage
 
-    def _new_storage(self, size: int, shape_only: bool, meta: bool) -> Storage:
-        self._writer.records.append(("storage", size))
+    def _new_storage(self, size: int, shape_only: bool, meta: bool, on_host: bool) -> Storage:
+        self._writer.records.append(("storage", size, on_host))
         self._storage_count += 1
         return Storage(self._storage_count - 1, size, shape_only, meta)
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 
 from shardlens import guard
 from shardlens.cluster.work import completed_work
-from shardlens.cuda.devices import Devices
 from shardlens.patching.limit import SimulationLimit
 from shardlens.tensors import made_up
 from shardlens.tensors.inference import Operand, infer, infer_selection, selects_by_mask
@@ -32,9 +32,11 @@ _RUN = object()
 class Executor:
     """Runs with no dispatch mode active. Plans, the layouts of an op's results, are remembered."""
 
-    def __init__(self, devices: Devices) -> None:
-        self._devices = devices
-        self.arena = Arena()
+    def __init__(
+        self, arena: Arena, around_custom_op: Callable[[], AbstractContextManager[Any]]
+    ) -> None:
+        self._around_custom_op = around_custom_op
+        self.arena = arena
         guard.save_as_holes(self.arena.holds)
         self._plans: dict[Hashable, Any] = {}
         self._real_floats = REAL_FLOATS
@@ -78,7 +80,7 @@ class Executor:
         try:
             if operator.is_custom:
                 # A plain call would reach the mode itself, which is then off for the body.
-                with self._devices.rewriting():
+                with self._around_custom_op():
                     result = _call_boxed(operator.function._handle, *args, **kwargs)
             else:
                 result = operator.function(*args, **kwargs)

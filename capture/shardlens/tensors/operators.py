@@ -41,6 +41,7 @@ class Operator:
         self.changes_shape = torch.Tag.inplace_view in function.tags
         self.has_sizes_from_values = torch.Tag.dynamic_output_shape in function.tags
         self.is_pointwise = torch.Tag.pointwise in function.tags
+        self.is_constant = schema.name == "aten::lift_fresh"
         self.is_empty = "empty" in schema.name and schema.name.startswith("aten::")
         takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
         self.takes_sizes = not takes_tensors or "SymInt" in str(schema)

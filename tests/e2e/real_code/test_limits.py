@@ -115,7 +115,7 @@ def test_what_pip_installed_under_the_project_is_a_library(checked):
     assert [row["file"] for row in checked["vendoring.py"].collectives] == ["vendoring.py"]
 
 
-def test_a_check_for_the_cpu_that_the_simulation_fails_is_no_error(checked):
-    stopped = checked["offloading.py"]
-    assert not stopped.complete and not stopped.problems
-    assert stopped.lines_of("simulation-limit") == [6]
+def test_a_check_for_the_cpu_holds_after_a_move_there(checked):
+    offloading = checked["offloading.py"]
+    assert offloading.complete and not offloading.problems
+    assert offloading.lines_of("simulation-limit") == []

@@ -22,4 +22,23 @@ FEATURES = [
             "pytorch_lightning.loops.training_epoch_loop": "_TrainingEpochLoop.on_advance_end",
         },
     ),
+    Feature(
+        "data loading without workers",
+        "the workers are started, which takes longer",
+        {
+            "torch.utils.data": "DataLoader._get_iterator DataLoader.__iter__ get_worker_info",
+            "torch.utils.data.dataloader": "_BaseDataLoaderIter.__next__",
+            "torchdata.stateful_dataloader": "StatefulDataLoader._get_iterator",
+        },
+    ),
+    Feature(
+        "loading weights without their numbers",
+        "a large checkpoint is read in full",
+        {"torch": "load", "torch._utils": "_rebuild_tensor"},
+    ),
+    Feature(
+        "safetensors",
+        "its files are read and written in full, and cannot be loaded onto a GPU",
+        {"safetensors": "safe_open", "safetensors.torch": "save_file"},
+    ),
 ]

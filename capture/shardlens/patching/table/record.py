@@ -161,4 +161,16 @@ FEATURES = [
         {"torch.utils._pytree": "_private_register_pytree_node"},
         essential=True,
     ),
+    Feature(
+        "reads of a tensor's numbers",
+        "a pending sum that is printed or listed is not reported",
+        {"torch": "Tensor.tolist Tensor.numpy Tensor.__repr__"},
+        essential=True,
+    ),
+    Feature(
+        "resized storages",
+        "what FSDP frees is still counted as memory",
+        {"torch": "UntypedStorage.resize_ UntypedStorage.size TypedStorage._size"},
+        essential=True,
+    ),
 ]
