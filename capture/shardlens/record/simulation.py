@@ -11,7 +11,7 @@ from shardlens import guard
 from shardlens.cluster.peers import Peers
 from shardlens.cluster.process_groups import install_process_groups
 from shardlens.cuda.gpu import Gpu
-from shardlens.libraries import lightning, transformers
+from shardlens.libraries import hub_kernels, lightning, transformers
 from shardlens.libraries.data_loader import install_data_loading
 from shardlens.patching.patches import Patches
 from shardlens.patching.undeclared import Imports
@@ -46,6 +46,7 @@ class Simulation:
         run_regions_eagerly(self.patches)
         transformers.stop_trainer(self.patches, self.steps)
         lightning.stop_trainer(self.patches, self.steps)
+        hub_kernels.keep_plain_layers(self.patches)
         install_data_loading(self.patches)
 
 

@@ -20,7 +20,7 @@ SCRIPT = """
     mesh = init_device_mesh("cuda", (2,), mesh_dim_names=("tp",))
     torch.manual_seed(0)
     weight = distribute_tensor(torch.randn(8, 4), mesh, [Shard(0)]).to_local()
-    whole = torch.randn(2, 4)
+    whole = torch.randn(2, 4, device="cuda")
     features = whole @ weight.T
     term = DTensor.from_local(features @ weight, mesh, [Partial()]).to_local()
     total = term.clone()

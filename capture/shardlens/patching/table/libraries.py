@@ -37,6 +37,11 @@ FEATURES = [
         {"torch": "load", "torch._utils": "_rebuild_tensor"},
     ),
     Feature(
+        "models that take kernels from the Hub",
+        "the run ends when one is to be downloaded",
+        {"kernels": "kernelize"},
+    ),
+    Feature(
         "safetensors",
         "its files are read and written in full, and cannot be loaded onto a GPU",
         {"safetensors": "safe_open", "safetensors.torch": "save_file"},
