@@ -34,7 +34,7 @@ _by_address: weakref.WeakValueDictionary[int, CudaGenerator] = weakref.WeakValue
 """An op gets another Python object for the same generator."""
 
 
-class CudaGenerator(_Real):
+class CudaGenerator(torch._C.Generator):
     def __new__(cls, *_: Any) -> CudaGenerator:
         return super().__new__(cls)
 
@@ -46,7 +46,7 @@ class CudaGenerator(_Real):
         return CudaGenerator, (self._index, self._seed, self._offset)
 
     @property
-    def device(self) -> torch.device:  # type: ignore[override]
+    def device(self) -> torch.device:
         return gpu(self._index)
 
     def manual_seed(self, seed: int) -> CudaGenerator:
