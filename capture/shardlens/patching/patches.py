@@ -129,6 +129,9 @@ def _wrapper(target: str, original: Function, replacement: Function) -> Function
 
     if inspect.isbuiltin(original):
         _tell_torchscript(original, wrapper)
+    else:
+        # TorchScript would compile the original's source with this file's globals.
+        vars(wrapper).setdefault("__prepare_scriptable__", lambda: original)
     return wrapper
 
 
