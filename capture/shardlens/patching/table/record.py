@@ -115,13 +115,20 @@ FEATURES = [
             "torch.distributed.pipelining.stage": """_PipelineStageBase.__init__
                 _PipelineStageBase.get_fwd_send_ops _PipelineStageBase.get_fwd_recv_ops
                 _PipelineStageBase.get_bwd_send_ops _PipelineStageBase.get_bwd_recv_ops
-                _PipelineStageBase.forward_one_chunk _PipelineStageBase.perform_reduce_grad
-                _PipelineStageBase.start_gradient_reduction>=2.15
-                _PipelineStageBase.wait_for_gradient_reduction>=2.15""",
+                _PipelineStageBase.forward_one_chunk _PipelineStageBase.perform_reduce_grad""",
             "torch.distributed.pipelining.schedules": """PipelineScheduleSingle._initialize_stage
                 PipelineScheduleMulti._initialize_stages""",
         },
         essential=True,
+    ),
+    Feature(
+        "a schedule's deferred gradient reductions",
+        "where the script asks for them, they may count for the forward pass",
+        {
+            "torch.distributed.pipelining.stage": """
+                _PipelineStageBase.start_gradient_reduction>=2.15
+                _PipelineStageBase.wait_for_gradient_reduction>=2.15"""
+        },
     ),
     Feature(
         "attribution of ring attention's collectives",
