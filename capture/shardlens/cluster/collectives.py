@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-
-class Collective(NamedTuple):
-    """Parameters by name. A functional collective `receives` nothing: it returns its result."""
-
-    kind: str
-    sends: str = ""
-    receives: str = ""
-    peer: str = ""  # A rank within the group.
-
+from shardlens.tensors.operators import Collective, Operator
 
 COLLECTIVES = {
     "c10d::allreduce_": Collective("all_reduce", "tensors", "tensors"),
@@ -82,3 +74,7 @@ def reduction_name(reduce_op: Any) -> str:
     if reduce_op is None or isinstance(reduce_op, str):
         return (reduce_op or "").lower()
     return _REDUCTIONS[reduce_op.op()]
+
+
+def describe_operator(function: Any) -> Operator:
+    return Operator(function, COLLECTIVES.get(function._schema.name))

@@ -11,6 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from shardlens.cluster.collectives import describe_operator
 from shardlens.cuda.devices import disguised
 from shardlens.cuda.marks import ATTRIBUTE, Mark, set_mark
 from shardlens.cuda.viewers import asker_sees_gpu
@@ -130,7 +131,7 @@ class Recorder(TorchDispatchMode):
         if operator is None:
             if isinstance(function, torch._ops.HigherOrderOperator):
                 return self.run_higher_order(function, args, kwargs)
-            operator = self._operators[id(function)] = Operator(function)
+            operator = self._operators[id(function)] = describe_operator(function)
         distributed = False
         for kind in types:
             if issubclass(kind, DTensor):

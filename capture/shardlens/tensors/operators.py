@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from shardlens.cluster.collectives import COLLECTIVES
 from shardlens.tensors.custom_ops import communicating_body
 
 _FACTORY_PREFIXES = ("aten.new_", "aten.fill_.Scalar", "aten.zero_.")
@@ -17,15 +16,24 @@ _READS = {"aten._local_scalar_dense.default", "aten.equal.default", "aten.allclo
 _VIEWS = {"aten._unsafe_view.default", "_c10d_functional._wrap_tensor_autograd.default"}
 
 
+class Collective(NamedTuple):
+    """Parameters by name. A functional collective `receives` nothing: it returns its result."""
+
+    kind: str
+    sends: str = ""
+    receives: str = ""
+    peer: str = ""  # A rank within the group.
+
+
 class Operator:
     """`kind` is a call's kind in the trace."""
 
-    def __init__(self, function: Any) -> None:
+    def __init__(self, function: Any, collective: Collective | None) -> None:
         self.function = function
         self.name = str(function)
         schema = function._schema
         self.names = [argument.name for argument in schema.arguments]
-        self.collective = COLLECTIVES.get(schema.name)
+        self.collective = collective
         self.written = {
             a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write
         }

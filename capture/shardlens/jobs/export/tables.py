@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from shardlens.cluster.collectives import describe_operator
 from shardlens.jobs.export.places import Place, Region
 from shardlens.jobs.export.stamps import HOLE
 from shardlens.record.calls import Calls, freeze
@@ -67,7 +68,7 @@ class Tables:
     def operator(self, function: Any) -> Operator | None:
         """None for what has no schema, such as a higher-order op."""
         if isinstance(function, torch._ops.OpOverload) and function not in self._operators:
-            self._operators[function] = Operator(function)
+            self._operators[function] = describe_operator(function)
         return self._operators.get(function)
 
     def call(self, function: Any, args: Any, kwargs: Any) -> int:

@@ -71,7 +71,7 @@ class ExportingRank(Rank):
             joint = self._export(subject)
         for node in joint.module.graph.nodes:
             is_operator = isinstance(node.target, torch._ops.OpOverload)
-            if is_operator and Operator(node.target).kind == "random":
+            if is_operator and Operator(node.target, None).kind == "random":
                 raise Incomparable(f"it draws random numbers (`{node.target}`)")
         eager, observer = EagerRun(joint, subject), self._observer
         results = [
