@@ -51,6 +51,18 @@ class Creation:
             legacy = self._legacy_type(getattr(torch, f"{kind}Tensor"))
             patches.set(f"torch.cuda:{kind}Tensor", legacy)
 
+    def place_legacy_tensors(self, patches: Patches) -> None:
+        """To the dispatch mode, `torch.Tensor(3, 4)` looks like a call from torch's C++."""
+
+        def create(original: Function, kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(kind, *args, **kwargs)
+            if args and isinstance(args[0], int | list | tuple) and not is_tracing():
+                set_mark(result, self._devices.of_constants)
+            return result
+
+        if self._devices.is_simulated:
+            patches.wrap("torch:Tensor.__new__", create)
+
     def _from_data(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         devices, device = self._devices, kwargs.get("device")
         if not devices.is_simulated or is_tracing():

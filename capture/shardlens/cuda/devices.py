@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -183,8 +184,12 @@ class _RewritingMode(TorchFunctionMode):
             return function(*args)
         if kwargs.get("device") is not None:
             kwargs["device"] = torch.device(self._devices.map_index(kwargs["device"]))
+        device, asked = kwargs.get("device"), None
         # A move that has been disguised must stay one.
-        asked = None if is_disguised(kwargs.get("device")) else self._devices.rewrite(kwargs)
+        if not is_disguised(device):
+            asked = self._devices.rewrite(kwargs)
+        if asked is None and device == CPU and asker_sees_gpu(sys._getframe(1)):
+            asked = HOST
         result = function(*args, **kwargs)
         if isinstance(result, torch.Tensor):
             set_mark(result, asked)

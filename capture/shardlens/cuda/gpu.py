@@ -37,7 +37,8 @@ class Gpu:
         self.propagation = Propagation(devices, refuses=request.job not in ("dynamo", "export"))
         moves = Moves(devices, arena)
         moves.install(patches)
-        Creation(devices, moves).install(patches)
+        self.creation = Creation(devices, moves)
+        self.creation.install(patches)
         place_parallel_wrappers(patches, devices)
         if devices.is_simulated:
             answer_questions(patches, devices)

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch.distributed import device_mesh
+from torch.utils._pytree import tree_map_only
 
 from shardlens.cuda.devices import CPU, Devices
+from shardlens.cuda.marks import is_gpu, mark_of
 from shardlens.cuda.viewers import sees_gpu
 from shardlens.patching.patches import Function, Patches
 
@@ -36,6 +38,13 @@ def place_parallel_wrappers(patches: Patches, devices: Devices) -> None:
                 without_gpu.wrap(_NEEDS_GPU, lambda *_: None)
             original(*call.args, **call.kwargs)
 
+    def scatter(original: Function, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`DataParallel` finds no GPU, and would hand its inputs on where they are."""
+        parameter = next(wrapper.module.parameters(), None)
+        if parameter is not None and is_gpu(mark := mark_of(parameter)):
+            args, kwargs = tree_map_only(torch.Tensor, lambda t: t.to(mark), (args, kwargs))
+        return original(wrapper, *args, **kwargs)
+
     def create_mesh(
         original: Function, mesh: Any, /, device_type: str, *args: Any, **kwargs: Any
     ) -> None:
@@ -58,6 +67,7 @@ def place_parallel_wrappers(patches: Patches, devices: Devices) -> None:
     patches.wrap("torch.nn.parallel.distributed:DistributedDataParallel.__init__", create_ddp)
     patches.wrap("torch.distributed.fsdp:FullyShardedDataParallel.__init__", create_fsdp)
     if devices.is_simulated:
+        patches.wrap("torch.nn:DataParallel.forward", scatter)
         patches.wrap(f"{_MESH}.__init__", create_mesh)
         patches.set(f"{_MESH}.device_type", property(device_type))
     else:

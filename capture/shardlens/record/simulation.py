@@ -41,6 +41,7 @@ class Simulation:
         torch.distributions.Distribution.set_default_validate_args(False)
         torch.backends.mha.set_fastpath_enabled(False)
         self.patches.set("torch:Tensor.__new__", staticmethod(_new_tensor))
+        self.gpu.creation.place_legacy_tensors(self.patches)
         install_process_groups(self.patches, request, self.devices, self.peers)
         install_launchers(self.patches, request, self.code, self.steps)
         run_regions_eagerly(self.patches)

@@ -20,6 +20,7 @@ FEATURES = [
             "torch.distributed.device_mesh": """DeviceMesh.__init__ DeviceMesh.device_type
                 DeviceMesh.__init__/_device_type""",
             "torch.distributed.fsdp": "FullyShardedDataParallel.__init__",
+            "torch.nn": "DataParallel.forward",
             "torch.nn.parallel.distributed": "DistributedDataParallel.__init__",
             "torch.serialization": "default_restore_location location_tag _get_restore_location",
             "torch.utils._device": "DeviceContext.__init__",

@@ -28,7 +28,14 @@ array = np.ones(4, dtype=np.float32)
 on(cpu, host, host[0], host + 1, x.cpu(), x.to("cpu"), x.to(host), x.type_as(host), host.new(2))
 on(cpu, torch.tensor([1]), torch.from_numpy(array), torch.LongTensor([1]), torch.arange(3))
 on(cpu, torch.zeros_like(x, device="cpu"), x.new_ones(2, device=cpu), x.type(torch.FloatTensor))
-on(cpu, F.one_hot(torch.arange(3)), host[[0, 1]], torch.where(host > 0, 1.0, host))
+on(
+    cpu,
+    torch.Tensor(3, 4),
+    torch.Tensor([1.0]),
+    F.one_hot(torch.arange(3)),
+    host[[0, 1]],
+    torch.where(host > 0, 1.0, host),
+)
 on(cpu, copy.deepcopy(host), torch.tensor([x[0, 0], x[0, 1]]), torch.as_tensor(x, device="cpu"))
 on(gpu, x, x.t(), host.cuda(), host.to(local), host.to(x), host.type_as(x), host.to(device=gpu))
 on(gpu, x.new(2), x.new([1.0]), x.new_zeros(2), x.new_tensor([1]), torch.ones_like(x), x.half())
@@ -104,6 +111,7 @@ loss = F.ctc_loss(padded.log_softmax(2), labels, torch.tensor([2, 3]), torch.ten
 temperature = nn.Parameter(torch.tensor(2.0))
 (loss * temperature).backward()
 torch.optim.Adam([temperature, sequences]).step()
+on(gpu, nn.DataParallel(nn.Linear(4, 4).cuda())(host))
 torch.testing.assert_close(x.cpu(), x, check_device=False)
 
 # %% sharded
