@@ -6,16 +6,15 @@ import contextlib
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from shardlens.cuda.devices import Devices
 from shardlens.cuda.generators import Generators
 from shardlens.cuda.marks import is_gpu, mark_of
-from shardlens.cuda.streams import ALL_STREAMS, HOST_WAITS, ExternalStream, StreamContext, Streams
+from shardlens.cuda.streams import ALL_STREAMS, HOST_WAITS, ExternalStream, Streams
 from shardlens.cuda.viewers import is_shown_cuda
 from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
@@ -72,6 +71,31 @@ class MemoryPool:
         pass
 
 
+class DeviceContext(contextlib.AbstractContextManager[None]):
+    """Under Dynamo it does nothing, which breaks no graph."""
+
+    devices: ClassVar[Devices]
+
+    def __init__(self, device: Any) -> None:
+        is_idle = device is None or torch.compiler.is_dynamo_compiling()
+        self.idx = -1 if is_idle else self.devices.index_of(device)
+        self.prev_idx = -1
+
+    def __enter__(self) -> None:
+        if self.idx >= 0:
+            self.prev_idx, self.devices.current = self.devices.current, self.idx
+
+    def __exit__(self, *error: object) -> None:
+        if self.prev_idx >= 0:
+            self.devices.current = self.prev_idx
+
+
+class DeviceOf(DeviceContext):
+    def __init__(self, obj: Any) -> None:
+        is_marked = isinstance(obj, torch.Tensor) and not torch.compiler.is_dynamo_compiling()
+        super().__init__(mark if is_marked and is_gpu(mark := mark_of(obj)) else None)
+
+
 def install_cuda_api(
     patches: Patches, devices: Devices, streams: Streams, generators: Generators, gpus: int
 ) -> None:
@@ -108,7 +132,6 @@ def install_cuda_api(
     cuda("set_device", devices.choose)
     cuda("current_device", lambda: devices.current)
     cuda("default_stream", streams.default)
-    cuda("stream", StreamContext)
     cuda("get_stream_from_external", ExternalStream)
     cuda("is_initialized is_bf16_supported is_tf32_supported can_device_access_peer", True)
     cuda("is_current_stream_capturing", False)
@@ -164,25 +187,6 @@ def _nested_zeros() -> dict[str, Any]:
 
 
 def _replace_classes(patches: Patches, devices: Devices) -> None:
-    class DeviceContext(contextlib.AbstractContextManager[None]):
-        def __init__(self, device: Any) -> None:
-            self.idx = -1 if device is None else devices.index_of(device)
-            self.prev_idx = -1
-
-        def __enter__(self) -> None:
-            if self.idx >= 0 and not torch.compiler.is_dynamo_compiling():
-                self.prev_idx, devices.current = devices.current, self.idx
-
-        def __exit__(self, *error: object) -> None:
-            if self.prev_idx >= 0:
-                devices.current = self.prev_idx
-
-    @contextlib.contextmanager
-    def device_of(obj: Any) -> Iterator[None]:
-        mark = mark_of(obj) if isinstance(obj, torch.Tensor) else None
-        with DeviceContext(mark if is_gpu(mark) else None):
-            yield
-
     def enter_index(_: Function, block: Any) -> None:
         block.prev_idx = devices.current
         devices.current = devices.current if block.idx is None else block.idx
@@ -190,8 +194,9 @@ def _replace_classes(patches: Patches, devices: Devices) -> None:
     def leave_index(_: Function, block: Any, *error: object) -> None:
         devices.current = block.prev_idx
 
+    DeviceContext.devices = devices
     patches.set("torch.cuda:device", DeviceContext)
-    patches.set("torch.cuda:device_of", device_of)
+    patches.set("torch.cuda:device_of", DeviceOf)
     patches.wrap("torch.accelerator:device_index.__enter__", enter_index)
     patches.wrap("torch.accelerator:device_index.__exit__", leave_index)
     patches.set("torch.cuda:graph", lambda cuda_graph, *_, **__: contextlib.nullcontext())

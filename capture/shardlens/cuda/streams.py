@@ -33,6 +33,7 @@ class Streams:
         patches.set("torch.cuda:Stream", Stream)
         patches.set("torch.cuda:ExternalStream", ExternalStream)
         patches.set("torch.cuda:Event", Event)
+        patches.set("torch.cuda:stream", _use_stream)
         # Dynamo would look for a real stream in an instance of the class that has this name.
         patches.set("torch.cuda:StreamContext", type("StreamContext", (StreamContext,), {}))
         patches.replace("torch:Stream", lambda real: _either(real, Stream, self.devices))
@@ -118,6 +119,10 @@ class StreamContext(contextlib.AbstractContextManager[None]):
     def __exit__(self, *error: object) -> None:
         if self._outer is not None:
             Stream.owner.switch(self._outer)
+
+
+def _use_stream(stream: Stream | None) -> StreamContext:
+    return StreamContext(stream)
 
 
 class Event:

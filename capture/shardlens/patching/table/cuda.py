@@ -70,7 +70,7 @@ FEATURES = [
             "torch.cuda": """is_available device_count current_stream set_stream synchronize
                 empty_cache reset_peak_memory_stats reset_accumulated_memory_stats memory_allocated
                 max_memory_allocated memory_reserved max_memory_reserved memory_stats set_device
-                current_device default_stream stream get_stream_from_external is_initialized
+                current_device default_stream get_stream_from_external is_initialized
                 is_bf16_supported is_tf32_supported can_device_access_peer
                 is_current_stream_capturing get_device_name get_device_properties
                 get_device_capability get_arch_list get_gencode_flags init ipc_collect
@@ -99,7 +99,7 @@ FEATURES = [
         "a script that uses one may end there",
         {
             "torch": "Stream Event Tensor.record_stream",
-            "torch.cuda": "Stream ExternalStream Event StreamContext",
+            "torch.cuda": "Stream ExternalStream Event StreamContext stream",
         },
     ),
     Feature(

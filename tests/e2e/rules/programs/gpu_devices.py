@@ -231,10 +231,7 @@ native += " caching_allocator_alloc caching_allocator_delete export_dot export_g
 called = 0
 for api in (torch.cuda, torch.accelerator):
     for name in sorted(set(api.__all__) - set(native.split())):
-        if inspect.isfunction(function := getattr(api, name)) and name not in (
-            "graph",
-            "device_of",
-        ):
+        if inspect.isfunction(function := getattr(api, name)) and name != "graph":
             parameters = inspect.signature(function).parameters.values()
             given = [(p, values.get(p.name, p.default)) for p in parameters]
             args = [value for p, value in given if p.kind == p.POSITIONAL_ONLY]
