@@ -25,6 +25,10 @@ class Request:
     id: int = 0
     job: str = "record"
     rank: int = 0
+    ranks: list[int] = field(default_factory=list)
+    """Those that run together; empty if this one runs alone."""
+    matcher: int | None = None
+    """The descriptor of a socket to the matcher. The supervisor sets it."""
     world_size: int = 1
     script: str | None = None
     module: str | None = None

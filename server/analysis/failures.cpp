@@ -114,11 +114,18 @@ bool is_bad_dtensor_view(const Failure& failure) {
          (sizes.empty() || fits(sizes, type.elements()));
 }
 
+/// DTensor works an op's placements out on fake tensors, which cannot tell such a result's size.
+bool sizes_need_values(const Failure& failure) {
+  const std::string cause = failure.fact->text("cause");
+  return says(failure, {"Sharding propagation failed"}) &&
+         (cause == "DynamicOutputShapeException" || cause == "DataDependentOutputException");
+}
+
 void classify(Failure& failure, const Evidence& evidence) {
   using Kind = Failure::Kind;
   if (says(failure, {"got mixed torch.Tensor and DTensor"})) {
     failure.kind = Kind::kMixedTensor;
-  } else if (says(failure, {"does not have a sharding strategy"})) {
+  } else if (says(failure, {"does not have a sharding strategy"}) || sizes_need_values(failure)) {
     failure.kind = Kind::kNoShardingRule;
   } else if (meshes_differ(failure) ||
              says(failure, {"have the same mesh", "cross-mesh", "Cross device mesh",

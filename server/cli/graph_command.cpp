@@ -189,8 +189,6 @@ class GraphCommand : public Command {
         if (captures.source != GraphSource::kRecorded) wanted.exported = {rank, job};
         if (captures.source != GraphSource::kExported && rank == captures.ranks.front()) {
           wanted.ranks = captures.ranks;
-        } else if (wanted.exported && rank != 0) {
-          wanted.ranks = {0};  // Another rank may need what rank 0 broadcasts.
         }
         targets.push_back(captures.target);
         stages.push_back(std::move(wanted));

@@ -58,6 +58,10 @@ struct Collective {
   std::string reduce;  ///< "sum", "avg"...; empty when nothing is reduced.
   int peer = -1;       ///< The global rank of the root or of the other side, if there is one.
   std::vector<int> sends;
+  bool nccl = false;     ///< Else Gloo, or another backend that works from the host.
+  std::int64_t tag = 0;  ///< Of a message, as the script gave it.
+  /// Of an all-to-all, the bytes for each member and from each; empty if they are not known.
+  std::vector<std::int64_t> sent, received;
 };
 
 /// An operator with all its arguments but the tensors. Repeated layers share their calls.

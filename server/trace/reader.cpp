@@ -154,6 +154,20 @@ bool add_tensor_record(std::string_view tag, const Json& record, Trace& trace) {
     expect_fields(record, 2);
     trace.storage_changes.push_back(
         {id(record[1], "storage", trace.storages.size()), amount(record[2], "bytes"), before});
+  } else if (tag == "wait") {
+    expect_fields(record, 2);
+    const Id op = id(record[1], "op", trace.ops.size());
+    if (!trace.calls[trace.ops[op].call].collective) {
+      refuse("op", "is no collective");
+    }
+    trace.waits.push_back(
+        {op,
+         static_cast<int>(record_fields::integer(record[2], "source", -1, trace.world_size - 1)),
+         before});
+  } else if (tag == "batch") {
+    expect_fields(record, 2);
+    trace.batches.push_back(
+        {id(record[1], "first", trace.ops.size()), id(record[2], "last", trace.ops.size())});
   } else if (tag == "seen") {
     trace.sightings.push_back(read_sighting(record, trace));
   } else if (tag == "gradient") {

@@ -121,6 +121,16 @@ Collective read_collective(const Json& object, const Trace& trace) {
     collective.peer = static_cast<int>(integer(*peer, "peer", -1, kMaxInt));
   }
   collective.sends = list(member(object, "sends"), "sends", natural);
+  if (const Json* backend = find(object, "backend")) {
+    collective.nccl = text(*backend, "backend") == "nccl";
+  }
+  if (const Json* tag = find(object, "tag")) {
+    collective.tag = integer(*tag, "tag", -kMaxInt, kMaxInt);
+  }
+  if (const Json* sent = find(object, "sent")) {
+    collective.sent = list(*sent, "sent", amount);
+    collective.received = list(member(object, "received"), "received", amount);
+  }
   return collective;
 }
 
@@ -197,6 +207,10 @@ Group read_group(const Json& object) {
   group.ranks = list(member(object, "ranks"), "ranks", natural);
   if (group.ranks.empty()) {
     refuse("ranks", "is empty");
+  }
+  if (const Json* key = find(object, "key")) {
+    group.key = text(*key, "key");
+    group.connected = boolean(member(object, "connected"), "connected");
   }
   return group;
 }

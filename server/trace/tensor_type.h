@@ -13,7 +13,9 @@ inline constexpr Id kNone = -1;
 /// A process group.
 struct Group {
   std::string name;        ///< Its mesh axis, else "world", else empty.
-  std::vector<int> ranks;  ///< Global ranks in the group's order: its identity across traces.
+  std::vector<int> ranks;  ///< Global ranks in the group's order.
+  std::string key;         ///< With `ranks`, its identity across traces.
+  bool connected = false;  ///< Its NCCL communicator exists before its first call.
 };
 
 /// A device mesh, as the traced rank sees it. The vectors have one entry for each axis.

@@ -101,6 +101,19 @@ struct Op {
   bool failed = false;                               ///< It raised, or the run ended inside it.
 };
 
+/// The script waited for a collective.
+struct Wait {
+  Id op = kNone;
+  int source = -1;  ///< For a `recv`, the rank that sent.
+  Id before = 0;
+};
+
+/// The collectives among these ops were started as one, as by `batch_isend_irecv`.
+struct Batch {
+  Id first = kNone;
+  Id last = kNone;
+};
+
 /// What an expression, a parameter or an assignment target of the user's code held, once.
 struct Sighting {
   enum class Subject : std::uint8_t { kValue, kModule, kMesh };
@@ -171,6 +184,8 @@ struct Trace {
   std::vector<Value> values;
   std::vector<Op> ops;
   std::vector<Id> operands;
+  std::vector<Wait> waits;
+  std::vector<Batch> batches;
   std::vector<Sighting> sightings;
   std::vector<Gradient> gradients;
   std::vector<Role> roles;

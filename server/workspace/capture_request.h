@@ -33,7 +33,7 @@ struct ValidateStage {
 
 /// Which runs a capture is made of. Those after the first are skipped when it could not be made.
 struct Stages {
-  /// The ranks to record, if any. Rank 0 then runs first, since others may need its files.
+  /// The ranks to record, if any. They run together, and rank 0 is always among them.
   std::vector<int> ranks = {0};
   bool other_ranks = true;  ///< Also all ranks up to 8, else those that can differ.
   bool dynamo = true;

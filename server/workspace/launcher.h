@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "server/trace/capture.h"
 #include "server/workspace/capture_request.h"
@@ -19,7 +20,7 @@ enum class Job : std::uint8_t { kRecord, kDynamo, kExport, kValidate };
 /// 0 is no run.
 using RunId = std::int64_t;
 
-/// One execution of a target's script.
+/// One execution of a target's script, on one rank or on several together.
 struct RunSpec {
   std::filesystem::path python;
   Target target;
@@ -27,10 +28,15 @@ struct RunSpec {
   int rank = 0;
   JobOptions options;
   Buffers buffers;
-  /// The first run of a capture. It overtakes waiting runs, and the files that it writes are kept
-  /// until it is cancelled.
-  bool leading = false;
-  RunId follows = 0;  ///< A leading run whose files this one should see.
+  bool leading = false;  ///< The first run of a capture. It overtakes waiting runs.
+  /// The ranks that run together, in order, `rank` among them; empty when it runs alone. All are
+  /// recorded in a job `kRecord`. In another job the rest only take part in its collectives.
+  std::vector<int> ranks;
+
+  /// Those that send a trace.
+  [[nodiscard]] std::vector<int> reporting_ranks() const {
+    return job == Job::kRecord && !ranks.empty() ? ranks : std::vector{rank};
+  }
 };
 
 struct RunResult {
@@ -41,6 +47,8 @@ struct RunResult {
   Inputs inputs;
   std::shared_ptr<const Inputs> libraries;  ///< What the worker had imported before the run.
   bool repeatable = false;                  ///< The same inputs would give the same result.
+  /// Those of the spec's other reporting ranks, in order. Their inputs are among this one's.
+  std::vector<RunResult> others;
 };
 
 /// Called on the loop's thread, and never from within `start` or after `cancel`.
@@ -61,7 +69,7 @@ class Launcher {
   Launcher& operator=(const Launcher&) = delete;
 
   virtual RunId start(RunSpec spec, RunEvents events) = 0;
-  /// Stops a run, or lets go of what an ended one left. Any id may be given.
+  /// Stops a run. Any id may be given.
   virtual void cancel(RunId run) = 0;
 };
 

@@ -8,7 +8,6 @@ namespace shardlens {
 
 namespace {
 
-constexpr int kAllRanksUpTo = 8;
 constexpr std::size_t kMaxStages = 64;
 
 bool names_a_pipeline(const std::string& axis) {
@@ -37,6 +36,15 @@ std::set<int> ranks_that_can_differ(const Trace& trace, int world_size) {
     add_stages(trace.groups[call.collective->group]);
   }
   std::erase_if(ranks, [&](int rank) { return rank < 0 || rank >= world_size; });
+  return ranks;
+}
+
+std::set<int> ranks_lacking(const Trace& trace) {
+  std::set<int> ranks;
+  for (const Fact& fact : trace.facts) {
+    if (fact.kind != "lacking") continue;
+    for (const std::string& rank : fact.list("ranks")) ranks.insert(std::stoi(rank));
+  }
   return ranks;
 }
 

@@ -27,8 +27,8 @@ namespace fs = std::filesystem;
 
 namespace {
 
-// An entry is five sections, each with its size and checksum: the format and the program, the
-// run's inputs, its libraries, its output and its trace.
+// An entry is made of sections, each with its size and checksum: the format and the program, the
+// run's inputs, its libraries, its output, and the trace of each rank.
 constexpr std::string_view kFormat = "shardlens run 1 ";
 /// Entries for one run with other inputs, so that an undo or another branch still hits.
 constexpr std::size_t kVariants = 4;
@@ -90,19 +90,23 @@ std::vector<Stored> entries_under(const fs::path& folder) {
   return entries;
 }
 
-std::optional<RunResult> load(const Stored& stored, const Buffers& buffers,
+std::optional<RunResult> load(const Stored& stored, const RunSpec& spec,
                               RunCache::Verdicts& verdicts) {
   std::ifstream entry(stored.path, std::ios::binary);
   const auto next = [&] { return read_section(entry, stored.size); };
   if (next() != std::string(kFormat) + program_identity()) return std::nullopt;
   RunResult result{.inputs = decode_inputs(next()), .repeatable = true};
-  if (!all_current(result.inputs, buffers)) return std::nullopt;
+  if (!all_current(result.inputs, spec.buffers)) return std::nullopt;
   const std::string libraries = next();
   const auto [verdict, is_new] = verdicts.try_emplace(checksum(libraries));
   if (is_new) verdict->second = all_current(decode_inputs(libraries), {});
   if (!verdict->second) return std::nullopt;
   result.output = next();
   result.trace = std::make_shared<const Trace>(decode_trace(next()));
+  result.others.resize(spec.reporting_ranks().size() - 1);
+  for (RunResult& other : result.others) {
+    other.trace = std::make_shared<const Trace>(decode_trace(next()));
+  }
   return result;
 }
 
@@ -128,7 +132,7 @@ std::optional<RunResult> RunCache::find(const RunSpec& spec, Verdicts& verdicts)
   for (const Stored& stored : entries_under(folder_of(spec))) {
     if (stored.path.filename().string().starts_with('.')) continue;  // Still being written.
     try {
-      if (auto result = load(stored, spec.buffers, verdicts)) {
+      if (auto result = load(stored, spec, verdicts)) {
         fs::last_write_time(stored.path, fs::file_time_type::clock::now(), ignored);
         return result;
       }
@@ -148,6 +152,7 @@ void RunCache::store(const RunSpec& spec, const RunResult& result) {
   append_section(entry, encode_inputs(result.libraries ? *result.libraries : Inputs()));
   append_section(entry, result.output);
   append_section(entry, encode_trace(*result.trace));
+  for (const RunResult& other : result.others) append_section(entry, encode_trace(*other.trace));
   if (entry.size() > max_bytes_ / 4) return;
 
   const fs::path folder = folder_of(spec);
@@ -169,6 +174,7 @@ void RunCache::store(const RunSpec& spec, const RunResult& result) {
 
 fs::path RunCache::folder_of(const RunSpec& spec) const {
   RunSpec plain = {spec.python, spec.target, spec.job, spec.rank, spec.options};
+  plain.ranks = spec.ranks;
   plain.target.timeout = 0;  // A run that timed out is not kept, so the limit changes no entry.
   syntax::Hash hash;
   hash.add(program_identity()).add(spec.python.string()).add(run_message(0, plain, {}));

@@ -107,14 +107,13 @@ std::string run_message(RunId id, const RunSpec& spec, const std::filesystem::pa
       {"memory_limit", target.memory_limit},
       {"allow_network", target.allow_network},
       {"options", options_of(spec, cache)},
-      {"keep", spec.leading},
+      {"ranks", spec.ranks},
   };
   if (target.module.empty()) {
     message["script"] = target.script.string();
   } else {
     message["module"] = target.module;
   }
-  if (spec.follows != 0) message["follows"] = spec.follows;
   if (!uses_gpus(spec)) message["env"].erase("CUDA_VISIBLE_DEVICES");
   for (const auto& root : target.roots) message["roots"].push_back(root.string());
   for (const auto& [path, text] : spec.buffers) message["buffers"][path] = *text;

@@ -1,7 +1,6 @@
 #include "server/workspace/staged_capture.h"
 
 #include <algorithm>
-#include <iterator>
 #include <set>
 #include <string>
 
@@ -13,10 +12,14 @@ namespace shardlens {
 
 namespace {
 
-std::string activity(Job job, int rank) {
+constexpr int kMostAttempts = 3;
+constexpr std::size_t kMostRanks = 80;
+
+std::string activity(Job job, int rank, std::size_t others = 0) {
   switch (job) {
     case Job::kRecord:
-      return fmt::format("recording rank {}", rank);
+      return others == 0 ? fmt::format("recording rank {}", rank)
+                         : fmt::format("recording rank {} and {} more", rank, others);
     case Job::kDynamo:
       return "finding graph breaks";
     case Job::kExport:
@@ -30,7 +33,8 @@ std::string activity(Job job, int rank) {
 /// Whether other runs could show more than a repeat of what stopped this one.
 bool is_worth_following(const RunResult& leading) {
   return !leading.failure && !leading.timed_out && leading.trace &&
-         (leading.trace->ending == Trace::Ending::kFinished || !leading.trace->ops.empty());
+         (leading.trace->ending == Trace::Ending::kFinished || !leading.trace->ops.empty() ||
+          !ranks_lacking(*leading.trace).empty());
 }
 
 /// The file that a `module` target ran: the outermost of its last stack. The trace's first file
@@ -65,10 +69,6 @@ StagedCapture::~StagedCapture() {
 
 void StagedCapture::proceed(Stages stages) {
   request_.stages = std::move(stages);
-  const auto needed = wanted();
-  drop([&](Key key, const Run& run) {
-    return std::ranges::count(needed, std::pair(key, run.options)) == 0;
-  });
   advance();
   const auto has_ended = [](const auto& entry) { return entry.second.ended; };
   if (!is_running() || std::ranges::any_of(runs_, has_ended)) events_.on_update();
@@ -96,18 +96,27 @@ Capture StagedCapture::capture() const {
                   .script = target.script.string(),
                   .world_size = target.world_size,
                   .finished = true};
-  for (const auto& [key, options] : wanted()) {
+  for (const auto& [key, order] : wanted()) {
     const auto found = runs_.find(key);
     capture.finished = capture.finished && found != runs_.end() && found->second.ended;
-    if (found == runs_.end()) continue;
-    const auto [job, rank] = key;
-    const RunResult& result = found->second.result;
-    if (job == Job::kRecord && result.trace) capture.ranks[rank] = result.trace;
+    const bool is_replaced = key == kAlone && ended_run(kTogether) != nullptr &&
+                             ended_run(kTogether)->result.trace != nullptr;
+    if (found != runs_.end() && !is_replaced) add_ranks(capture, key, found->second);
+  }
+  return capture;
+}
+
+void StagedCapture::add_ranks(Capture& capture, Key key, const Run& run) const {
+  const Job job = key.first;
+  const std::vector<int> ranks = spec_of(key).reporting_ranks();
+  for (std::size_t index = 0; index <= run.result.others.size(); ++index) {
+    const RunResult& result = index == 0 ? run.result : run.result.others[index - 1];
+    if (job == Job::kRecord && result.trace) capture.ranks[ranks[index]] = result.trace;
     if (job == Job::kDynamo) capture.dynamo = result.trace;
     if (job == Job::kExport) capture.exported = result.trace;
     if (job == Job::kValidate) capture.validation = result.trace;
-    const bool is_first = key == kLeading || stages().ranks.empty();
-    if (is_first) capture.output = result.output;
+    const bool is_first = index == 0 && (job == Job::kRecord || stages().ranks.empty());
+    if (is_first && !result.output.empty()) capture.output = result.output;
     if (capture.script.empty() && result.trace) capture.script = entry_file(*result.trace);
     if (!result.failure) continue;
     CaptureFailure failure = *result.failure;
@@ -116,10 +125,9 @@ Capture StagedCapture::capture() const {
       return other.message.starts_with(failure.message) && other.location == failure.location;
     };
     if (std::ranges::any_of(capture.failures, is_same)) continue;
-    if (!is_first && found->second.id != 0) failure.message += ", while " + activity(job, rank);
+    if (!is_first && run.id != 0) failure.message += ", while " + activity(job, ranks[index]);
     capture.failures.push_back(std::move(failure));
   }
-  return capture;
 }
 
 std::vector<const Input*> StagedCapture::inputs() const {
@@ -133,72 +141,94 @@ std::vector<const Input*> StagedCapture::inputs() const {
   return inputs;
 }
 
-const StagedCapture::Run* StagedCapture::leading_run() const {
-  const auto found = runs_.find(kLeading);
-  return found == runs_.end() ? nullptr : &found->second;
+const StagedCapture::Run* StagedCapture::ended_run(Key key) const {
+  const auto found = runs_.find(key);
+  return found == runs_.end() || !found->second.ended ? nullptr : &found->second;
 }
 
-std::vector<std::pair<StagedCapture::Key, JobOptions>> StagedCapture::wanted() const {
-  std::vector<std::pair<Key, JobOptions>> wanted;
-  std::set<int> ranks(stages().ranks.begin(), stages().ranks.end());
-  if (!ranks.empty()) {
-    wanted.push_back({kLeading, {}});
-    const Run* leading = leading_run();
-    if (leading == nullptr || !(leading->ended || leading->is_repeat)) return wanted;
-    if (!is_worth_following(leading->result)) return wanted;
-    if (stages().other_ranks) {
-      ranks.merge(ranks_that_can_differ(*leading->result.trace, request_.target.world_size));
-    }
-    ranks.erase(0);
+/// Where all ranks will run, and nobody looks at early results, rank 0 need not run alone first.
+StagedCapture::Key StagedCapture::leading() const {
+  const int size = request_.target.world_size;
+  const bool all_run = stages().other_ranks && size > 1 && size <= kAllRanksUpTo;
+  return all_run && !options_.publish_marks ? kTogether : kAlone;
+}
+
+std::set<int> StagedCapture::ranks_together(const Trace& alone) const {
+  const int size = request_.target.world_size;
+  std::set<int> ranks = ranks_lacking(alone);
+  ranks.insert(stages().ranks.begin(), stages().ranks.end());
+  ranks.insert(0);
+  const bool read_made_up = std::ranges::count(alone.facts, "made_up_read", &Fact::kind) > 0;
+  if (stages().other_ranks || ranks.size() > 1 || (read_made_up && size <= kAllRanksUpTo)) {
+    ranks.merge(ranks_that_can_differ(alone, size));
+  }
+  return ranks;
+}
+
+std::vector<std::pair<StagedCapture::Key, StagedCapture::Order>> StagedCapture::wanted() const {
+  std::vector<std::pair<Key, Order>> wanted;
+  std::set<int> together;
+  if (!stages().ranks.empty()) {
+    const Key first = leading();
+    wanted.push_back({first, {.ranks = first == kTogether ? ranks_together({}) : std::set<int>()}});
+    const Run* run = ended_run(first);
+    if (run == nullptr ? first == kAlone : !is_worth_following(run->result)) return wanted;
+    if (first == kAlone) together = ranks_together(*run->result.trace);
   }
   // What somebody waits for comes first, and then the longest run.
   if (const auto& stage = stages().exported) {
-    wanted.push_back({{Job::kExport, stage->rank}, stage->options});
+    // Another rank may need what rank 0 writes or broadcasts.
+    const auto ranks = stage->rank == 0 ? std::set<int>() : std::set{0, stage->rank};
+    wanted.push_back({{Job::kExport, stage->rank}, {stage->options, ranks}});
   }
   if (const auto& stage = stages().validation) {
-    wanted.push_back({{Job::kValidate, 0}, stage->options});
+    wanted.push_back({{Job::kValidate, 0}, {stage->options}});
   }
   if (stages().dynamo) wanted.push_back({{Job::kDynamo, 0}, {}});
-  for (const int rank : ranks) wanted.push_back({{Job::kRecord, rank}, {}});
+  if (together.size() > 1) wanted.push_back({kTogether, {.ranks = std::move(together)}});
   return wanted;
 }
 
-RunSpec StagedCapture::spec_of(Key key, const JobOptions& options) const {
-  RunSpec spec{request_.python, request_.target, key.first, key.second, options, buffers_};
-  spec.leading = key == kLeading;
-  if (spec.rank != 0 && leading_run() != nullptr) spec.follows = leading_run()->id;
+RunSpec StagedCapture::spec_of(Key key) const {
+  const Run& run = runs_.at(key);
+  const int rank = std::max(key.second, 0);
+  RunSpec spec{request_.python, request_.target, key.first, rank, run.order.options, buffers_};
+  spec.leading = key == leading();
+  std::set<int> ranks = run.order.ranks;
+  ranks.insert(run.added_ranks.begin(), run.added_ranks.end());
+  if (!ranks.empty()) ranks.insert(rank);
+  spec.ranks.assign(ranks.begin(), ranks.end());
   return spec;
 }
 
 void StagedCapture::advance() {
-  const bool had_leading = leading_run() != nullptr;
-  for (const auto& [key, options] : wanted()) {
-    if (!runs_.contains(key)) begin(key, options);
+  // A run that comes from the cache has ended already, and others are wanted then.
+  for (bool begun = true; std::exchange(begun, false);) {
+    const auto needed = wanted();
+    drop([&](Key key, const Run& run) {
+      return std::ranges::count(needed, std::pair(key, run.order)) == 0;
+    });
+    const auto next = std::ranges::find_if(
+        needed, [&](const auto& entry) { return !runs_.contains(entry.first); });
+    if (next != needed.end()) {
+      runs_[next->first] = {.order = next->second};
+      begin(next->first);
+      begun = true;
+    }
   }
-  // If it came from the cache it has ended already, and the others are wanted now.
-  if (!had_leading && leading_run() != nullptr) advance();
 }
 
-void StagedCapture::begin(Key key, const JobOptions& options) {
-  const int rank = key.second;
+void StagedCapture::begin(Key key) {
+  const RunSpec spec = spec_of(key);
   const int world_size = request_.target.world_size;
-  if (rank < 0 || rank >= world_size) {
-    runs_[key] = {.options = options, .ended = true};
-    runs_[key].result.failure = {fmt::format("there is no rank {}", rank),
-                                 fmt::format("the ranks are 0 to {}", world_size - 1)};
-    return;
-  }
-  const bool follows = rank != 0 && leading_run() != nullptr;
-  if (follows && !leading_run()->ended) return;
-  auto cached = options_.read_cache ? cache_.find(spec_of(key, options), verdicts_) : std::nullopt;
-  if (cached) {
-    runs_[key] = {.options = options, .ended = true, .result = std::move(*cached)};
-  } else if (follows && leading_run()->id == 0) {
-    // This rank may need what rank 0 wrote or broadcast, which the cache does not keep.
-    runs_.at(kLeading).is_repeat = true;
-    launch(kLeading);
+  const auto unknown =
+      std::ranges::find_if(spec.ranks, [&](int rank) { return rank < 0 || rank >= world_size; });
+  if (unknown != spec.ranks.end()) {
+    accept(key, {.failure = CaptureFailure{fmt::format("there is no rank {}", *unknown),
+                                           fmt::format("the ranks are 0 to {}", world_size - 1)}});
+  } else if (auto cached = options_.read_cache ? cache_.find(spec, verdicts_) : std::nullopt) {
+    accept(key, std::move(*cached));
   } else {
-    runs_[key] = {.options = options};
     launch(key);
   }
 }
@@ -207,46 +237,50 @@ void StagedCapture::launch(Key key) {
   const bool is_first =
       std::ranges::all_of(runs_, [](const auto& run) { return run.second.id == 0; });
   Run& run = runs_.at(key);
+  RunSpec spec = spec_of(key);
   RunEvents events;
-  events.on_start = [this, key, &run] {
+  events.on_start = [this, &run,
+                     doing = activity(spec.job, spec.rank, spec.reporting_ranks().size() - 1)] {
     run.started = std::chrono::steady_clock::now();
-    report(activity(key.first, key.second));
+    report(doing);
   };
   events.on_end = [this, key](RunResult result) { end(key, std::move(result)); };
-  if ((key == kLeading && options_.publish_marks && !run.is_repeat) ||
-      key.first == Job::kValidate) {
+  if ((key == kAlone && options_.publish_marks) || key.first == Job::kValidate) {
     events.on_mark = [this, &run](std::shared_ptr<const Trace> trace) {
       if (const auto message = latest_progress(*trace)) report(*message);
       run.result.trace = std::move(trace);
       if (options_.publish_marks) events_.on_update();
     };
   }
-  run.ended = false;
-  run.id = launcher_.start(spec_of(key, run.options), std::move(events));
+  run.id = launcher_.start(std::move(spec), std::move(events));
   if (is_first) report("starting Python");
 }
 
 void StagedCapture::end(Key key, RunResult result) {
-  Run& run = runs_.at(key);
-  run.ended = true;
-  if (key == kLeading && !result.failure) cost_ = std::chrono::steady_clock::now() - run.started;
-  if (!run.is_repeat) run.result = result;
-  const RunSpec spec = spec_of(key, run.options);
-  advance();
-  const auto is_unfinished_peer = [&](const auto& entry) {
-    return entry.first.first == key.first && !entry.second.ended;
-  };
-  if (key == kLeading || std::ranges::none_of(runs_, is_unfinished_peer)) events_.on_update();
-
-  if (spec.follows != 0) {
-    const RunResult& leading = leading_run()->result;
-    const std::set<Input> own(result.inputs.begin(), result.inputs.end());
-    std::ranges::copy_if(leading.inputs, std::back_inserter(result.inputs),
-                         [&](const Input& input) { return !own.contains(input); });
-    result.repeatable = result.repeatable && leading.repeatable;
+  const RunSpec spec = spec_of(key);
+  if (key == kAlone && !result.failure) {
+    cost_ = std::chrono::steady_clock::now() - runs_.at(key).started;
   }
-  // Without rank 0 before it, a rank may run differently.
-  if (spec.rank == 0 || spec.follows != 0) cache_.store(spec, result);
+  accept(key, result);
+  const bool has_ended = runs_.at(key).ended;
+  advance();
+  if (has_ended) events_.on_update();
+  cache_.store(spec, result);
+}
+
+void StagedCapture::accept(Key key, RunResult result) {
+  Run& run = runs_.at(key);
+  std::set<int> lacking = result.trace ? ranks_lacking(*result.trace) : std::set<int>();
+  for (const RunResult& other : result.others) {
+    if (other.trace) lacking.merge(ranks_lacking(*other.trace));
+  }
+  const bool fits = spec_of(key).ranks.size() + lacking.size() <= kMostRanks;
+  if (key != kAlone && !lacking.empty() && fits && ++run.attempts < kMostAttempts) {
+    run.added_ranks.merge(lacking);
+    return begin(key);
+  }
+  run.ended = true;
+  run.result = std::move(result);
 }
 
 void StagedCapture::drop(const std::function<bool(Key, const Run&)>& is_dropped) {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -14,8 +15,10 @@
 
 namespace shardlens {
 
-/// The runs that capture one target for one state of its sources: rank 0 leads, and when it has
-/// shown the meshes, all the others. Destroying it cancels them. For the loop's thread only.
+/// The runs that capture one target for one state of its sources. Rank 0 leads alone, for a first
+/// answer and to show the meshes; then the ranks run together, and their traces take its place. A
+/// run that fails for want of other ranks is repeated with them. Destroying it cancels the runs.
+/// For the loop's thread only.
 class StagedCapture {
  public:
   /// These must not destroy the capture. They may be called from within its methods.
@@ -53,24 +56,37 @@ class StagedCapture {
 
  private:
   using Key = std::pair<Job, int>;  ///< With the rank.
+  struct Order {
+    JobOptions options;
+    std::set<int> ranks;  ///< Those that run together; empty for one alone.
+
+    bool operator==(const Order&) const = default;
+  };
   struct Run {
     RunId id = 0;  ///< 0 when it came from the cache.
-    JobOptions options;
+    Order order;
+    std::set<int> added_ranks;  ///< Earlier attempts lacked these.
+    int attempts = 0;
     bool ended = false;
-    bool is_repeat = false;  ///< Its result is from the cache; it runs for the other ranks' sake.
     std::chrono::steady_clock::time_point started;
     RunResult result;
   };
 
-  static constexpr Key kLeading = {Job::kRecord, 0};
+  static constexpr Key kAlone = {Job::kRecord, 0};
+  static constexpr Key kTogether = {Job::kRecord, -1};
 
-  [[nodiscard]] const Run* leading_run() const;
-  [[nodiscard]] std::vector<std::pair<Key, JobOptions>> wanted() const;
-  [[nodiscard]] RunSpec spec_of(Key key, const JobOptions& options) const;
+  [[nodiscard]] const Run* ended_run(Key key) const;
+  [[nodiscard]] Key leading() const;
+  [[nodiscard]] std::set<int> ranks_together(const Trace& alone) const;
+  [[nodiscard]] std::vector<std::pair<Key, Order>> wanted() const;
+  [[nodiscard]] RunSpec spec_of(Key key) const;
+  void add_ranks(Capture& capture, Key key, const Run& run) const;
   void advance();
-  void begin(Key key, const JobOptions& options);
+  void begin(Key key);
   void launch(Key key);
   void end(Key key, RunResult result);
+  /// Ends the run with this result, or begins it again with the ranks that it lacked.
+  void accept(Key key, RunResult result);
   void drop(const std::function<bool(Key, const Run&)>& is_dropped);
   void report(std::string message) const;
 

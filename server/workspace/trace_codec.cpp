@@ -45,8 +45,8 @@ void members(auto& visit, Is<Context> auto& whole) {
   visit(frame, module, region, phase, step, agent, recompute, stream);
 }
 void members(auto& visit, Is<Group> auto& whole) {
-  auto& [name, ranks] = whole;
-  visit(name, ranks);
+  auto& [name, ranks, key, connected] = whole;
+  visit(name, ranks, key, connected);
 }
 void members(auto& visit, Is<Mesh> auto& whole) {
   auto& [device, names, shape, coordinate, groups] = whole;
@@ -65,8 +65,8 @@ void members(auto& visit, Is<Argument> auto& whole) {
   visit(kind, name, keyword, integer, real, text, items);
 }
 void members(auto& visit, Is<Collective> auto& whole) {
-  auto& [kind, group, bytes, dtype, reduce, peer, sends] = whole;
-  visit(kind, group, bytes, dtype, reduce, peer, sends);
+  auto& [kind, group, bytes, dtype, reduce, peer, sends, nccl, tag, sent, received] = whole;
+  visit(kind, group, bytes, dtype, reduce, peer, sends, nccl, tag, sent, received);
 }
 void members(auto& visit, Is<Call> auto& whole) {
   auto& [name, kind, arguments, writes, collective] = whole;
@@ -90,11 +90,11 @@ void members(auto& visit, Is<Fact> auto& whole) {
 }
 void members(auto& visit, Is<Trace> auto& whole) {
   auto& [rank, world_size, torch_version, files, ranges, frames, modules, regions, contexts, groups,
-         meshes, types, calls, storages, storage_changes, values, ops, operands, sightings,
-         gradients, roles, digests, facts, ending] = whole;
+         meshes, types, calls, storages, storage_changes, values, ops, operands, waits, batches,
+         sightings, gradients, roles, digests, facts, ending] = whole;
   visit(rank, world_size, torch_version, files, ranges, frames, modules, regions, contexts, groups,
-        meshes, types, calls, storages, storage_changes, values, ops, operands, sightings,
-        gradients, roles, digests, facts, ending);
+        meshes, types, calls, storages, storage_changes, values, ops, operands, waits, batches,
+        sightings, gradients, roles, digests, facts, ending);
 }
 
 class Writer {

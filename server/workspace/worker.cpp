@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -26,6 +27,20 @@ constexpr Seconds kTimeToAnswer{20};
 constexpr const char* kTryAgain = "try again; `shardlens doctor` checks the installation";
 constexpr const char* kReportIt = "this is a fault in shardlens: please report it";
 
+/// The ranks have seen each other's values and files, so each depends on all that any read.
+RunResult join_ranks(std::map<int, RunResult> results, int first) {
+  RunResult joined = std::move(results.extract(first).mapped());
+  std::set<Input> known(joined.inputs.begin(), joined.inputs.end());
+  for (auto& [rank, result] : results) {
+    for (Input& input : std::exchange(result.inputs, {})) {
+      if (known.insert(input).second) joined.inputs.push_back(std::move(input));
+    }
+    joined.repeatable = joined.repeatable && result.repeatable;
+    joined.others.push_back(std::move(result));
+  }
+  return joined;
+}
+
 }  // namespace
 
 struct Worker::Run {
@@ -34,7 +49,8 @@ struct Worker::Run {
 
   RunSpec spec;
   RunEvents events;
-  std::optional<RunReceiver> receiver;     ///< Set once the run is sent.
+  std::map<int, RunReceiver> receivers;    ///< By rank, once the run is sent.
+  std::map<int, RunResult> results;        ///< Of the ranks that have ended.
   std::optional<ValidationDriver> driver;  ///< Set once a validation's job is ready.
   bool cancelled = false;
   Timer watchdog;
@@ -139,9 +155,13 @@ void Worker::become_ready(const json& message) {
 
 void Worker::receive_for(RunId id, Run& run, const json& message) {
   const json& type = message.at("type");
+  const int rank = message.at("rank");
+  RunReceiver& receiver = run.receivers.at(rank);
   if (type == "exit") {
     if (!run.cancelled) {
-      RunResult result = run.receiver->finish(message);
+      run.results[rank] = receiver.finish(message);
+      if (run.results.size() < run.receivers.size()) return;
+      RunResult result = join_ranks(std::move(run.results), run.spec.rank);
       if (run.driver && result.trace) result.trace = run.driver->finish(*result.trace);
       result.libraries = libraries_;
       runs_.erase(id);
@@ -157,27 +177,29 @@ void Worker::receive_for(RunId id, Run& run, const json& message) {
                        [this](std::string line) { process_->send(std::move(line)); });
     return;
   }
-  if (type == "output") return run.receiver->take_output(message);
-  if (type == "inputs") return run.receiver->take_inputs(message);
+  if (type == "output") return receiver.take_output(message);
+  if (type == "inputs") return receiver.take_inputs(message);
   try {
-    if (run.receiver->take_records(message) && run.events.on_mark) {
-      run.events.on_mark(run.receiver->trace());
+    if (receiver.take_records(message) && run.events.on_mark) {
+      run.events.on_mark(receiver.trace());
     }
   } catch (const BadRecord& error) {
     const bool too_long = dynamic_cast<const TraceTooLong*>(&error) != nullptr;
     cancel(id);
-    run.events.on_end(run.receiver->fail(
-        {fmt::format("the run's trace cannot be read: {}", error.what()),
-         too_long ? "give the target arguments for fewer layers or steps" : kReportIt}));
+    run.events.on_end(
+        run.receivers.at(run.spec.rank)
+            .fail({fmt::format("the run's trace cannot be read: {}", error.what()),
+                   too_long ? "give the target arguments for fewer layers or steps" : kReportIt}));
   }
 }
 
 void Worker::send_run(RunId id, Run& run) {
-  run.receiver.emplace(run.spec);
+  for (const int rank : run.spec.reporting_ranks()) run.receivers.try_emplace(rank, run.spec);
   process_->send(run_message(id, run.spec, cache_));
   // Through the timer, since no event may come from within `start`.
   run.watchdog.start({}, [this, &run] {
-    watch(run, Seconds(run.spec.target.timeout) + kTimeToAnswer);
+    const auto sharing = static_cast<double>(std::max<std::size_t>(run.spec.ranks.size(), 1));
+    watch(run, Seconds(run.spec.target.timeout * sharing) + kTimeToAnswer);
     if (run.events.on_start) run.events.on_start();
   });
 }
@@ -196,8 +218,8 @@ void Worker::fail(CaptureFailure failure) {
     const std::shared_ptr<Run> run = runs_.begin()->second;
     runs_.erase(runs_.begin());
     if (run->cancelled) continue;
-    run->events.on_end(run->receiver ? run->receiver->fail(*failure_)
-                                     : RunResult{.failure = failure_});
+    run->events.on_end(run->receivers.empty() ? RunResult{.failure = failure_}
+                                              : run->receivers.at(run->spec.rank).fail(*failure_));
   }
   on_change_();
 }

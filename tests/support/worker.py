@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -43,6 +44,7 @@ def light_worker(folder, landlock=True):
     shutil.copy(
         Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs" / "__init__.py"
     )
+    (capture / "shardlens/worker/warm/preparation.py").write_text("from shardlens.jobs import *")
     if not landlock:
         with open(capture / "shardlens" / "guard" / "landlock.py", "a") as module:
             module.write("\nlandlock_version = lambda: 0\n")
@@ -72,7 +74,7 @@ def has_ended(pid, patience=30):
 
 @dataclass
 class Outcome:
-    """All the messages of one run."""
+    """All the messages of one rank of a run."""
 
     records: list = field(default_factory=list)
     output: str = ""
@@ -110,6 +112,7 @@ class Worker:
         theirs.close()
         self._lines = self._socket.makefile("rb")
         self._outcomes = {}
+        self._first_ranks = {}
         self.greeting = self._receive()
 
     def __enter__(self):
@@ -131,7 +134,8 @@ class Worker:
         script = folder / "train.py"
         script.write_text(textwrap.dedent(source).lstrip("\n"))
         run = len(self._outcomes) + 1
-        self._outcomes[run] = Outcome()
+        self._outcomes[run] = defaultdict(Outcome)
+        self._first_ranks[run] = fields.get("rank", 0)
         place = {"script": str(script), "cwd": str(folder), "roots": [str(folder)]}
         self._send({"type": "run", "id": run, "job": "record", **place, **fields})
         return run
@@ -139,17 +143,24 @@ class Worker:
     def cancel(self, run):
         self._send({"type": "cancel", "id": run})
 
-    def wait(self, run, until=lambda outcome: outcome.exit):
-        while not until(self._outcomes[run]):
+    def run_together(self, folder, source, world_size, ranks=None, **fields):
+        """Returns {rank: Outcome}. All ranks run, unless `ranks` names some."""
+        ranks = list(ranks or range(world_size))
+        run = self.start(folder, source, world_size=world_size, ranks=ranks, **fields)
+        return {rank: self.wait(run, rank=rank) for rank in ranks}
+
+    def wait(self, run, until=lambda outcome: outcome.exit, rank=None):
+        awaited = self._outcomes[run][self._first_ranks[run] if rank is None else rank]
+        while not until(awaited):
             message = self._receive()
-            outcome = self._outcomes[message["id"]]
+            outcome = self._outcomes[message["id"]][message["rank"]]
             if message["type"] == "records":
                 outcome.records += message["records"]
             elif message["type"] == "output":
                 outcome.output += message["text"]
             else:
                 setattr(outcome, message["type"], message)
-        return self._outcomes[run]
+        return awaited
 
     def _send(self, message):
         self._check(message)

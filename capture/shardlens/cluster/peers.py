@@ -1,79 +1,117 @@
-"""What this rank can know of the others. Rank 0 runs first, and leaves what it sent behind."""
+"""A rank's view of the other ranks: it starts calls, waits for them, and knows what was made up."""
 
 from __future__ import annotations
 
-import io
-import os
-import pickle
-import posix
+import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Collection
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from shardlens.tensors.shape_only import is_large
+from shardlens import guard
+from shardlens.cluster.calls import ANY, Call, GroupName, Join, Part, Result, StoreAccess, Wait
+from shardlens.cluster.link import Link
 
-Key = tuple[Hashable, ...]
+# A run that failed for want of a group's members is repeated with them, if they are no more.
+_MOST_STAGES = 64
+_MOST_MIRRORED = 32
 
 
 class Peers:
-    """Messages are pickles, known by a key that the sender and the receiver can both work out."""
-
-    def __init__(self, rank: int, folders: tuple[str, str | None] | None) -> None:
-        """`folders` are this run's scratch folder and that of rank 0's run."""
+    def __init__(self, rank: int, running: Collection[int], link: Link) -> None:
         self.rank = rank
-        self.guessed_values = False
+        self.running = running
+        """The ranks that run, this one among them."""
+        self.is_derailed = False
+        """Real ranks would have hung or crashed by now."""
+        self.guessed_objects = False
         """The script got a copy of some other object in place of a rank's own."""
-        self.guessed_sizes = False
-        """Such a guess decides the shapes of tensors."""
-        self.missed = ""
+        self.missing = ""
         """The first function that had nothing to hand to the script."""
-        self.on_exchange: Callable[[str, str, dist.ProcessGroup, int], None] = lambda *_: None
-        """Gets the name, kind, group and peer of each collective on Python objects."""
-        self._folder = folders and folders[0 if rank == 0 else 1]
-        self._counts: Counter[Key] = Counter()
+        self._absent_senders: set[int] = set()
+        self._mirrored: set[int] = set()
+        self._link = link
+        self._numbers = itertools.count()
+        self._names: dict[Any, GroupName] = {}
+        self._groups: dict[GroupName, int] = {}
+        self._joined: dict[Any, int] = {}
+        self._alike: Counter[tuple[int, ...]] = Counter()
+        self._started: dict[int, tuple[GroupName, bool]] = {}
 
-    def number(self, *key: Hashable) -> Key:
-        """Extends a key by how often it has been used."""
-        self._counts[key] += 1
-        return (*key, self._counts[key])
+    def name_group(self, group: dist.ProcessGroup, is_counted: bool) -> None:
+        """Real ranks find a counted group by how many each has made, and hang if that differs."""
+        ranks = tuple(dist.get_process_group_ranks(group))
+        self._alike[ranks] += not is_counted
+        key = f"group {group.group_name}" if is_counted else f"alike {self._alike[ranks]}"
+        self._names[group] = GroupName(ranks, key)
 
-    def leave(self, key: Key, message: bytes) -> None:
-        if self.rank == 0 and self._folder:
-            descriptor = posix.open(self._path(key), os.O_WRONLY | os.O_CREAT, 0o600)
-            with io.FileIO(descriptor, "w") as file:
-                file.write(message)
+    def name_of(self, group: dist.ProcessGroup) -> GroupName:
+        if group not in self._names:
+            self.name_group(group, is_counted=False)
+        return self._names[group]
 
-    def collect(self, key: Key) -> bytes | None:
-        """What rank 0 left under the key."""
-        if not self._folder or not posix.access(self._path(key), os.R_OK):
+    def start(
+        self,
+        group: dist.ProcessGroup,
+        channel: str,
+        kind: str,
+        reduce: str = "",
+        peer: int = ANY,
+        tag: int = 0,
+        parts: list[Part] | None = None,
+        made_up: bool = False,
+    ) -> int:
+        """Returns the call's number, for `result`. A send has no result."""
+        number, made_up = next(self._numbers), made_up or self.is_derailed
+        call = Call(
+            number, self._number_of(group), channel, kind, reduce, peer, tag, parts, made_up
+        )
+        self._link.tell(call._replace(file_changes=guard.known_changes()))
+        if kind != "send":
+            self._started[number] = self.name_of(group), made_up
+        return number
+
+    def result(self, number: int, may_fail: bool = False) -> Result | None:
+        """Waits for it. With `may_fail`, returns None rather than hold the run up."""
+        result: Result | None = self._link.ask(Wait(number, may_fail))
+        if result is None:
             return None
-        with io.FileIO(posix.open(self._path(key), os.O_RDONLY)) as file:
-            return file.readall()
+        name, was_made_up = self._started.pop(number)
+        if result.absent and result.source != ANY:
+            # A stage of a pipeline needs the next, which needs the one after it.
+            whole = len(name.ranks) <= _MOST_STAGES
+            self._absent_senders.update(name.ranks if whole else [name.ranks[result.source]])
+        elif result.absent and len(name.ranks) <= _MOST_MIRRORED and not was_made_up:
+            self._mirrored.update(name.ranks)
+        guard.learn_changes(result.file_changes or {})
+        self.is_derailed |= result.derailed
+        return result._replace(made_up=True) if self.is_derailed else result
 
-    def _path(self, key: Key) -> str:
-        """Used through `posix`: the guard would report these files as the script's inputs."""
-        return f"{self._folder}/sent-{'-'.join(map(str, key))}"
+    def meet(self, group: dist.ProcessGroup, channel: str, kind: str, **fields: Any) -> Result:
+        """Starts a call, and waits for it."""
+        number = self.start(group, channel, kind, **fields)
+        return (self.result(number) if kind != "send" else None) or Result([])
 
+    def access_store(self, method: str, *arguments: Any) -> Any:
+        return self._link.ask(StoreAccess(method, arguments))
 
-def pack(value: Any) -> bytes:
-    """Pickles as torch's collectives would, but without the zeros of large tensors."""
-    buffer = io.BytesIO()
-    with torch._C._DisableTorchDispatch():
-        _Pickler(buffer).dump(value)
-    return buffer.getvalue()
+    def lacking(self) -> list[int]:
+        """Ranks that do not run, and whose true values would have replaced made-up ones."""
+        ranks = self._absent_senders if self.missing else self._absent_senders | self._mirrored
+        return sorted(ranks.difference(self.running))
 
+    def note_missing(self, function: str) -> None:
+        self.missing = self.missing or function
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or value.is_meta:
-            return NotImplemented
-        if is_large(value.dtype, value.untyped_storage().nbytes() // value.element_size()):
-            return _empty, (tuple(value.shape), value.dtype)
-        return NotImplemented
+    def close(self) -> None:
+        self._link.close()
 
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype)
+    def _number_of(self, group: dist.ProcessGroup) -> int:
+        if group not in self._joined:
+            name = self.name_of(group)
+            if name not in self._groups:
+                self._groups[name] = len(self._groups)
+                self._link.tell(Join(self._groups[name], name))
+            self._joined[group] = self._groups[name]
+        return self._joined[group]

@@ -1,15 +1,87 @@
-"""The handle that an in-place collective returns."""
+"""The handles that in-place collectives return, and what the script does with them."""
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from typing import Any, Protocol
 
 import torch
 from torch._C._distributed_c10d import _create_work_from_future
 
+from shardlens.patching.patches import Function, Patches
+from shardlens.tensors.operators import Operator, tensors_in
+
+
+class Awaitable(Protocol):
+    source: int
+    """The position of a message's sender, once it has arrived."""
+
+    def wait(self) -> None: ...
+
+    def poll(self) -> bool:
+        """Whether it has ended. It waits, unless that would hold the run up."""
+
+
+class Works:
+    """torch's native code sees handles that are complete. Python's calls on them do wait."""
+
+    def __init__(self) -> None:
+        self._awaited: weakref.WeakKeyDictionary[Any, list[Awaitable]] = weakref.WeakKeyDictionary()
+        self._newest: Any = None
+        """Kept until its caller has it, so that the caller gets this very object."""
+
+    def install(self, patches: Patches) -> None:
+        def wait(original: Function, work: Any, /, *_: Any, **__: Any) -> Any:
+            """A handle that comes from a future refuses a time limit."""
+            for each in self._behind(work):
+                each.wait()
+            return original(work)
+
+        def is_completed(original: Function, work: Any) -> bool:
+            return all(each.poll() for each in self._behind(work)) and original(work)
+
+        def after_poll(original: Function, work: Any) -> Any:
+            is_completed(bool, work)
+            return original(work)
+
+        def source_rank(original: Function, work: Any) -> int:
+            return next((each.source for each in self._behind(work)), -1)
+
+        patches.wrap("torch.distributed:Work.wait", wait)
+        patches.wrap("torch.distributed:Work.block_current_stream", lambda _, work: work.wait())
+        patches.wrap("torch.distributed:Work.is_completed", is_completed)
+        patches.wrap("torch.distributed:Work.get_future", after_poll)
+        patches.wrap("torch.distributed:Work._source_rank", source_rank)
+
+    def create(self, awaited: list[Awaitable], tensors: list[torch.Tensor]) -> Any:
+        """The fake group's own handle has no result, and DDP's hooks read one."""
+        future = torch.futures.Future()
+        future.set_result(tensors)
+        self._newest = _create_work_from_future(future)
+        self._awaited[self._newest] = awaited
+        return self._newest
+
+    def result_of(self, operator: Operator, arguments: dict[str, Any], awaited: Awaitable) -> Any:
+        """What an operator that fills its arguments returns."""
+        assert operator.collective
+        payload = arguments.get(operator.collective.receives, next(iter(arguments.values())))
+        results = [
+            payload
+            if "Tensor" in str(result.type)
+            else self.create([awaited], tensors_in(payload)).boxed()
+            for result in operator.function._schema.returns
+        ]
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def is_held(self, awaited: Awaitable) -> bool:
+        """Whether Python still has a handle with which to wait for it."""
+        self._newest = None
+        return any(awaited in each for each in self._awaited.values())
+
+    def _behind(self, work: Any) -> list[Awaitable]:
+        self._newest = None
+        return self._awaited.get(work, [])
+
 
 def completed_work(tensors: list[torch.Tensor]) -> Any:
-    """The fake group's own handle has no result, and DDP's hooks read one."""
-    future = torch.futures.Future()
-    future.set_result(tensors)
-    return _create_work_from_future(future).boxed()
+    return Works().create([], tensors).boxed()

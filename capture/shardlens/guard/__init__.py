@@ -19,11 +19,11 @@ from shardlens.guard import (
     network,
     subprocesses,
 )
-from shardlens.guard.first_rank import FirstRank
 from shardlens.guard.imports import library_files
 from shardlens.guard.journal import Notes
 from shardlens.guard.landlock import landlock_version
 from shardlens.guard.libraries import save_as_holes
+from shardlens.guard.other_ranks import Clock, OtherRanks, folder_of
 from shardlens.guard.overlay import Overlay
 from shardlens.guard.report import Report
 from shardlens.request import Request
@@ -32,7 +32,9 @@ __all__ = [
     "Report",
     "begin_run",
     "install",
+    "known_changes",
     "landlock_version",
+    "learn_changes",
     "library_files",
     "prepare",
     "run_folders",
@@ -45,7 +47,8 @@ _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENS
 _DEVICES = ("null", "zero", "full", "tty", "ptmx", "pts", "shm")
 _GPU_DEVICES = ("nvidia", "infiniband", "gdrdrv", "dri", "dxg", "kfd")
 
-_run_folders: tuple[str, str | None] | None = None
+_scratch: str | None = None
+_other_ranks: OtherRanks | None = None
 
 
 def prepare() -> None:
@@ -54,28 +57,40 @@ def prepare() -> None:
     bytecode.install()
 
 
-def begin_run(request: Request, scratch: str, earlier: str | None = None) -> Report:
-    """Names the empty folder that this process and its forks share, and that of rank 0's run."""
-    global _run_folders
-    _run_folders = scratch, earlier
+def begin_run(request: Request, scratch: str) -> Report:
+    """Names the folder that the ranks of a run share."""
+    global _scratch
+    _scratch = scratch
     temporary = os.path.join(scratch, "tmp")
-    os.mkdir(temporary)
+    os.makedirs(temporary, exist_ok=True)
     os.environ["TMPDIR"] = tempfile.tempdir = temporary
     for name in _COMPILER_CACHES:
         os.environ[name] = os.path.join(temporary, name.lower())
-    return Report(request, scratch, earlier)
+    return Report(request, scratch)
 
 
-def run_folders() -> tuple[str, str | None] | None:
-    """This run's scratch folder and, for a later rank, that of rank 0; None outside the worker."""
-    return _run_folders
+def run_folders() -> str | None:
+    """This run's scratch folder; None outside the worker."""
+    return _scratch
+
+
+def known_changes() -> Clock:
+    """The changes to files that this rank has made or seen, to go with a collective."""
+    return _other_ranks.clock() if _other_ranks else {}
+
+
+def learn_changes(clock: Clock) -> None:
+    """Shows this rank the changes that came with a collective."""
+    if _other_ranks:
+        _other_ranks.advance(clock)
 
 
 def install(request: Request) -> None:
     """Guards this process and all that it starts, for good. Call it once, before any thread."""
-    if _run_folders is None:
+    global _other_ranks
+    if _scratch is None:
         raise RuntimeError("guard.begin_run has not been called")
-    scratch, earlier = _run_folders
+    scratch = _scratch
     validating = request.job == "validate"
     own_folders = [scratch]
     if validating and "cache" in request.options:
@@ -88,11 +103,13 @@ def install(request: Request) -> None:
     confined = landlock.confine(writable, allow_network=request.allow_network or real_ranks)
 
     notes = Notes(scratch)
-    overlay = Overlay(scratch, own_folders)
-    first_rank = FirstRank(overlay, earlier)
-    redirected = files.Files(overlay, notes, first_rank)
+    folder = folder_of(scratch, request.rank)
+    os.makedirs(folder, exist_ok=True)
+    overlay = Overlay(scratch, folder, own_folders)
+    _other_ranks = OtherRanks(overlay, scratch, request.rank, request.ranks)
+    redirected = files.Files(overlay, notes, _other_ranks)
     redirected.install()
-    imports.install(overlay, notes, libraries.install(redirected, first_rank))
+    imports.install(overlay, notes, libraries.install(redirected))
     subprocesses.install(redirected, notes, confined)
     network.install(notes, scratch, request.allow_network)
     if not request.allow_network:

@@ -13,10 +13,10 @@ import posix
 import stat
 from typing import Any
 
-from shardlens.guard.first_rank import FirstRank
 from shardlens.guard.hooks import Function, calling_package, redirect
 from shardlens.guard.journal import Notes
 from shardlens.guard.listing import Entry, Listing
+from shardlens.guard.other_ranks import OtherRanks
 from shardlens.guard.overlay import Overlay, copy_file, error, mode_of
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -24,10 +24,10 @@ _NAMELESS = getattr(os, "O_TMPFILE", -1)
 
 
 class Files:
-    def __init__(self, overlay: Overlay, notes: Notes, first_rank: FirstRank) -> None:
+    def __init__(self, overlay: Overlay, notes: Notes, other_ranks: OtherRanks) -> None:
         self.overlay = overlay
         self._notes = notes
-        self._first_rank = first_rank
+        self._other_ranks = other_ranks
         self._opened: dict[int, str] = {}  # By descriptor, for calls that are relative to one.
 
     def install(self) -> None:
@@ -57,6 +57,13 @@ class Files:
     ) -> str:
         """The real path to read, which does not exist if the script's would not."""
         absolute = self._absolute(path, dir_fd)
+        real = self._locate(absolute, kind, follow)
+        is_waiting = kind == "listed" or not posix.access(real, os.F_OK)
+        if is_waiting and self._other_ranks.look_for(absolute, opening=kind == "read"):
+            return self._locate(absolute, kind, follow)
+        return real
+
+    def _locate(self, absolute: str, kind: str, follow: bool) -> str:
         real: str | None = absolute
         if self.overlay.refresh():
             view = self.overlay.resolve(absolute, follow)
@@ -66,11 +73,6 @@ class Files:
                 return real or self.overlay.upper(view)
         exists = real is not None and posix.access(real, os.F_OK)
         self._notes.add_input(kind if exists else "missing", absolute)
-        if not exists:
-            if self._first_rank.provide(absolute, opening=kind != "found"):
-                return self.for_reading(absolute, kind, follow=follow)
-            if kind == "read":
-                self._notes.add_input("unopened", absolute)
         return real or absolute
 
     def for_writing(self, path: Any, keep: bool = False, dir_fd: int | None = None) -> str:
@@ -215,8 +217,7 @@ class Files:
         return base if name == "." else os.path.join(base, name.removeprefix("./"))
 
     def _note_moved(self, kind: str, real: str | None) -> None:
-        # Rank 0's scratch folder lies beside this run's.
-        if real and not real.startswith(os.path.dirname(self.overlay.scratch) + "/"):
+        if real and not real.startswith(f"{self.overlay.scratch}/"):
             self._notes.add_input(kind, real)
 
     def _note_guarded(self, action: str, view: str) -> None:

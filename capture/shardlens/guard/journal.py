@@ -43,8 +43,8 @@ class Journal:
 class Notes:
     """What a run depended on, and what the guard did about it. Each is noted once.
 
-    Inputs are `read`, `found` (only looked at), `listed`, `missing`, or `unopened` (missing when it
-    was to be read). `untracked` says that the run also depended on something else.
+    Inputs are `read`, `found` (only looked at), `listed` or `missing`. `untracked` says that the
+    run also depended on something else.
     """
 
     def __init__(self, scratch: str) -> None:

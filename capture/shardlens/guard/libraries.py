@@ -11,26 +11,21 @@ from types import ModuleType
 from typing import Any
 
 from shardlens.guard.files import Files
-from shardlens.guard.first_rank import FirstRank
 from shardlens.guard.hooks import Function, redirect
 from shardlens.guard.imports import Adapters
 
-_hollow_tests: list[Callable[[Any], bool]] = []
+_shape_only_tests: list[Callable[[Any], bool]] = []
 
 
-def save_as_holes(is_hollow: Callable[[Any], bool]) -> None:
-    """Makes `torch.save` leave a hole in its file for each storage that `is_hollow`."""
-    _hollow_tests.append(is_hollow)
+def save_as_holes(is_shape_only: Callable[[Any], bool]) -> None:
+    """Makes `torch.save` leave a hole in its file for each storage that `is_shape_only`."""
+    _shape_only_tests.append(is_shape_only)
 
 
-def install(files: Files, first_rank: FirstRank) -> Adapters:
+def install(files: Files) -> Adapters:
     def updating(path: Any) -> str:
         files.for_reading(path, "found")
         return files.for_writing(path, keep=True)
-
-    def barrier(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        first_rank.pass_barrier()
-        return original(*args, **kwargs)
 
     def from_file(original: Function, /, filename: Any, *args: Any, **kwargs: Any) -> Any:
         shared = args[0] if args else kwargs.get("shared")
@@ -52,7 +47,6 @@ def install(files: Files, first_rank: FirstRank) -> Adapters:
         patches.wrap(f"{writer}.__enter__", lambda _, opened: _Holes(opened.file_like))
         patches.wrap("torch:UntypedStorage.from_file", from_file)
         patches.wrap("torch:from_file", from_file)
-        patches.wrap("torch.distributed:barrier", barrier)
 
     def adapt_safetensors(module: ModuleType) -> None:
         _map_path(module, "serialize_file", 1, "filename", files.for_writing)
@@ -149,7 +143,9 @@ class _Holes:
         self._writer = writer
 
     def write_record(self, name: str, data: Any, size: int) -> None:
-        if hasattr(data, "data_ptr") and any(is_hollow(data) for is_hollow in _hollow_tests):
+        if hasattr(data, "data_ptr") and any(
+            is_shape_only(data) for is_shape_only in _shape_only_tests
+        ):
             self._writer.write_record_metadata(name, size)
         else:
             self._writer.write_record(name, data, size)

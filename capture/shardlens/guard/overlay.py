@@ -12,7 +12,7 @@ import os
 import posix
 import stat
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from shardlens.guard.journal import Journal
 
@@ -22,11 +22,13 @@ _MAX_LINKS = 40
 
 
 class Overlay:
-    def __init__(self, scratch: str, own_folders: Sequence[str]) -> None:
-        """`own_folders`, of which `scratch` is one, are written directly."""
+    def __init__(self, scratch: str, folder: str, own_folders: Sequence[str]) -> None:
+        """`folder` is the rank's. `own_folders`, `scratch` among them, are written directly."""
         self.scratch = scratch
-        self.upper_root = f"{scratch}/files"
-        self.journal = Journal(f"{scratch}/changes")
+        self.upper_root = f"{folder}/files"
+        self.journal = Journal(f"{folder}/changes")
+        self.on_change: Callable[..., None] = lambda *_: None
+        """Gets "write", "remove" or "move", and the view paths."""
         self._own = tuple(f"{folder}/" for folder in own_folders)
         self._links: dict[str, str | None] = {}  # View path to lower path; None hides it.
         self._changed = False
@@ -37,11 +39,9 @@ class Overlay:
         """Takes in what all processes have changed. Returns whether anything ever has."""
         with self._lock:
             for action, *paths in self.journal.read_new():
-                self._changed |= action != "barrier"
+                self._changed = True
                 if action == "remove":
                     self._links[paths[0]] = None
-                elif action == "link":
-                    self._links[paths[0]] = paths[1]
                 elif action == "move":
                     self._move_links(*paths)
         return self._changed
@@ -116,6 +116,9 @@ class Overlay:
         """Returns the real path to write. With `keep` it holds what the file held."""
         real, upper = self.locate(view), self.upper(view)
         if real == upper:
+            if not self.is_own(view):
+                _unshare(upper, keep)
+            self._publish("write", view)
             return upper
         if real and stat.S_ISDIR(mode_of(real)):
             raise error(errno.EISDIR)
@@ -123,6 +126,7 @@ class Overlay:
         if real:
             copy_file(real if keep and stat.S_ISREG(mode_of(real)) else None, upper)
         self.journal.append("write", view)
+        self._publish("write", view)
         return upper
 
     def make_room(self, view: str) -> str:
@@ -141,6 +145,7 @@ class Overlay:
             (posix.rmdir if folder else posix.unlink)(upper)
         if self.lower(view):
             self.journal.append("remove", view)
+        self._publish("remove", view)
 
     def move(self, source: str, target: str) -> None:
         self._require(source)
@@ -154,6 +159,11 @@ class Overlay:
         if mode_of(self.upper(source)):
             posix.rename(self.upper(source), self.upper(target))
         self.journal.append("move", source, target)
+        self._publish("move", source, target)
+
+    def _publish(self, action: str, *views: str) -> None:
+        if not self.is_own(views[-1]):
+            self.on_change(action, *views)
 
     def _require(self, view: str) -> None:
         if not self.locate(view):
@@ -184,6 +194,14 @@ class Overlay:
 
     def _reset_lock(self) -> None:
         self._lock = threading.RLock()
+
+
+def _unshare(upper: str, keep: bool) -> None:
+    """A file that is written anew is no longer the one that other ranks may be reading."""
+    status = posix.lstat(upper)
+    if not keep and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+        posix.unlink(upper)
+        copy_file(None, upper)
 
 
 def is_special(path: str) -> bool:

@@ -13,6 +13,7 @@ from shardlens.guard.imports import is_library, module_files
 from shardlens.guard.journal import Journal, Notes
 from shardlens.guard.landlock import landlock_version
 from shardlens.guard.network import REFUSAL
+from shardlens.guard.other_ranks import folder_of
 from shardlens.guard.overlay import mode_of
 from shardlens.guard.subprocesses import EXEC_REFUSAL
 from shardlens.request import Record, Request
@@ -31,10 +32,9 @@ _SKIP_IT = "give the target `args` or `env` with which the script leaves this ou
 
 
 class Report:
-    def __init__(self, request: Request, scratch: str, earlier: str | None) -> None:
+    def __init__(self, request: Request, scratch: str) -> None:
         self._request = request
         self._scratch = scratch
-        self._earlier = earlier
         self._notes = Notes(scratch)
         self._modules_before = set(sys.modules)
         self._to_blame = False
@@ -103,10 +103,11 @@ class Report:
         if commands and (_MISSING.search(problem) or "CalledProcessError" in problem):
             cause = f"the script needs what `{commands[-1]}` was not allowed to do"
             return cause, "run that command yourself once, or " + _SKIP_IT
-        if _MISSING.search(problem) or "CalledProcessError" in problem:
-            for scratch in filter(None, (self._scratch, self._earlier)):
-                if any(_may_lack(problem, path, scratch) for path in _written_in(scratch)):
-                    return "native code and other ranks do not see all that a run writes", _SKIP_IT
+        scratch = folder_of(self._scratch, self._request.rank)
+        if (_MISSING.search(problem) or "CalledProcessError" in problem) and any(
+            _may_lack(problem, path, scratch) for path in _written_in(scratch)
+        ):
+            return "native code does not see all that a run writes", _SKIP_IT
         return None
 
 

@@ -1,7 +1,7 @@
-"""Saves and loads checkpoints without moving large tensors, and without other ranks.
+"""`torch.distributed.checkpoint`: saves and loads without moving large tensors.
 
-A distributed checkpoint is planned and written as if this rank were alone. Its metadata, its
-Python objects and its small tensors are real, so a script can load what it has saved.
+The ranks that run plan and write a checkpoint together. Its metadata, its Python objects and its
+small tensors are real, so a script can load what it has saved.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import os
 import sys
 from collections.abc import Callable
 from concurrent.futures import Future
-from types import ModuleType
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -21,58 +21,44 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
-from shardlens.cluster.peers import Peers
+from shardlens.cluster.objects import Objects
 from shardlens.patching.patches import Function, Patches
-from shardlens.patching.undeclared import Imports
 from shardlens.tensors.shape_only import is_large
 
 _PACKAGE = "torch.distributed.checkpoint"
 
 
 class Checkpoints:
-    def __init__(self, peers: Peers, make_up: Callable[[torch.Tensor], None]) -> None:
+    def __init__(self, objects: Objects, make_up: Callable[[torch.Tensor], None]) -> None:
         """`make_up` overwrites a tensor with numbers that are not known."""
-        self._peers = peers
+        self._objects = objects
         self._make_up = make_up
         self._saved_as_safetensors: set[str] = set()
 
-    def install(self, patches: Patches, imports: Imports) -> None:
-        def adapt(package: ModuleType) -> None:
-            saver = sys.modules[f"{_PACKAGE}.state_dict_saver"]
-            loader = sys.modules[f"{_PACKAGE}.state_dict_loader"]
-            with patches.feature("distributed checkpoints"):
-                patches.wrap(saver, "_save_state_dict", self._save)
-                patches.wrap(loader, "_load_state_dict", self._load, everywhere=True)
-                patches.wrap(saver, "async_save", _save_at_once, everywhere=True)
-                patches.wrap(package.staging.DefaultStager, "__init__", _create_stager)
-                # One rank's shards do not cover the tensors.
-                patches.wrap(package.default_planner, "_validate_global_plan", _accept_plan)
-
-        imports.after(_PACKAGE, adapt)
+    def install(self, patches: Patches) -> None:
+        patches.wrap(f"{_PACKAGE}.state_dict_saver:_save_state_dict", self._save)
+        patches.wrap(f"{_PACKAGE}.state_dict_loader:_load_state_dict", self._load, everywhere=True)
+        patches.wrap(f"{_PACKAGE}.state_dict_saver:async_save", _save_at_once, everywhere=True)
+        patches.wrap(f"{_PACKAGE}.staging:DefaultStager.__init__", _create_stager)
 
     def _save(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        given = self._alone(original, args, kwargs, "save")
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        writer = given["storage_writer"]
 
         def write(original: Function, plan: Any, planner: Any) -> Any:
             small = [item for item in plan.items if not _is_large_item(item)]
             return original(dataclasses.replace(plan, items=small), planner)
 
-        if folder := _safetensors_folder(given["storage_writer"]):
+        if folder := _safetensors_folder(writer):
             self._saved_as_safetensors |= {folder, os.path.dirname(folder)}
-        with Patches() as patches:
-            patches.wrap(given["storage_writer"], "write_data", write)
-            if hasattr(given["storage_writer"], "thread_count"):
-                patches.set(given["storage_writer"], "thread_count", 1)
+        with Patches() as patches, self._together(given, "save", patches):
+            patches.wrap_own(writer, "write_data", write)
+            if hasattr(writer, "thread_count"):
+                patches.set_own(writer, "thread_count", 1)
             return original(**given)
 
     def _load(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        given = self._alone(original, args, kwargs, "load")
-        if _safetensors_folder(given["storage_reader"]) in self._saved_as_safetensors:
-            # Such files have no metadata beside them, and know only of this rank's small shards.
-            for leaf in tree_leaves(given["state_dict"]):
-                if isinstance(leaf, torch.Tensor) and _is_weights(leaf):
-                    self._make_up(leaf.to_local() if isinstance(leaf, DTensor) else leaf)
-            return None
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
 
         def read(original: Function, plan: Any, planner: Any) -> Any:
             """Weights are left unknown: a simulated run may have saved them."""
@@ -85,17 +71,28 @@ class Checkpoints:
                     kept.append(item)
             return original(dataclasses.replace(plan, items=kept), planner)
 
-        with Patches() as patches:
-            patches.wrap(given["storage_reader"], "read_data", read)
-            return original(**given)
+        with Patches() as patches, self._together(given, "load", patches):
+            if _safetensors_folder(given["storage_reader"]) not in self._saved_as_safetensors:
+                patches.wrap_own(given["storage_reader"], "read_data", read)
+                return original(**given)
+        # Such files have no metadata beside them, and know only of small shards.
+        for leaf in tree_leaves(given["state_dict"]):
+            if isinstance(leaf, torch.Tensor) and _is_weights(leaf):
+                self._make_up(leaf.to_local() if isinstance(leaf, DTensor) else leaf)
+        return None
 
-    def _alone(self, function: Function, args: Any, kwargs: Any, name: str) -> dict[str, Any]:
-        """Returns the arguments for a lone rank. One collective stands for the ranks' planning."""
-        given = inspect.signature(function).bind(*args, **kwargs).arguments
+    def _together(
+        self, given: dict[str, Any], name: str, patches: Patches
+    ) -> AbstractContextManager[None]:
+        """One collective stands for the ranks' planning. If some do not come, this one is alone."""
         if not given.get("no_dist"):
             group = given.get("process_group") or dist.group.WORLD
-            self._peers.on_exchange(f"checkpoint.{name}", "all_gather", group, -1)
-        return given | {"no_dist": True}
+            _, met = self._objects.exchange(f"checkpoint.{name}", "all_gather", group, sent=[None])
+            given["no_dist"] = met.derailed or given.get("coordinator_rank", 0) in met.absent
+            if met.derailed or met.absent:
+                # The shards of the ranks that are here do not cover the tensors.
+                patches.wrap(f"{_PACKAGE}.default_planner:_validate_global_plan", _accept_plan)
+        return self._objects.among_running_ranks("checkpoint")
 
 
 def _accept_plan(original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -121,8 +118,8 @@ def _is_weights(tensor: torch.Tensor) -> bool:
 def _create_stager(original: Function, stager: Any, /, *args: Any, **kwargs: Any) -> None:
     """It will stage nothing, but would insist on a GPU."""
     with Patches() as pretending:
-        pretending.set(torch.accelerator, "is_available", lambda: True)
-        pretending.set(torch, "Stream", lambda: None)
+        pretending.set("torch.accelerator:is_available", lambda: True)
+        pretending.set("torch:Stream", lambda: None)
         original(stager, *args, **kwargs)
 
 

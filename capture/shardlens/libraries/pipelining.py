@@ -1,30 +1,19 @@
-"""Lets a stage of `torch.distributed.pipelining` run without its neighbours.
-
-A stage learns the shapes of its inputs from the one before it. Rank 0's are known, and every
-later stage is taken to hand on tensors of the same shapes.
-"""
+"""`torch.distributed.pipelining`: puts stages on their device, and counts a schedule's step."""
 
 from __future__ import annotations
 
 import functools
 import sys
-from types import ModuleType
 from typing import Any
 
 from shardlens.cuda.devices import Devices
-from shardlens.libraries.pipelining_versions import agree_without_peers
-from shardlens.patching.imports import Adapter
 from shardlens.patching.patches import Function, Patches
-from shardlens.patching.undeclared import Imports
 from shardlens.script.steps import Steps
 
-_PACKAGE = "torch.distributed.pipelining"
 
-
-def install_pipelines(
-    patches: Patches, imports: Imports, devices: Devices, steps: Steps, has_peers: bool
-) -> None:
+def install_pipelining(patches: Patches, devices: Devices, steps: Steps) -> None:
     def create_stage(original: Function, stage: Any, /, *args: Any, **kwargs: Any) -> None:
+        count_steps()
         original(stage, *args, **kwargs)
         stage.device = devices.map_index(stage.device)
 
@@ -35,34 +24,15 @@ def install_pipelines(
         with steps.one_backward_pass(_call_stack()):
             return original(schedule, *args, **kwargs)
 
-    def adapt(package: ModuleType) -> None:
-        with patches.feature("pipeline parallelism"):
-            patches.wrap(package.schedules.PipelineScheduleSingle, "step", step)
-            patches.wrap(package.schedules.PipelineScheduleMulti, "step", step)
-            agree_without_peers(patches, package, has_peers)
+    @functools.cache
+    def count_steps() -> None:
+        """Late: torchtitan edits these methods' source, and refuses wrapped ones."""
+        for kind in ("Single", "Multi"):
+            patches.wrap(
+                f"torch.distributed.pipelining.schedules:PipelineSchedule{kind}.step", step
+            )
 
-    def place_stages(package: ModuleType) -> None:
-        with patches.feature("pipeline parallelism"):
-            patches.wrap(package.stage._PipelineStageBase, "__init__", create_stage)
-
-    imports.after(_PACKAGE, place_stages)
-    before_first_stage(patches, imports, adapt)
-
-
-def before_first_stage(patches: Patches, imports: Imports, adapt: Adapter) -> None:
-    """Adapts the package late: torchtitan edits its methods' source, and refuses wrapped ones."""
-
-    def watch(package: ModuleType) -> None:
-        adapt_once = functools.cache(adapt)
-
-        def create_stage(original: Function, /, *args: Any, **kwargs: Any) -> None:
-            adapt_once(package)
-            original(*args, **kwargs)
-
-        with patches.feature("pipeline parallelism"):
-            patches.wrap(package.stage._PipelineStageBase, "__init__", create_stage)
-
-    imports.after(_PACKAGE, watch)
+    patches.wrap("torch.distributed.pipelining.stage:_PipelineStageBase.__init__", create_stage)
 
 
 def _call_stack() -> tuple[Any, ...]:

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 
 from shardlens.cluster import collectives
+from shardlens.cluster.backends import Backends
+from shardlens.cluster.transfers import all_to_all_bytes
 from shardlens.record.meshes import Meshes
 from shardlens.record.values import short_dtype
 from shardlens.record.writer import Writer
@@ -61,9 +63,10 @@ def _bytes_of(tensors: list[torch.Tensor]) -> int:
 
 
 class Calls:
-    def __init__(self, writer: Writer, meshes: Meshes) -> None:
+    def __init__(self, writer: Writer, meshes: Meshes, backends: Backends | None = None) -> None:
         self._writer = writer
         self._meshes = meshes
+        self._backends = backends
         self._calls: dict[Hashable, Call] = {}
 
     def of(
@@ -73,7 +76,8 @@ class Calls:
         key: Hashable = (operator, frozen)
         if operator.collective:
             tensors = tensors_in([*args, *kwargs.values()])
-            key = (key, *((tensor.dtype, tensor.numel()) for tensor in tensors))
+            backend = self._backend(operator, operator.bind(args, kwargs))
+            key = (key, backend, *((tensor.dtype, tensor.shape) for tensor in tensors))
         call = self._calls.get(key)
         if call is None:
             call = self._calls[key] = self._define(operator, args, kwargs)
@@ -133,7 +137,7 @@ class Calls:
         elif collective.kind in ("all_gather", "gather", "scatter"):
             size *= group.size()
         peer = arguments.get(collective.peer)
-        return {
+        record = {
             "kind": collective.kind,
             "group": self._meshes.group(group),
             "bytes": size,
@@ -141,7 +145,16 @@ class Calls:
             "reduce": collectives.reduction_name(arguments.get("reduce_op")),
             "peer": -1 if peer is None or peer < 0 else dist.get_process_group_ranks(group)[peer],
             "sends": positions.get(collective.sends, []),
+            "backend": self._backend(operator, arguments),
+            "tag": arguments.get("tag", 0),
         }
+        if collective.kind == "all_to_all" and self._backends:
+            record["sent"], record["received"] = all_to_all_bytes(arguments, collective.sends)
+        return record
+
+    def _backend(self, operator: Operator, arguments: dict[str, Any]) -> str:
+        """An exported graph is run by none."""
+        return self._backends.for_call(operator, arguments) if self._backends else ""
 
     def _encode(self, name: str, value: Any, holes: Iterator[int]) -> Any:
         if name in collectives.GROUP_PARAMETERS:

@@ -62,6 +62,10 @@ class Endings:
         frame = self._frame_of(error)
         limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
         limit = limit or self._for_want_of_objects(error) or self._for_want_of_support(error)
+        follows_made_up = self._follows_made_up(error)
+        is_for_want_of_ranks = self._peers.missing or (follows_made_up and not limit)
+        if is_for_want_of_ranks and (lacking := self._peers.lacking()):
+            self._recorder.writer.fact("lacking", ranks=list(map(str, lacking)))
         if limit:
             fields = {"message": limit.message, "help": limit.help, "traceback": _format(error)}
             self._recorder.writer.fact("limit", frame=frame, **fields)
@@ -71,10 +75,11 @@ class Endings:
             frame=frame,
             op=_failed_op(error),
             type=type(error).__name__,
+            cause=type(_causes(error)[-1]).__name__,
             message=_message(error)[:_LONGEST_TEXT],
             traceback=_format(error),
             after_shortcut=self._follows_shortcut(error),
-            after_stand_in=self._follows_made_up(error),
+            after_stand_in=follows_made_up,
         )
         return "raised"
 
@@ -124,7 +129,7 @@ class Endings:
         peers = self._peers
         if isinstance(error, (*_CERTAIN, AttributeError, TypeError)):
             return False
-        if self._made_up_sizes or peers.guessed_sizes:
+        if self._made_up_sizes or peers.is_derailed:
             return True
         if not self._integers.isdisjoint(re.findall(r"-?\b\d+\b", str(error))):
             return True
@@ -134,18 +139,18 @@ class Endings:
             (f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)
         ]
         by_torch = places[-1][0].startswith(TORCH_FOLDER)
-        if (self._read_integers or peers.guessed_values) and not by_torch:
+        if (self._read_integers or peers.guessed_objects) and not by_torch:
             return True
         own = [place for place in places if self._recorder.simulation.code.path_of(place[0])]
         lines = [(file, line - up) for file, line in own[-1:] for up in range(_NEARBY_LINES)]
         return not self._reads.isdisjoint(lines)
 
     def _for_want_of_objects(self, error: BaseException) -> SimulationLimit | None:
-        if not self._peers.missed or isinstance(error, _CERTAIN):
+        if not self._peers.missing or isinstance(error, _CERTAIN):
             return None
         return SimulationLimit(
-            f"the script needs what `{self._peers.missed}` brings from a rank other than 0, which "
-            f"a simulated rank does not get ({_headline(error)})",
+            f"the script needs what `{self._peers.missing}` brings from a rank that does not run, "
+            f"or that did not get this far ({_headline(error)})",
             "give the target `args` with which the script leaves this out",
         )
 

@@ -10,14 +10,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardlens.cuda.devices import Devices
+from shardlens.record.simulation import Simulation
 from shardlens.record.writer import Writer
 
 
 class Meshes:
-    def __init__(self, writer: Writer, devices: Devices) -> None:
+    def __init__(self, writer: Writer, simulation: Simulation) -> None:
         self._writer = writer
-        self._devices = devices
+        self._simulation = simulation
         self._groups: dict[str, int] = {}
         self._axis_names: dict[str, str] = {}
         self._settled: set[str] = set()
@@ -47,8 +47,13 @@ class Meshes:
         if key not in self._groups:
             ranks = dist.get_process_group_ranks(group)
             whole = "world" if len(ranks) == dist.get_world_size() else fallback
-            name = self._axis_names.get(key, whole)
-            self._groups[key] = self._writer.define("group", {"name": name, "ranks": ranks})
+            record = {
+                "name": self._axis_names.get(key, whole),
+                "ranks": ranks,
+                "key": self._simulation.peers.name_of(group).key,
+                "connected": self._simulation.backends.connects_eagerly,
+            }
+            self._groups[key] = self._writer.define("group", record)
         return self._groups[key]
 
     def mesh(self, mesh: DeviceMesh, holds_tensors: bool = True) -> int:

@@ -29,6 +29,7 @@ class Opaque:
         if recorder.is_live():
             fields = {"kind": kind, "group": recorder.meshes.group(group), "peer": peer}
             fields |= {"bytes": 0, "dtype": "object", "reduce": "", "sends": []}
+            fields["backend"] = recorder.simulation.backends.for_objects(group)
             call = recorder.calls.pseudo(f"distributed.{name}", "collective", 0, collective=fields)
             recorder.write_op(call, [], [])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -16,6 +17,7 @@ from shardlens.cuda.devices import disguised
 from shardlens.cuda.marks import ATTRIBUTE, Mark, set_mark
 from shardlens.cuda.viewers import asker_sees_gpu
 from shardlens.record.calls import Call, Calls, freeze
+from shardlens.record.communication import Communication
 from shardlens.record.contexts import Contexts
 from shardlens.record.meshes import Meshes
 from shardlens.record.modules import Modules
@@ -78,9 +80,12 @@ class Recorder(TorchDispatchMode):
         self.observer = observer
         self.executor = Executor(simulation.arena, simulation.devices.rewriting)
         self.stacks = Stacks(writer, simulation.code)
-        self.meshes = Meshes(writer, simulation.devices)
+        self.meshes = Meshes(writer, simulation)
         self.values = Values(writer, self.meshes, simulation, digests=observer is None)
-        self.calls = Calls(writer, self.meshes)
+        self.calls = Calls(writer, self.meshes, simulation.backends)
+        self.communication = Communication(
+            simulation.peers, simulation.backends, self.values, writer
+        )
         self.modules = Modules(writer, self.stacks, self.values)
         self.contexts = Contexts(writer, self.stacks, simulation.steps, simulation.devices)
         simulation.gpu.streams.count_ops = lambda: writer.ops
@@ -295,6 +300,9 @@ class Recorder(TorchDispatchMode):
         values = self.values
         inputs = [values.of(tensor) for tensor in tensors]
         kind = operator.kind
+        communication = self.communication
+        if values.in_flight and kind != "view" and (call.writes or not operator.ignores_operands):
+            communication.before_use(inputs, waits=kind == "wait")
         creates = kind == "factory" or kind == "random"
         location = self.enclosing or self.locate(creates)
         state = None
@@ -318,9 +326,16 @@ class Recorder(TorchDispatchMode):
                 if creates and operator.ignores_operands:
                     shape_only, made_up = shape_only and bool(call.writes), False
                 key = (call.id, *[value.type for value in inputs])
-                result, inferred = self.executor.run(
-                    operator, args, kwargs, tensors, key, shape_only
-                )
+                if kind == "collective":
+                    infer = functools.partial(
+                        self.executor.infer_result, operator, args, kwargs, tensors, key
+                    )
+                    result = communication.start(operator, operator.bind(args, kwargs), infer)
+                    inferred = False
+                else:
+                    result, inferred = self.executor.run(
+                        operator, args, kwargs, tensors, key, shape_only
+                    )
                 made_up |= inferred
         except BaseException as error:
             setattr(error, FAILED_OP, self._write(call.id, location, inputs, None))
@@ -329,7 +344,7 @@ class Recorder(TorchDispatchMode):
             ]
             setattr(error, ON_MADE_UP, may_be_about_values(error, made_up_operands))
             raise
-        for position in call.writes:
+        for position in call.writes if kind != "collective" else ():
             self._note_write(operator, tensors[position], inputs[position], inferred, made_up)
         outputs = []
         results = tensors_in(result)
@@ -338,8 +353,10 @@ class Recorder(TorchDispatchMode):
         for tensor in results:
             is_operand = any(tensor is operand for operand in tensors)
             outputs.append(values.of(tensor) if is_operand else values.of_result(tensor, made_up))
-        self._write(call.id, location, inputs, outputs)
-        if state is not None and outputs:
+        op = self._write(call.id, location, inputs, outputs)
+        if kind == "collective" and not self.observer:
+            communication.recorded(op)
+        elif state is not None and outputs:
             values.digest_draw(outputs[0], state)
         elif kind == "read" and made_up and self.on_read:
             self.on_read(tensors[0])

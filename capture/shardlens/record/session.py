@@ -8,13 +8,12 @@ from types import FrameType
 
 import torch
 
-from shardlens.cluster.messages import Messages
 from shardlens.cuda.gpu_tools import install_gpu_tools
 from shardlens.cuda.triton_kernels import skip_triton_kernels
 from shardlens.libraries import safetensors
 from shardlens.libraries.distributed_checkpoint import Checkpoints
-from shardlens.libraries.optimizer_states import install_optimizer_states
-from shardlens.libraries.pipelining import install_pipelines
+from shardlens.libraries.pipelining import install_pipelining
+from shardlens.libraries.sharded_optimizers import install_sharded_optimizers
 from shardlens.libraries.weight_files import install_weight_files
 from shardlens.patching import resolution
 from shardlens.patching.callers import WORKER_FOLDER
@@ -37,17 +36,8 @@ from shardlens.record.writer import Writer
 from shardlens.request import Request, Send
 from shardlens.script.compiler import stay_eager
 from shardlens.script.instrument import Instrumenter
-from shardlens.script.launch import local_world_size, run_script
+from shardlens.script.launch import run_script
 from shardlens.script.loops import control_loops
-
-
-def run(
-    request: Request, send: Send, observer: Observer | None = None, device: str = "cpu"
-) -> None:
-    """Records the script and sends its whole trace."""
-    session = Session(request, send, observer, device)
-    session.record_everything(see_values=observer is None)
-    session.finish(session.run_script())
 
 
 class Session:
@@ -141,6 +131,7 @@ class Session:
             self.writer.fact("degraded", feature=feature, message=message)
         self.writer.write("end", self.endings.describe(error))
         self.writer.flush()
+        self.simulation.peers.close()
         sys.stdout.flush()
 
     def _announce(self, path: str) -> None:
@@ -152,19 +143,23 @@ class Session:
     def _simulate_the_rest(self, has_peers: bool) -> None:
         """What needs both the cluster and the recorder. An observer brings real peers."""
         simulation, opaque = self.simulation, Opaque(self.recorder)
-        patches, imports = simulation.patches, simulation.imports
+        patches = simulation.patches
+        self.recorder.communication.install(patches)
         self.recorder.run_higher_order = opaque.run_higher_order
         skip_triton_kernels(patches, opaque.launch)
-        install_gpu_tools(patches, local_world_size(self.request), opaque.launch)
-        install_pipelines(patches, imports, simulation.devices, simulation.steps, has_peers)
+        install_gpu_tools(patches, self.request.local_world_size, opaque.launch)
+        install_pipelining(patches, simulation.devices, simulation.steps)
         safetensors.place_tensors(patches, simulation.devices)
         if not has_peers:
             install_weight_files(patches, simulation.arena)
             safetensors.leave_out_numbers(patches, simulation.arena)
-            simulation.peers.on_exchange = opaque.exchange
-            Messages(simulation.peers).install(patches)
-            install_optimizer_states(patches, imports, simulation.peers)
-            Checkpoints(simulation.peers, opaque.make_up).install(patches, imports)
+            objects = simulation.objects
+            objects.is_live, objects.record = self.recorder.is_live, opaque.exchange
+            objects.is_shape_only = self.recorder.values.is_shape_only
+            objects.install(patches)
+            is_mirrored = len(simulation.peers.running) < self.request.world_size
+            install_sharded_optimizers(patches, objects, is_mirrored)
+            Checkpoints(objects, opaque.make_up).install(patches)
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:
         raise SimulationLimit(

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
-from shardlens import guard
+from shardlens.cluster.backends import Backends
+from shardlens.cluster.link import Link, LoneLink, RemoteLink
+from shardlens.cluster.objects import Objects
 from shardlens.cluster.peers import Peers
-from shardlens.cluster.process_groups import install_process_groups
+from shardlens.cluster.process_groups import ProcessGroups
 from shardlens.cuda.gpu import Gpu
 from shardlens.libraries import hub_kernels, lightning, transformers
 from shardlens.libraries.data_loader import install_data_loading
 from shardlens.patching.patches import Patches
-from shardlens.patching.undeclared import Imports
 from shardlens.request import Request
 from shardlens.script.compiler import run_regions_eagerly
 from shardlens.script.spawning import install_launchers
@@ -30,10 +32,9 @@ class Simulation:
         """`device` takes the place of the script's GPUs."""
         self.request = request
         self.patches = Patches()
-        self.imports = Imports()
         self.code = UserCode(request)
         self.steps = Steps(request.steps)
-        self.peers = Peers(request.rank, guard.run_folders())
+        self.peers = Peers(request.rank, request.ranks or [request.rank], _link_of(request))
         self.arena = Arena()
         self.gpu = Gpu(self.patches, request, torch.device(device), self.arena)
         self.devices = self.gpu.devices
@@ -42,13 +43,22 @@ class Simulation:
         torch.backends.mha.set_fastpath_enabled(False)
         self.patches.set("torch:Tensor.__new__", staticmethod(_new_tensor))
         self.gpu.creation.place_legacy_tensors(self.patches)
-        install_process_groups(self.patches, request, self.devices, self.peers)
+        self.backends = Backends(self.devices)
+        self.objects = Objects(self.peers, self.backends)
+        groups = ProcessGroups(self.peers, self.backends, self.devices, request.world_size)
+        groups.install(self.patches, request.local_world_size)
         install_launchers(self.patches, request, self.code, self.steps)
         run_regions_eagerly(self.patches)
         transformers.stop_trainer(self.patches, self.steps)
         lightning.stop_trainer(self.patches, self.steps)
         hub_kernels.keep_plain_layers(self.patches)
         install_data_loading(self.patches)
+
+
+def _link_of(request: Request) -> Link:
+    if request.matcher is None:
+        return LoneLink(request.rank, request.world_size)
+    return RemoteLink(Connection(request.matcher))
 
 
 def _new_tensor(kind: type[torch.Tensor], /, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -67,6 +67,8 @@ class Values:
         self._arena = simulation.arena
         self._devices = simulation.devices
         self._digests = digests
+        self.in_flight: dict[Storage, list[Any]] = {}
+        """The collectives that are yet to write to each storage."""
         self._storages: dict[int, Storage] = {}
         self._types: dict[Hashable, int] = {}
         self._specs: dict[int, tuple[Any, Any, Any, int]] = {}
@@ -94,6 +96,11 @@ class Values:
             value = storage.values[local.id, type] = self._define(type, storage, 0, local.id)
         return value
 
+    def is_shape_only(self, tensor: torch.Tensor) -> bool:
+        """Whether a plain tensor has no numbers that could be sent."""
+        storage = self.of(tensor).storage
+        return storage.shape_only or storage.meta or tensor.layout != torch.strided
+
     def storage_of(self, untyped: torch.UntypedStorage) -> Storage | None:
         return self._storages.get(untyped._cdata)
 
@@ -110,6 +117,7 @@ class Values:
         """Writes a fingerprint of the tensor's numbers, if they are real and not too many."""
         storage = value.storage
         unreal = storage.made_up or storage.meta or is_large(torch.int64, tensor.numel())
+        unreal |= storage in self.in_flight
         if self._digests and not unreal and type(unwrap(tensor)) in _PLAIN:
             self._writer.write("digest", value.id, fingerprint(unwrap(tensor)), False)
 

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from shardlens import guard
-from shardlens.cluster.work import completed_work
 from shardlens.patching.limit import SimulationLimit
 from shardlens.tensors import made_up
 from shardlens.tensors.inference import Operand, infer, infer_selection, selects_by_mask
-from shardlens.tensors.operators import Operator, tensors_in
+from shardlens.tensors.operators import Operator
 from shardlens.tensors.shape_only import REAL_FLOATS, Arena, Layout, is_large
 
 _call_boxed = torch._C._dispatch_call_boxed
@@ -59,8 +58,6 @@ class Executor:
         kind = operator.kind
         if kind == "wait":
             return args[0], False
-        if kind == "collective":
-            return self._communicate(operator, args, kwargs, tensors, key, shape_only), True
         if kind == "view" or kind == "read":
             if operator.changes_shape and operator.name == "aten.resize_.default":
                 self._make_room(args[0], args[1])
@@ -98,6 +95,19 @@ class Executor:
                 # Uninitialised memory would make one run differ from the next.
                 result.zero_()
         return result, shape_only
+
+    def infer_result(
+        self,
+        operator: Operator,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        key: Hashable,
+    ) -> Any:
+        """The tensors that a functional collective returns, before anything has arrived in them."""
+        if key not in self._plans:
+            self._plans[key] = infer(operator, args, kwargs, tensors)
+        return self._build(self._plans[key], operator, args, kwargs, tensors)
 
     def _spend(self, size: int) -> None:
         self._real_bytes += size
@@ -176,29 +186,6 @@ class Executor:
             return kind(self._build(item, operator, args, kwargs, tensors) for item in plan)
         return plan
 
-    def _communicate(
-        self,
-        operator: Operator,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        tensors: list[torch.Tensor],
-        key: Hashable,
-        shape_only: bool,
-    ) -> Any:
-        collective = operator.collective
-        assert collective
-        arguments = operator.bind(args, kwargs)
-        if collective.receives or collective.kind in ("send", "barrier"):
-            received = arguments.get(collective.receives)
-            result = _in_place_result(operator, arguments, received)
-        else:
-            if key not in self._plans:
-                self._plans[key] = infer(operator, args, kwargs, tensors)
-            result = received = self._build(self._plans[key], operator, args, kwargs, tensors)
-        if not shape_only:
-            made_up.fill_received(collective, arguments, received)
-        return result
-
     def _make_room(self, tensor: torch.Tensor, shape: list[int]) -> None:
         """The arena's storages cannot grow, and a large real one should not."""
         size = torch.Size(shape).numel() + tensor.storage_offset()
@@ -213,12 +200,3 @@ class _Slice(NamedTuple):
 
     start: int
     length: int
-
-
-def _in_place_result(operator: Operator, arguments: dict[str, Any], received: Any) -> Any:
-    payload = received if received is not None else next(iter(arguments.values()))
-    results = [
-        payload if "Tensor" in str(result.type) else completed_work(tensors_in(payload))
-        for result in operator.function._schema.returns
-    ]
-    return tuple(results) if len(results) > 1 else next(iter(results), None)

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from shardlens.cluster.collectives import Collective, group_of, reduction_name
-from shardlens.tensors.operators import Operator, map_tensors, tensors_in
-from shardlens.tensors.shape_only import is_large
+from shardlens.tensors.operators import Operator, map_tensors
 
 _RANKINGS = ("aten.topk.", "aten.sort.")
 _ORDERINGS = ("aten.lt.", "aten.le.", "aten.gt.", "aten.ge.")
@@ -61,32 +59,3 @@ def _deal_indices(operator: Operator, arguments: dict[str, Any], result: torch.T
     if operator.name.startswith(_RANKINGS) and source.ndim:
         result = result.movedim(dim, -1)
     result.copy_(torch.arange(result.numel()).remainder_(choices).view(result.shape))
-
-
-def _is_float8(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() == 1
-
-
-def fill_received(collective: Collective, arguments: dict[str, Any], received: Any) -> None:
-    """Fills a collective's real results as if every rank held what this one holds."""
-    sent = tensors_in(arguments.get(collective.sends))
-    targets = tensors_in(received)
-    if not sent or collective.kind == "send":
-        return
-    group = group_of(arguments)
-    scatters = collective.kind in ("reduce_scatter", "scatter")
-    if scatters and len(sent) > len(targets):
-        sent = [sent[group.rank()]]
-    summed = reduction_name(arguments.get("reduce_op")) == "sum"
-    for index, target in enumerate(targets):
-        source = sent[index % len(sent)]
-        count = target.numel()
-        if not count or not source.numel() or is_large(target.dtype, count):
-            continue
-        flat = source.reshape(-1)
-        if scatters and flat.numel() == count * group.size():
-            flat = flat[count * group.rank() :]
-        flat = flat[:count].repeat(-(-count // flat.numel()))[:count]
-        if summed and flat.dtype != torch.bool and not _is_float8(flat):
-            flat *= group.size()
-        target.copy_(flat.view(target.shape))

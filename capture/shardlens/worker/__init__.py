@@ -1,6 +1,7 @@
-"""The worker's processes: a keeper, a supervisor that imports torch once, and a child for each run.
+"""The worker's processes: a keeper, a supervisor that imports torch once, and each run's forks.
 
 keeper        ends all below it and removes the scratch folder, whatever else dies
   supervisor  speaks with the server; forks, watches and limits the runs
-    child     runs one job, in a process group of its own, under the guard
+    rank      runs the script, in a process group of its own, under the guard
+    matcher   where the ranks of a run meet, if there are several
 """

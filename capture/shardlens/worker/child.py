@@ -1,4 +1,4 @@
-"""The forked process in which one job runs."""
+"""The forked processes of a run: a rank, and the matcher."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from multiprocessing.connection import Connection
 from typing import Any, BinaryIO, NoReturn
 
 from shardlens import guard
@@ -21,26 +22,22 @@ from shardlens.request import Record, Request
 from shardlens.worker import processes
 from shardlens.worker.channel import send_message
 
-STACK_FILE = "stack"
 DUMP_STACK = signal.SIGXCPU  # Training scripts have their own uses for SIGUSR1 and SIGUSR2.
 
 _exit = os._exit
 
 
 def main(
-    request: Request,
-    folder: str,
-    earlier: str | None,
-    parent: int,
-    records: int,
-    printed: int,
-    questions: int,
+    request: Request, folder: str, parent: int, records: int, printed: int, questions: int
 ) -> NoReturn:
     status = 1
     try:
-        _leave_supervisor(parent, (records, questions), printed)
-        _report_crashes(os.path.join(folder, STACK_FILE))
-        _run(request, folder, earlier, records, questions)
+        os.dup2(printed, 1)
+        os.dup2(printed, 2)
+        sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+        _leave_supervisor(parent, keep={records, questions, request.matcher})
+        _report_crashes(stack_file(folder, request.rank))
+        _run(request, folder, records, questions)
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -49,14 +46,34 @@ def main(
         _exit(status)
 
 
-def _run(request: Request, folder: str, earlier: str | None, records: int, questions: int) -> None:
+def fork_matcher(descriptors: dict[int, int], world_size: int) -> int:
+    """`descriptors` lead to the ranks. It runs none of the user's code."""
+    supervisor = os.getpid()
+    if pid := os.fork():
+        return pid
+    try:
+        from shardlens.cluster.link import serve
+
+        _leave_supervisor(supervisor, keep=set(descriptors.values()))
+        serve({rank: Connection(each) for rank, each in descriptors.items()}, world_size)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        _exit(0)
+
+
+def stack_file(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"stack-{rank}")
+
+
+def _run(request: Request, folder: str, records: int, questions: int) -> None:
     from shardlens import jobs
 
     os.chdir(request.cwd)
     _arrange_imports(request)
     _make_exit_orderly()
-    report = guard.begin_run(request, folder, earlier)
-    sender = Sender(records, request.id, report)
+    report = guard.begin_run(request, folder)
+    sender = Sender(records, request, report)
     if request.job == "validate":
         from shardlens.jobs.validate.job import serve
 
@@ -72,9 +89,9 @@ def _run(request: Request, folder: str, earlier: str | None, records: int, quest
 class Sender:
     """Sends whole messages, from any thread of this process and from none of its forks."""
 
-    def __init__(self, descriptor: int, run_id: int, report: guard.Report) -> None:
+    def __init__(self, descriptor: int, request: Request, report: guard.Report) -> None:
         self._descriptor = descriptor
-        self._id = run_id
+        self._names = {"id": request.id, "rank": request.rank}
         self._report = report
         self._pid = os.getpid()
         self._lock = threading.RLock()
@@ -94,7 +111,7 @@ class Sender:
     def send_message(self, kind: str, **fields: Any) -> None:
         if os.getpid() == self._pid:
             with self._lock:
-                send_message(self._descriptor, kind, id=self._id, **fields)
+                send_message(self._descriptor, kind, **self._names, **fields)
 
 
 @contextlib.contextmanager
@@ -113,7 +130,7 @@ def _alarm_deferred() -> Iterator[None]:
             signal.raise_signal(signal.SIGALRM)
 
 
-def _leave_supervisor(parent: int, keep: tuple[int, ...], printed: int) -> None:
+def _leave_supervisor(parent: int, keep: Container[int | None]) -> None:
     os.setpgid(0, 0)
     processes.die_with_parent(parent, signal.SIGKILL)
     processes.adopt_orphans()
@@ -121,9 +138,6 @@ def _leave_supervisor(parent: int, keep: tuple[int, ...], printed: int) -> None:
     signal.set_wakeup_fd(-1)
     for number in (signal.SIGCHLD, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
-    os.dup2(printed, 1)
-    os.dup2(printed, 2)
-    sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
     # The server's channel and other runs' pipes. Files that libraries hold open stay.
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):

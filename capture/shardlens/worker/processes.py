@@ -66,9 +66,13 @@ def kill_children(spare: Container[int] = ()) -> None:
                 os.waitpid(pid, 0)
 
 
-def exceeds_memory(pid: int, limit: int) -> bool:
-    """Whether a process and its descendants hold more than `limit` bytes that no file backs."""
-    members = family(pid)
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def exceeds_memory(pids: list[int], limit: int) -> bool:
+    """Whether processes and their descendants hold more than `limit` bytes that no file backs."""
+    members = [member for pid in pids for member in family(pid)]
     if sum(_bytes(f"/proc/{m}/status", b"RssAnon:", b"RssShmem:") for m in members) <= limit:
         return False
     # Forks share pages, which that sum counts many times. The exact figure is slow to read.

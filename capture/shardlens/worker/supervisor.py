@@ -1,7 +1,8 @@
-"""Takes the server's requests, and forks and watches a child for each."""
+"""Takes the server's requests, and forks and watches the processes of each."""
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import platform
@@ -48,7 +49,6 @@ class Supervisor:
         self._folder = folder
         self._lines = Lines()
         self._runs: dict[int, Run] = {}
-        self._kept: set[int] = set()  # Runs whose folders stay until they are cancelled.
         processes.adopt_orphans()
         self._signals = processes.wake_on(signal.SIGCHLD, signal.SIGTERM)
         self._selector = selectors.PollSelector()
@@ -69,10 +69,8 @@ class Supervisor:
                 elif key.data.read(key.fd) == b"":
                     self._selector.unregister(key.fd)
             for run_id, run in list(self._runs.items()):
-                if run.has_ended():
+                if run.watch():
                     self._finish(run_id)
-                else:
-                    run.enforce_limits()
 
     def _handle(self, message: dict[str, Any]) -> None:
         run_id = message["id"]
@@ -81,35 +79,29 @@ class Supervisor:
             self._start(message)
         elif kind == "ask":
             if run_id in self._runs:
-                self._runs[run_id].ask(message)
+                self._runs[run_id].ranks[0].ask(message)
         elif run_id in self._runs:
-            self._kept.discard(run_id)
             self._runs[run_id].cancel()
-        elif run_id in self._kept:
-            self._kept.remove(run_id)
-            scratch.remove(self._folder_of(run_id))
 
     def _start(self, fields: dict[str, Any]) -> None:
-        keep, follows = fields.pop("keep", False), fields.pop("follows", None)
         request = Request(**fields)
-        earlier = self._folder_of(follows) if follows in self._kept else None
-        run = Run(request, self._folder_of(request.id), earlier, self._replies)
-        self._runs[request.id] = run
-        if keep:
-            self._kept.add(request.id)
-        for descriptor in run.descriptors:
-            self._selector.register(descriptor, selectors.EVENT_READ, run)
+        run = self._runs[request.id] = Run(request, self._folder_of(request.id), self._replies)
+        for rank in run.ranks:
+            for descriptor in rank.descriptors:
+                self._selector.register(descriptor, selectors.EVENT_READ, rank)
 
     def _finish(self, run_id: int) -> None:
         run = self._runs.pop(run_id)
-        processes.kill_children(spare={other.pid for other in self._runs.values()})
-        for descriptor in run.descriptors:
-            if descriptor in self._selector.get_map():
-                self._selector.unregister(descriptor)
-        ending = run.finish()
-        if run_id not in self._kept:
-            scratch.remove(self._folder_of(run_id))
-        send_message(self._replies, "exit", id=run_id, **ending)
+        processes.kill_children(spare={pid for other in self._runs.values() for pid in other.pids})
+        for rank in run.ranks:
+            for descriptor in rank.descriptors:
+                if descriptor in self._selector.get_map():
+                    self._selector.unregister(descriptor)
+            rank.drain()
+        exits = [rank.last_messages() for rank in run.ranks if rank.reports]
+        scratch.remove(self._folder_of(run_id))
+        for kind, fields in itertools.chain(*exits):
+            send_message(self._replies, kind, **fields)
 
     def _folder_of(self, run_id: int) -> str:
         return os.path.join(self._folder, str(run_id))

@@ -33,9 +33,9 @@ def warm_up() -> str:
     gc.disable()
     version = _import_torch()
     try:
-        from shardlens import jobs
+        from shardlens.worker.warm.preparation import prepare
 
-        jobs.prepare()
+        prepare()
     except Exception as error:
         traceback.print_exc()
         raise Unusable(

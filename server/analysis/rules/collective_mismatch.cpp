@@ -1,13 +1,17 @@
+#include <map>
 #include <set>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "server/analysis/collectives.h"
-#include "server/analysis/disagreements.h"
 #include "server/analysis/evidence.h"
-#include "server/analysis/reservations.h"
+#include "server/analysis/hangs/disagreements.h"
+#include "server/analysis/hangs/meetings.h"
+#include "server/analysis/hangs/reservations.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/variance/explanation.h"
 #include "server/analysis/wording.h"
@@ -18,6 +22,8 @@ namespace {
 
 using Side = Disagreement::Side;
 
+constexpr std::size_t kStandsShown = 8;
+
 const Collective& collective_of(const Side& side) {
   return *side.trace->calls[side.trace->ops[side.op].call].collective;
 }
@@ -27,6 +33,28 @@ Location place_of(const Side& side) { return location_of_op(*side.trace, side.op
 std::string spell_call(const Side& side) {
   const CollectiveSummary call = summarize_collective(*side.trace, side.op);
   return fmt::format("{} on `{}`", spell(call.kind), call.axis);
+}
+
+/// With the other end of a message, and the tag where that decides what it meets.
+std::string spell_stand(const Side& side) {
+  const Collective& call = collective_of(side);
+  if (!hangs::is_message(call)) {
+    return spell_call(side);
+  }
+  return fmt::format("{} {} {}{}", spell(call.kind),
+                     call.kind == CollectiveKind::kSend ? "to" : "from",
+                     call.peer < 0 ? "any rank" : fmt::format("rank {}", call.peer),
+                     call.tag == 0 || call.nccl ? "" : fmt::format(" with tag {}", call.tag));
+}
+
+std::string contrast_splits(const Disagreement& found) {
+  const Collective& sender = collective_of(found.first);
+  const Group& group = found.first.trace->groups[sender.group];
+  const int from = found.first.trace->rank;
+  const int to = found.second.trace->rank;
+  return fmt::format("in {}, rank {} sends {} B to rank {}, which expects {} B",
+                     spell_call(found.first), from, sender.sent[hangs::position_in(group, to)], to,
+                     collective_of(found.second).received[hangs::position_in(group, from)]);
 }
 
 /// In bytes, where rounding would hide how it differs from `other`.
@@ -43,8 +71,10 @@ std::string headline(const Disagreement& found) {
   const int other = found.second.trace->rank;
   const std::string call = spell_call(found.first);
   const auto contrast = [&](const std::string& ours, const std::string& theirs) {
-    return fmt::format("rank {} calls {} with {}, but rank {} with {}", rank, call, ours, other,
-                       theirs);
+    const bool receives = hangs::is_message(collective_of(found.first));
+    return fmt::format(
+        "rank {} calls {} with {}, but rank {} {}with {}", rank, call, ours, other,
+        receives ? fmt::format("calls {} ", spell(collective_of(found.second).kind)) : "", theirs);
   };
   switch (found.kind) {
     case Disagreement::Kind::kMissing:
@@ -61,6 +91,12 @@ std::string headline(const Disagreement& found) {
     case Disagreement::Kind::kPayload:
       return contrast(spell_payload(collective_of(found.first), collective_of(found.second)),
                       spell_payload(collective_of(found.second), collective_of(found.first)));
+    case Disagreement::Kind::kSplits:
+      return contrast_splits(found);
+    case Disagreement::Kind::kTag:
+      return fmt::format(
+          "NCCL ignores tags, so rank {}'s send with tag {} lands in rank {}'s recv with tag {}",
+          rank, collective_of(found.first).tag, other, collective_of(found.second).tag);
     case Disagreement::Kind::kReduction:
       return contrast(collective_of(found.first).reduce, collective_of(found.second).reduce);
     case Disagreement::Kind::kRoot:
@@ -71,8 +107,7 @@ std::string headline(const Disagreement& found) {
 }
 
 std::string way_out(const Disagreement& found) {
-  const CollectiveKind kind = collective_of(found.first).kind;
-  const bool message = kind == CollectiveKind::kSend || kind == CollectiveKind::kRecv;
+  const bool message = hangs::is_message(collective_of(found.first));
   switch (found.kind) {
     case Disagreement::Kind::kMissing:
     case Disagreement::Kind::kOperation:
@@ -82,7 +117,14 @@ std::string way_out(const Disagreement& found) {
     case Disagreement::Kind::kRepeats:
       return "give every rank the same number of batches, as `DistributedSampler` does";
     case Disagreement::Kind::kCycle:
-      return "let one side send first and the other receive first, or use `batch_isend_irecv`";
+      return message && hangs::is_message(collective_of(found.second))
+                 ? "let one side send first and the other receive first, or use `batch_isend_irecv`"
+                 : "make these calls on every rank that takes part, and in the same order";
+    case Disagreement::Kind::kSplits:
+      return "exchange the counts with an all-to-all first, and pass those that arrive as "
+             "`output_split_sizes`";
+    case Disagreement::Kind::kTag:
+      return "post the receives in the order of the sends";
     case Disagreement::Kind::kPayload:
       return found.first.trace->ops[found.first.op].parent == kNone
                  ? "pass tensors of one size and dtype on every rank; pad them if need be"
@@ -92,6 +134,44 @@ std::string way_out(const Disagreement& found) {
       return "pass the same on every rank";
   }
   return {};
+}
+
+/// What makes two calls that look alike miss each other.
+std::string hidden_cause(const Disagreement& found) {
+  if (found.kind != Disagreement::Kind::kCycle) {
+    return {};
+  }
+  const Collective& ours = collective_of(found.first);
+  const Collective& theirs = collective_of(found.second);
+  const Group& our_group = found.first.trace->groups[ours.group];
+  const Group& their_group = found.second.trace->groups[theirs.group];
+  if (our_group.ranks == their_group.ranks && our_group.key != their_group.key) {
+    return "these are two groups of the same ranks; groups are told apart by the order of the "
+           "calls of `new_group`, which every rank must make, member or not";
+  }
+  return ours.nccl && ours.kind == CollectiveKind::kSend
+             ? "NCCL may buffer a small message, but a send can always wait for its recv"
+             : "";
+}
+
+void show_other_ranks(Diagnostic& diagnostic, const Disagreement& found) {
+  std::map<std::pair<Location, std::string>, std::vector<int>> stands;
+  for (const Side& side : found.others) {
+    if (stands.size() < kStandsShown || stands.contains({place_of(side), spell_stand(side)})) {
+      stands[{place_of(side), spell_stand(side)}].push_back(side.trace->rank);
+    }
+  }
+  for (const auto& [stand, ranks] : stands) {
+    const std::string who = ranks.size() == 1
+                                ? fmt::format("rank {} stands", ranks[0])
+                                : fmt::format("ranks {} stand", fmt::join(ranks, ", "));
+    const std::size_t before = diagnostic.related.size();
+    relate(diagnostic, stand.first, fmt::format("{} here, in {}", who, stand.second));
+    if (diagnostic.related.size() == before) {
+      diagnostic.notes.push_back(
+          fmt::format("{} at line {}, in {}", who, stand.first.range.begin.line, stand.second));
+    }
+  }
 }
 
 void find_collective_mismatch(const Evidence& evidence, Findings& findings) {
@@ -112,9 +192,13 @@ void find_collective_mismatch(const Evidence& evidence, Findings& findings) {
                           .ranks = {trace.rank, other}};
     if (found.second.op != kNone) {
       relate(diagnostic, place_of(found.second),
-             fmt::format("rank {} stands here, in {}", other, spell_call(found.second)));
+             fmt::format("rank {} stands here, in {}", other, spell_stand(found.second)));
     } else if (found.kind != Disagreement::Kind::kRepeats) {
       diagnostic.notes.push_back(fmt::format("rank {} goes on to the end of the script", other));
+    }
+    show_other_ranks(diagnostic, found);
+    if (std::string cause = hidden_cause(found); !cause.empty()) {
+      diagnostic.notes.push_back(std::move(cause));
     }
     relate_callers(diagnostic, trace, trace.contexts[trace.ops[found.first.op].context].frame);
     if (std::string doubt = reservation(found, evidence.sources()); !doubt.empty()) {
@@ -133,9 +217,10 @@ const Rule kCollectiveMismatch{
     .summary = "ranks disagree on the order, kind, size or dtype of collectives: a hang or a crash",
     .explanation = R"(Every rank of a group must call the same collectives in the same order. The
 usual cause is a call that communicates without looking like it, such as `full_tensor()` or a
-forward pass, under `if rank == 0`. Others are blocking sends and receives that wait
-for each other, and a training loop that is longer on some ranks. The finding shows where each side
-would stand.
+forward pass, under `if rank == 0`. Others are sends, receives and collectives that
+wait for each other, splits or dtypes that the two sides give differently, tags under NCCL, which
+ignores them, and a training loop that is longer on some ranks. The finding shows where each rank
+would stand under the rules of the script's backend.
 
 It is only a note when the ranks may have parted over numbers that the simulation makes up.)",
     .bad = R"py(

@@ -19,7 +19,7 @@ Diagnostic of_artefact(const Failure& failure) {
   diagnostic.label = "a real run may get past this";
   diagnostic.notes.emplace_back(
       made_up ? "the script had read numbers that the simulation makes up: those of large tensors "
-                "and of collectives"
+                "and of ranks that do not run"
               : "a loop had been left early, so what its later iterations do is missing");
   diagnostic.help.emplace_back(
       made_up ? "skip this check with the target's `args` or `env`, or run it on real numbers with "
@@ -74,18 +74,16 @@ const Rule kSimulationLimit{
     .severity = Severity::kNote,
     .summary = "the simulation could not go on; the run is not complete",
     .explanation = R"(This is no fault of the script. The simulation has no GPU and no network,
-large tensors and the results of collectives hold made-up numbers, and training loops are left
-early. When one of these stops the script, or may have caused its exception, what came before is
+large tensors and mirrored ranks hold made-up numbers, and training loops are left early.
+When one of these stops the script, or may have caused its exception, what came before is
 still analysed and `shardlens check` exits with status 2. This note cannot be suppressed or
 turned off.)",
     .bad = R"py(
-total = torch.tensor(1.0 + dist.get_rank())
-dist.all_reduce(total)
-assert total.item() == 3
+total = torch.ones(1000, 1000).sum()
+assert total.item() == 1e6
 )py",
     .good = R"py(
-total = torch.tensor(1.0 + dist.get_rank())
-dist.all_reduce(total)
+total = torch.ones(1000, 1000).sum()
 print(total.item())
 )py",
     .check = find_simulation_limit,

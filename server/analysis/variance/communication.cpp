@@ -52,9 +52,6 @@ void Interpreter::communicate(Id op) {
       }
     }
   }
-  // Of pickled objects, only those that rank 0 broadcasts arrive as they really would.
-  const bool replayed = collective.kind == CollectiveKind::kBroadcast && collective.peer == 0;
-  made_up_integers_ = made_up_integers_ || (collective.dtype == "u8" && !replayed);
 
   const std::vector<Id> targets =
       collective.kind == CollectiveKind::kSend ? std::vector<Id>() : targets_of(op);
@@ -106,6 +103,8 @@ State Interpreter::received(Id op, const Operand& sent, Id target) {
   }
   const bool reaches_all = relation == Relation::kEqual || relation == Relation::kEncloses;
   State result;
+  result.from_peer =
+      collective.kind == CollectiveKind::kRecv && pairing_.ops[op] != Pairing::Match::kUnmatched;
   if (equalizes(collective.kind) && (reaches_all || sent.state.same())) {
     result = same_state();
     result.weighty = sent.state.weighty || sent.state.computed || !sent.state.guessed();

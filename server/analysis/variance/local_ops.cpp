@@ -41,6 +41,19 @@ bool may_average(const Step& step, const TensorType& output) {
          (step.known.factor && output.elements() <= 1 && std::abs(*step.known.factor) < 1);
 }
 
+/// Ranks may put their own and their peers' tensors together into one that is the same on all, so
+/// what arrives is unknown. But its product with the rank's own shard differs as that shard does.
+void multiply_by_peers(std::vector<Operand>& factors) {
+  if (std::ranges::none_of(factors, [](const Operand& each) { return each.state.sharded(); })) {
+    return;
+  }
+  for (Operand& factor : factors) {
+    if (factor.state.from_peer) {
+      factor.state = {.kind = State::Kind::kSame, .weighty = true, .doubt = factor.state.doubt};
+    }
+  }
+}
+
 }  // namespace
 
 void Interpreter::compute(Id op) {
@@ -57,12 +70,17 @@ void Interpreter::compute(Id op) {
         operands.push_back(operand(op, position));
       }
     }
+    if (known.family == Family::kProduct) {
+      multiply_by_peers(operands);
+    }
     const Step step{op,          call, known, operands, context_of(op).phase == Phase::kBackward,
                     axis_.size()};
     if (index == 0) {
       check_linearity(step);
     }
     results.push_back(evaluate(step, targets[index], static_cast<int>(index)));
+    results.back().from_peer = (aliases || known.family == Family::kCopy) && !operands.empty() &&
+                               operands[0].state.from_peer && results.back().unknown();
     results.back().doubt = carry_doubts(step, targets[index]);
   }
   for (std::size_t index = 0; index < targets.size() && !aliases; ++index) {

@@ -52,6 +52,8 @@ struct State {
   bool computed : 1 = false;       ///< Has been through a matrix product: it is no weight.
   bool presumed : 1 = false;       ///< `dim` rests on taking an `own_weight` for a shard.
   bool from_backward : 1 = false;  ///< `cause` is in the backward pass.
+  // Of one that is unknown.
+  bool from_peer : 1 = false;  ///< It came in a message, at a `recv` that every rank makes.
   // Of any.
   bool combined : 1 = false;  ///< The ranks worked on it together, so it is no rank's own.
 

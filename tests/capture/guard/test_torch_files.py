@@ -34,7 +34,7 @@ def test_safetensors_are_written_to_the_overlay_and_read_back(torch_worker, proj
 
 def test_other_ranks_see_what_rank_0_wrote_when_they_would(torch_worker, project):
     source = """
-        import os, time, torch.distributed as dist
+        import os, time, torch, torch.distributed as dist
         dist.init_process_group("gloo")
         def write(name):
             if dist.get_rank() == 0:
@@ -50,15 +50,51 @@ def test_other_ranks_see_what_rank_0_wrote_when_they_would(torch_worker, project
         write("out/vocabulary"), write("a")
         dist.barrier()
         assert os.listdir("out") == ["vocabulary"] and open("a").read() == "a"
+        dist.all_reduce(torch.ones(1 << 20))
         write("out/config"), write("out/ready")
-        assert open("out/config").read() == "out/config"
         while not os.path.exists("out/ready"):
             time.sleep(0.01)
+        assert open("out/config").read() == "out/config"
         write("out/last")
     """
-    first = torch_worker.start(project, source, world_size=2, keep=True)
-    torch_worker.wait(first).assert_finished()
-    torch_worker.run(project, source, world_size=2, rank=1, follows=first).assert_finished()
+    for outcome in torch_worker.run_together(project, source, 2).values():
+        outcome.assert_finished()
+
+
+def test_ranks_that_race_for_a_file_each_keep_their_own(torch_worker, project):
+    (project / "old").mkdir()
+    (project / "old" / "log").write_text("")
+    source = """
+        import os, pathlib, shutil, torch.distributed as dist
+        dist.init_process_group("gloo")
+        rank, path = dist.get_rank(), pathlib.Path("out/last")
+        shutil.rmtree("old")
+        os.mkdir("out")
+        for _ in range(20):
+            path.write_text(str(rank))
+            assert path.read_text() == str(rank)
+        dist.barrier()
+        if rank == 2:
+            path.write_text("final")
+            os.makedirs("out/step.part")
+            pathlib.Path("out/step.part/weights").write_text("w")
+            os.rename("out/step.part", "out/step")
+            dist.send_object_list([None], 1)
+        elif rank == 1:
+            dist.recv_object_list([None], 2)
+            dist.send_object_list([None], 0)
+        else:
+            dist.recv_object_list([None], 1)
+        assert sorted(os.listdir("out")) == ["last", "step"] and path.read_text() == "final"
+        assert os.listdir("out/step") == ["weights"]
+        dist.barrier()
+        if rank == 1:
+            shutil.rmtree("out")
+        dist.barrier()
+        assert not os.path.exists("out") and not os.path.exists("old")
+    """
+    for outcome in torch_worker.run_together(project, source, 3).values():
+        outcome.assert_finished()
 
 
 def test_dynamo_breaks_at_open_as_it_does_without_the_guard(torch_worker, project):

@@ -40,7 +40,14 @@ struct Editor {
 
   /// What a worker would give.
   [[nodiscard]] RunResult result_of(const Run& run) const {
-    Trace trace{.rank = run.spec.rank};
+    RunResult result = result_of(run, run.spec.rank);
+    for (const int rank : run.spec.reporting_ranks()) {
+      if (rank != run.spec.rank) result.others.push_back(result_of(run, rank));
+    }
+    return result;
+  }
+  [[nodiscard]] RunResult result_of(const Run& run, int rank, std::vector<Fact> facts = {}) const {
+    Trace trace{.rank = rank, .facts = std::move(facts)};
     trace.ending = Trace::Ending::kFinished;
     RunResult result{.inputs = {stamp_input(Input::Kind::kEntry, data)}, .repeatable = true};
     for (const std::string& path : {script, model}) {
@@ -97,14 +104,18 @@ TEST_CASE("stages are published as they end") {
   editor.worker->end(first, result);
   CHECK_FALSE(editor.updates.take().capture.finished);
   CHECK(editor.finish_next().spec.job == Job::kDynamo);
-  CHECK(editor.updates.take().capture.dynamo);
-  CHECK(editor.finish_next().spec.follows == first.id);
+  const Capture so_far = editor.updates.take().capture;
+  CHECK(so_far.dynamo);
+  CHECK(so_far.ranks.at(0) == result.trace);
+  const Run together = editor.worker->started.take();
+  CHECK(together.spec.ranks == std::vector{0, 1, 2});
   CHECK(editor.updates.size() == 0);
-  CHECK(editor.finish_next().spec.rank == 2);
+  const RunResult of_all = editor.result_of(together);
+  editor.worker->end(together, of_all);
   const CaptureUpdate last = editor.updates.take();
   CHECK(last.capture.finished);
   CHECK(last.capture.ranks.size() == 3);
-  CHECK(last.capture.ranks.at(0) == result.trace);
+  CHECK(last.capture.ranks.at(0) == of_all.trace);
   CHECK(last.files == std::vector{editor.data});
 }
 
@@ -179,21 +190,34 @@ TEST_CASE("an undo and a reopened project come from the cache") {
   CHECK(editor.worker->started.size() == 0);
 }
 
-TEST_CASE("another rank depends on rank 0, and on all that rank 0 read") {
+TEST_CASE("the ranks are cached together, and depend on all that they read") {
   Editor editor(2);
   editor.finish_next();
   editor.worker->started.take();
   editor.open();
-  CHECK(editor.finish_next().spec.rank == 0);
-  const Run second = editor.worker->started.take();
-  CHECK(second.spec.follows != 0);
-  RunResult without_data = editor.result_of(second);
-  without_data.inputs.erase(without_data.inputs.begin());
-  editor.worker->end(second, without_data);
+  CHECK(editor.finish_next().spec.ranks == std::vector{0, 1});
+  editor.open();
+  CHECK(editor.last_update().capture.ranks.size() == 2);
+  editor.worker->settle();
+  CHECK(editor.worker->started.size() == 0);
 
   editor.scheduler->file_changed(editor.folder.write("data.json", "22"));
-  CHECK(editor.finish_next().spec.rank == 0);
-  CHECK(editor.finish_next().spec.rank == 1);
+  CHECK(editor.finish_next().spec.ranks.empty());
+  CHECK(editor.finish_next().spec.ranks == std::vector{0, 1});
+}
+
+TEST_CASE("a run that failed for want of other ranks is repeated with them") {
+  Editor editor(32, true);
+  editor.finish_next();
+  const Run dynamo = editor.worker->started.take();
+  CHECK(editor.finish_next().spec.ranks == std::vector{0, 31});
+  const Fact lacking{.kind = "lacking", .fields = {{"ranks", std::vector<std::string>{"16"}}}};
+  editor.worker->end(dynamo, editor.result_of(dynamo, 0, {lacking}));
+  const Run again = editor.finish_next();
+  CHECK(again.spec.job == Job::kDynamo);
+  CHECK(again.spec.ranks == std::vector{0, 16});
+  const Capture capture = editor.last_update().capture;
+  CHECK((capture.finished && capture.dynamo->facts.empty()));
 }
 
 TEST_CASE("a failure ends the capture, and an edit of any of the project's files retries") {

@@ -19,7 +19,18 @@ from shardlens.record.session import Session
 from shardlens.request import Record, Request, Send
 from shardlens.script.compiler import redirect_compile
 
-_OF_THE_EAGER_RUN = {"op", "enter", "leave", "storage", "value", "role", "gradient", "digest"}
+_OF_THE_EAGER_RUN = {
+    "wait",
+    "batch",
+    "op",
+    "enter",
+    "leave",
+    "storage",
+    "value",
+    "role",
+    "gradient",
+    "digest",
+}
 
 
 def run(request: Request, send: Send) -> None:

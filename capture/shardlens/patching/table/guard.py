@@ -20,9 +20,4 @@ FEATURES = [
                 _C._autograd._ProfilerResult.save UntypedStorage.from_file from_file"""
         },
     ),
-    Feature(
-        "the order of the ranks' files",
-        "a rank may find a file that rank 0 writes only after a later barrier",
-        {"torch.distributed": "barrier"},
-    ),
 ]

@@ -296,3 +296,32 @@ for batch in torch.ones(3, 4, 8) * rank:
     model(batch).sum().backward()  # expect: collective-mismatch
     optimizer.step()
 dist.barrier()
+
+# %% cycle_of_three_groups ranks=3
+pairs = [dist.new_group([at, (at + 1) % 3]) for at in range(3)]
+dist.all_reduce(torch.ones(1), group=pairs[rank])  # expect: collective-mismatch
+dist.all_reduce(torch.ones(1), group=pairs[rank - 1])
+
+# %% group_made_by_its_members_only ranks=3 slow
+if rank < 2:
+    first = dist.new_group([0, 1])
+everybody = dist.new_group([0, 1, 2])
+dist.all_reduce(torch.ones(1), group=everybody)  # expect: collective-mismatch
+
+# %% message_dtypes slow
+if rank == 0:
+    dist.send(torch.ones(4, dtype=torch.int32), 1)  # expect: collective-mismatch "i32"
+else:
+    dist.recv(torch.empty(4), 0)
+
+# %% tags_that_differ slow
+if rank == 0:
+    dist.send(torch.ones(4), 1, tag=1)  # expect: collective-mismatch
+else:
+    dist.recv(torch.empty(4), 0, tag=2)
+
+# %% hang_after_a_true_count slow
+count = torch.tensor(rank + 1)
+dist.all_reduce(count)
+if count.item() % 2 == rank:
+    dist.barrier()  # expect: collective-mismatch

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "server/analysis/disagreements.h"
+#include "server/analysis/hangs/disagreements.h"
 #include "server/analysis/sources.h"
 
 namespace shardlens {

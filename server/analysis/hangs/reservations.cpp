@@ -1,4 +1,4 @@
-#include "server/analysis/reservations.h"
+#include "server/analysis/hangs/reservations.h"
 
 #include <algorithm>
 #include <map>
@@ -109,11 +109,21 @@ std::set<Location> loops_left(const Trace& trace) {
   return loops;
 }
 
+/// Whether the rank had begun a `recv` from any of several ranks.
+bool chose_a_sender(const Side& side) {
+  const Trace& trace = *side.trace;
+  return std::ranges::any_of(trace.waits, [&](const Wait& wait) {
+    const Collective& call = *trace.calls[trace.ops[wait.op].call].collective;
+    return wait.op <= end_of(side) && call.kind == CollectiveKind::kRecv && call.peer < 0 &&
+           trace.groups[call.group].ranks.size() > 2;
+  });
+}
+
 }  // namespace
 
 std::string reservation(const Disagreement& found, const Sources& sources) {
-  const bool about_numbers =
-      found.kind == Disagreement::Kind::kPayload || found.kind == Disagreement::Kind::kRoot;
+  using enum Disagreement::Kind;
+  const bool about_numbers = found.kind == kPayload || found.kind == kSplits || found.kind == kRoot;
   const bool branched = branched_on_made_up_numbers(found.first, *found.second.trace, sources) ||
                         branched_on_made_up_numbers(found.second, *found.first.trace, sources);
   if ((branched && !is_for_some_ranks(found.first, sources)) ||
@@ -125,6 +135,10 @@ std::string reservation(const Disagreement& found, const Sources& sources) {
   if (!std::ranges::includes(loops_left(*found.first.trace), loops_left(*found.second.trace))) {
     return fmt::format("the simulation left a loop early on rank {}, so real ranks may agree",
                        found.second.trace->rank);
+  }
+  if (found.kind == kCycle && (chose_a_sender(found.first) || chose_a_sender(found.second) ||
+                               std::ranges::any_of(found.others, chose_a_sender))) {
+    return "a `recv` from any rank was given one sender, and real ranks may get past with another";
   }
   return {};
 }

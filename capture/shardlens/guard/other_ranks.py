@@ -1,0 +1,128 @@
+"""Shows a rank what the other ranks did to files, when a shared file system surely would.
+
+Each rank has an overlay of its own, so ranks that race for a file give the same result in every
+run. A change reaches a rank with the first collective that follows it, or when the rank plainly
+expects it. Of two changes to a path that neither rank knew of the other, each keeps its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import posix
+import stat
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from shardlens.guard.journal import Journal
+from shardlens.guard.overlay import Overlay, mode_of
+
+Clock = dict[int, int]
+"""For each rank that has changed files, how many of its changes are known."""
+
+_POLLS = 3  # Who looks this often for a missing file, or into a folder, is waiting.
+
+
+def folder_of(scratch: str, rank: int) -> str:
+    return f"{scratch}/rank-{rank}"
+
+
+class OtherRanks:
+    def __init__(self, overlay: Overlay, scratch: str, rank: int, ranks: Iterable[int]) -> None:
+        self._overlay = overlay
+        self._scratch = scratch
+        self._rank = rank
+        self._journals = {r: Journal(f"{folder_of(scratch, r)}/published") for r in {rank, *ranks}}
+        self._changes: dict[int, list[list[Any]]] = {r: [] for r in self._journals}
+        self._clock: Clock = {}
+        self._last_change: dict[str, tuple[int, int]] = {}
+        """For a path, the rank and the number of the change that this rank sees."""
+        self._looks: Counter[str] = Counter()
+        self._is_adopting = False
+        if len(self._journals) > 1:
+            overlay.on_change = self._publish
+
+    def clock(self) -> Clock:
+        """To go with a collective."""
+        for _, _, *paths in self._journals[self._rank].read_new():
+            number = self._clock[self._rank] = self._clock.get(self._rank, 0) + 1
+            self._last_change.update(dict.fromkeys(paths, (self._rank, number)))
+        return dict(self._clock)
+
+    def advance(self, clock: Clock) -> None:
+        """Takes over the changes up to those that came with a collective."""
+        due = []
+        for rank, count in clock.items():
+            known = self._clock.get(rank, 0)
+            if count > known and rank != self._rank and rank in self._journals:
+                changes = self._read(rank)[known:count]
+                due += [(rank, number, each) for number, each in enumerate(changes, known + 1)]
+                self._clock[rank] = count
+        if due:
+            self.clock()
+            # A change comes after all that its rank knew of.
+            due.sort(key=lambda each: (sum(each[2][0].values()), each[0], each[1]))
+            for rank, number, (seen, action, *paths) in due:
+                self._adopt(rank, number, seen, action, paths)
+
+    def look_for(self, path: str, opening: bool) -> bool:
+        """Called for a missing path or a listing. Returns whether anything has changed."""
+        others = [rank for rank in self._journals if rank != self._rank]
+        if not others:
+            return False
+        self._looks[path] += 1
+        if not opening and self._looks[path] < _POLLS:
+            return False
+        before, view = self.clock(), self._overlay.resolve(path)
+        having = [rank for rank in others if mode_of(self._upper(rank, view))]
+        self.advance({rank: len(self._read(rank)) for rank in having})
+        return self._clock != before
+
+    def _publish(self, action: str, *paths: str) -> None:
+        if not self._is_adopting:
+            self._journals[self._rank].append(self.clock(), action, *paths)
+
+    def _read(self, rank: int) -> list[list[Any]]:
+        self._changes[rank] += self._journals[rank].read_new()
+        return self._changes[rank]
+
+    def _upper(self, rank: int, view: str) -> str:
+        return f"{folder_of(self._scratch, rank)}/files{view}"
+
+    def _adopt(
+        self, rank: int, number: int, seen: dict[str, int], action: str, paths: list[str]
+    ) -> None:
+        author, earlier = self._last_change.get(paths[-1], (rank, 0))
+        if author != rank and seen.get(str(author), 0) < earlier:
+            return
+        self._last_change.update(dict.fromkeys(paths, (rank, number)))
+        overlay = self._overlay
+        overlay.refresh()
+        self._is_adopting = True
+        try:
+            # The source may be gone by now, or the folder hold what only this rank has written.
+            with contextlib.suppress(OSError):
+                if action == "remove":
+                    overlay.remove(paths[0], folder=overlay.is_folder(paths[0]))
+                elif action == "move":
+                    overlay.move(*paths)
+            if action != "remove":
+                with contextlib.suppress(OSError):
+                    self._link(rank, paths[-1], contents=action == "move")
+        finally:
+            self._is_adopting = False
+
+    def _link(self, rank: int, view: str, contents: bool) -> None:
+        """A hard link, so that what the ranks then write in place is shared."""
+        theirs, overlay = self._upper(rank, view), self._overlay
+        overlay.refresh()
+        if stat.S_ISDIR(mode_of(theirs)):
+            if not overlay.locate(view):
+                posix.mkdir(overlay.make_room(view))
+            for name in posix.listdir(theirs) if contents else ():
+                self._link(rank, f"{view}/{name}", contents)
+        elif mode_of(theirs):
+            own = overlay.make_writable(view, keep=False)
+            if mode_of(own):
+                posix.unlink(own)
+            posix.link(theirs, own, follow_symlinks=False)

@@ -1,0 +1,1 @@
+"""Records a rank for `check` and the editor."""

@@ -1,0 +1,210 @@
+"""Carries out a rank's collectives on tensors, and records where it waits for them."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shardlens.cluster.backends import NCCL, Backends
+from shardlens.cluster.calls import ANY, Part
+from shardlens.cluster.collectives import group_of, reduction_name
+from shardlens.cluster.peers import Peers
+from shardlens.cluster.results import from_bytes, to_bytes
+from shardlens.cluster.transfers import Transfer, check_sizes, peer_of, plan_transfers
+from shardlens.cluster.work import Awaitable, Works
+from shardlens.patching.patches import Function, Patches
+from shardlens.record.values import Storage, Value, Values
+from shardlens.record.writer import Writer
+from shardlens.tensors.operators import Operator, tensors_in
+
+# If one side of these has no numbers, neither has any member's result.
+_SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter")
+
+
+class Communication:
+    """What a collective receives lands when the rank waits for it, or first uses the tensor."""
+
+    def __init__(self, peers: Peers, backends: Backends, values: Values, writer: Writer) -> None:
+        self.peers = peers
+        self.writer = writer
+        self.works = Works()
+        self.in_flight: dict[Storage, list[Pending]] = values.in_flight
+        self.on_landing: Callable[[Pending], None] = lambda _: None
+        self._backends = backends
+        self._values = values
+        self._started: Pending | None = None
+        self._batch: list[Pending] | None = None
+
+    def install(self, patches: Patches) -> None:
+        def run_batch(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling() or self._batch is not None:
+                return original(*args, **kwargs)
+            self._batch = []
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._end_batch()
+
+        def start_batch(original: Function, /, *args: Any, **kwargs: Any) -> None:
+            self._batch = []
+
+        def end_batch(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+            return self.works.create(self._end_batch(), [])
+
+        self.works.install(patches)
+        patches.wrap("torch.distributed.distributed_c10d:batch_isend_irecv", run_batch, True)
+        patches.wrap("torch.distributed:ProcessGroup._start_coalescing", start_batch)
+        patches.wrap("torch.distributed:ProcessGroup._end_coalescing", end_batch)
+
+    def start(self, operator: Operator, arguments: dict[str, Any], infer: Callable[[], Any]) -> Any:
+        """Returns the op's result. `infer` makes that of a functional collective."""
+        assert operator.collective
+        kind, sends, receives, _ = operator.collective
+        backend = self._backends.for_call(operator, arguments)
+        if not backend:
+            raise self._backends.refusal(operator, arguments)
+        if backend == NCCL:
+            self._backends.refuse_as_nccl(operator, arguments)
+        check_sizes(operator, arguments)
+        result = None if receives or kind in ("send", "barrier") else infer()
+        sent = tensors_in(arguments.get(sends))
+        targets = tensors_in(arguments.get(receives) if result is None else result)
+        is_real = [not self._values.is_shape_only(tensor) for tensor in (*sent, *targets)]
+        transfers = None
+        if kind == "barrier" or (all if kind in _SYMMETRIC else any)(is_real):
+            transfers = plan_transfers(operator, arguments, result)
+        reduction = reduction_name(arguments.get("reduce_op"))
+        # The factor of a pre-multiplied sum cannot be read from torch.
+        made_up = reduction == "premul_sum" or any(self._values.of(t).storage.made_up for t in sent)
+        group = group_of(arguments)
+        number = self.peers.start(
+            group,
+            backend,
+            kind,
+            reduction,
+            peer_of(operator, arguments),
+            0 if backend == NCCL else arguments.get("tag", 0),
+            transfers and [self._part(transfer) for transfer in transfers],
+            made_up,
+        )
+        pending = self._started = Pending(self, number if kind != "send" else None, transfers)
+        pending.ranks = self.peers.name_of(group).ranks
+        pending.blocks = not arguments.get("async_op", True)
+        pending.targets = [] if transfers and not transfers[0].receives else targets
+        if result is None:
+            return self.works.result_of(operator, arguments, pending)
+        return result
+
+    def recorded(self, op: int) -> None:
+        """The collective that was started last has been written to the trace, as this op."""
+        pending, self._started = self._started, None
+        assert pending
+        pending.op = op
+        for tensor in pending.targets:
+            storage = self._values.of(tensor).storage
+            is_whole = tensor.nbytes == storage.size
+            if storage not in pending.storages:
+                self.in_flight.setdefault(storage, []).append(pending)
+            pending.storages[storage] = is_whole or pending.storages.get(storage, False)
+        pending.targets = []
+        if self._batch is not None:
+            self._batch.append(pending)
+        elif pending.blocks:
+            pending.wait()
+
+    def before_use(self, operands: list[Value], waits: bool = False) -> None:
+        """Native code such as DDP's waits unseen, so a use without a handle counts as a wait."""
+        for operand in operands:
+            for pending in tuple(self.in_flight.get(operand.storage, ())):
+                if waits or not self.works.is_held(pending):
+                    pending.wait()
+                elif not pending.was_polled:
+                    pending.poll()
+
+    def _part(self, transfer: Transfer) -> Part:
+        sends, receives = transfer
+        is_shape_only = self._values.is_shape_only
+        pieces = None if any(map(is_shape_only, sends)) else list(map(to_bytes, sends))
+        wanted = 0 if any(map(is_shape_only, receives)) else sum(t.nbytes for t in receives)
+        return Part((sends or receives)[0].dtype, pieces, wanted)
+
+    def _end_batch(self) -> list[Awaitable]:
+        batch, self._batch = self._batch or [], None
+        if batch:
+            self.writer.write("batch", batch[0].op, batch[-1].op)
+        for pending in batch:
+            if pending.blocks:
+                pending.wait()
+        return [*batch]
+
+
+class Pending:
+    """A collective that has been started."""
+
+    def __init__(
+        self, owner: Communication, number: int | None, transfers: list[Transfer] | None
+    ) -> None:
+        """A send has no `number`. Without `transfers`, no numbers move."""
+        self.op = -1
+        self.source = ANY
+        self.ranks: tuple[int, ...] = ()
+        self.blocks = False
+        self.was_polled = False
+        self.targets: list[torch.Tensor] = []
+        self.storages: dict[Storage, bool] = {}
+        """Those that it writes, and whether in whole."""
+        self.receives = [each.receives for each in transfers or ()]
+        self._owner = owner
+        self._number = number
+        self._is_awaited = False
+
+    def wait(self) -> None:
+        if not self._is_awaited:
+            self._is_awaited = True
+            self._land(may_fail=False)
+            source = ANY if self.source == ANY else self.ranks[self.source]
+            self._owner.writer.write("wait", self.op, source)
+
+    def poll(self) -> bool:
+        self._land(may_fail=True)
+        self.was_polled = True
+        return self._number is None
+
+    def _land(self, may_fail: bool) -> None:
+        owner = self._owner
+        result = None if self._number is None else owner.peers.result(self._number, may_fail)
+        if result is None:
+            return
+        self._number, self.source = None, result.source
+        with _unseen():
+            for tensors, pieces in zip(self.receives, result.received, strict=False):
+                if pieces:
+                    _fill(tensors, b"".join(pieces))
+        is_true = bool(result.received) and None not in result.received and not result.made_up
+        for storage, is_whole in self.storages.items():
+            if not storage.shape_only:
+                storage.made_up = not is_true or (storage.made_up and not is_whole)
+            owner.in_flight[storage].remove(self)
+            if not owner.in_flight[storage]:
+                del owner.in_flight[storage]
+        owner.on_landing(self)
+        self.receives = []
+
+
+def _fill(tensors: list[torch.Tensor], data: bytes) -> None:
+    if not data:
+        return
+    pieces = from_bytes(data, tensors[0].dtype).split([tensor.numel() for tensor in tensors])
+    for tensor, piece in zip(tensors, pieces, strict=True):
+        # FSDP frees a storage by resizing it, and need not wait for a prefetch that it drops.
+        if tensor.untyped_storage().nbytes():
+            tensor.data.copy_(piece.view(tensor.shape))
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode():
+        yield

@@ -1,0 +1,15 @@
+"""Does, once and before any fork, the work that every run would repeat."""
+
+from shardlens import jobs
+from shardlens.patching.holders import holders
+from shardlens.worker.warm.decisions import remember_decisions
+from shardlens.worker.warm.fsdp_set_up import skip_other_ranks
+from shardlens.worker.warm.imports import import_ahead
+
+
+def prepare() -> None:
+    import_ahead()
+    jobs.prepare()
+    remember_decisions()
+    skip_other_ranks()
+    holders.catch_up()
