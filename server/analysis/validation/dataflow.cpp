@@ -135,7 +135,7 @@ void Dataflow::add(Id op) {
     node.outputs.push_back(piece({value, ran.end}));
     if (node.is_random()) node.digest += digests_[{value, op}];
   }
-  if (call.kind == Call::Kind::kView && !ran.compound && node.outputs.size() > 1) {
+  if (!ran.compound && has_trait(call, Trait::kListOfViews)) {
     for (int position = 0; const Piece& view : node.outputs) choices_[view.window] = position++;
   }
   append(std::move(node), written);

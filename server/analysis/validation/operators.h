@@ -19,7 +19,9 @@ enum class Trait : std::uint8_t {
   kReadsScalar,
   kBookkeeping,  ///< Autograd's notes for backward, and its first tangent.
   kMayCopy,      ///< A view by its name, of which nobody expects that it shares memory.
+  kListOfViews,
   kReorders,
+  kJoinsStatistics,  ///< Of the batches of several ranks.
   kMultiplies,
   kDivides,
   kMatrixProduct,

@@ -195,6 +195,9 @@ std::string reason_to_skip_module(const Dataflow& rank, const TopLevelModule& mo
   for (const ModuleCall& call : module.calls) {
     for (const Id node : rank.nodes_in(call.ops)) {
       if (rank[node].is_random()) return "it draws random numbers at " + rank.place(node).line();
+      if (rank[node].call != nullptr && has_trait(*rank[node].call, Trait::kJoinsStatistics)) {
+        return "it normalizes over the batches of all ranks at " + rank.place(node).line();
+      }
     }
   }
   if (module.takes_objects) return "it is given an object that may hold state";

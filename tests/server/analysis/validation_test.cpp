@@ -120,6 +120,17 @@ TEST_CASE("a value comes from the writes to its storage that came before") {
   CHECK(ranks[0].ancestors({2}) == std::set<Id>{0, 2});
 }
 
+TEST_CASE("the choice among a split's views is a node, also where there is only one") {
+  const Ranks ranks = indexed([](TraceBuilder& run, Id, Recording&) {
+    const Id view =
+        run.op("aten.split.Tensor", {run.tensor("f32[4]")}, "f32[4]", Call::Kind::kView);
+    run.op("aten.tanh.default", {view}, "f32[4]");
+  });
+  REQUIRE(ranks[0].size() == 3);
+  CHECK(ranks[0][1].name == "pick");
+  CHECK(ranks[0][2].parents == std::vector<Id>{1});
+}
+
 TEST_CASE("an op on DTensors is one check on all ranks, and blames the rank of the element") {
   const Ranks ranks = indexed(product);
   const OpComparison ops(ranks);
