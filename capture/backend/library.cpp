@@ -41,7 +41,6 @@ c10::IValue answer(const std::vector<Measurement>& measurements) {
   return tuple(std::move(items));
 }
 
-Party read_party(Message& message) { return {message.tensors(), message.tensors()}; }
 
 c10::IValue serve_execute(Message& message) {
   const std::vector<Program> programs = message.list(read_program);
@@ -73,12 +72,6 @@ c10::IValue serve_measure(Message& message) {
   Checks checks(std::move(planned), {}, read_devices(message));
   for (const Probe probe : message.integers()) checks.post(probe, message.tensor());
   return answer(checks.measurements());
-}
-
-c10::IValue serve_exchange(Message& message) {
-  const Collective collective = read_collective(message);
-  carry_out(collective, message.list(read_party));
-  return {};
 }
 
 c10::IValue serve_assemble(Message& message) {
@@ -117,7 +110,6 @@ void define(torch::Library& library, const std::string& name) {
 TORCH_LIBRARY(shardlens, library) {
   define<serve_execute>(library, "execute");
   define<serve_measure>(library, "measure");
-  define<serve_exchange>(library, "exchange");
   define<serve_assemble>(library, "assemble");
   define<serve_compare>(library, "compare");
 }

@@ -114,6 +114,8 @@ void from_json(const json& in, Recording& recording) {
   in.at("on_gpu").get_to(recording.on_gpu);
   in.at("allows_tf32").get_to(recording.allows_tf32);
   in.at("dropouts").get_to(recording.dropouts);
+  in.at("derailed").get_to(recording.derailed);
+  in.at("got_made_up").get_to(recording.got_made_up);
   in.value("witnesses", json::array()).get_to(recording.witnesses);
   in.value("modules", json::array()).get_to(recording.modules);
   in.value("gradients", json::array()).get_to(recording.gradients);
@@ -204,9 +206,9 @@ class WorkerBackend final : public Backend {
     constexpr std::array kKinds = {"plain", "with_dropout", "exported", "alone"};
     const json answer = ask("record", {{"kind", kKinds.at(static_cast<std::size_t>(kind))},
                                        {"world_size", world_size}});
-    Run run{.hang = answer.at("hang")};
-    for (const json& rank : answer.at("ranks")) {
-      run.ranks.push_back(read_recording(rank, rank.at("program")));
+    Run run;
+    for (const json& rank : answer) {
+      run.push_back(read_recording(rank, rank.at("program")));
     }
     return run;
   }

@@ -104,6 +104,12 @@ class Peers:
     def note_missing(self, function: str) -> None:
         self.missing = self.missing or function
 
+    def reconnect(self, link: Link) -> None:
+        """Calls that were started on the old link can no longer be waited for."""
+        self._link = link
+        self._groups.clear()
+        self._joined.clear()
+
     def close(self) -> None:
         self._link.close()
 

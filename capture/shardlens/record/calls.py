@@ -137,6 +137,8 @@ class Calls:
         elif collective.kind in ("all_gather", "gather", "scatter"):
             size *= group.size()
         peer = arguments.get(collective.peer)
+        if peer is not None and peer >= group.size():
+            raise ValueError(f"invalid rank {peer}: the group's size is {group.size()}")
         record = {
             "kind": collective.kind,
             "group": self._meshes.group(group),

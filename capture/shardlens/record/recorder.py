@@ -354,7 +354,7 @@ class Recorder(TorchDispatchMode):
             is_operand = any(tensor is operand for operand in tensors)
             outputs.append(values.of(tensor) if is_operand else values.of_result(tensor, made_up))
         op = self._write(call.id, location, inputs, outputs)
-        if kind == "collective" and not self.observer:
+        if kind == "collective":
             communication.recorded(op)
         elif state is not None and outputs:
             values.digest_draw(outputs[0], state)

@@ -66,7 +66,7 @@ class Session:
         never_compile(Recorder.__torch_dispatch__.__code__)
         self.training.follow_steps(self.simulation.patches)
         escapes.follow_storages(self.simulation.patches, self.recorder)
-        self._simulate_the_rest(has_peers=observer is not None)
+        self._simulate_the_rest(has_real_numbers=observer is not None)
 
     def record_everything(self, see_values: bool = True) -> None:
         recorder, details = self.recorder, self.details
@@ -140,8 +140,8 @@ class Session:
         if not self.writer.ops:
             self.writer.flush()
 
-    def _simulate_the_rest(self, has_peers: bool) -> None:
-        """What needs both the cluster and the recorder. An observer brings real peers."""
+    def _simulate_the_rest(self, has_real_numbers: bool) -> None:
+        """What needs both the cluster and the recorder."""
         simulation, opaque = self.simulation, Opaque(self.recorder)
         patches = simulation.patches
         self.recorder.communication.install(patches)
@@ -150,13 +150,13 @@ class Session:
         install_gpu_tools(patches, self.request.local_world_size, opaque.launch)
         install_pipelining(patches, simulation.devices, simulation.steps)
         safetensors.place_tensors(patches, simulation.devices)
-        if not has_peers:
+        objects = simulation.objects
+        objects.is_live, objects.record = self.recorder.is_live, opaque.exchange
+        objects.is_shape_only = self.recorder.values.is_shape_only
+        objects.install(patches)
+        if not has_real_numbers:
             install_weight_files(patches, simulation.arena)
             safetensors.leave_out_numbers(patches, simulation.arena)
-            objects = simulation.objects
-            objects.is_live, objects.record = self.recorder.is_live, opaque.exchange
-            objects.is_shape_only = self.recorder.values.is_shape_only
-            objects.install(patches)
             is_mirrored = len(simulation.peers.running) < self.request.world_size
             install_sharded_optimizers(patches, objects, is_mirrored)
             Checkpoints(objects, opaque.make_up).install(patches)

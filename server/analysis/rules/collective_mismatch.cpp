@@ -13,6 +13,7 @@
 #include "server/analysis/hangs/meetings.h"
 #include "server/analysis/hangs/reservations.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/validation/run_failure.h"
 #include "server/analysis/variance/explanation.h"
 #include "server/analysis/wording.h"
 #include "server/trace/notation.h"
@@ -206,6 +207,12 @@ void find_collective_mismatch(const Evidence& evidence, Findings& findings) {
       diagnostic.notes.push_back(std::move(doubt));
     }
     findings.push_back(std::move(diagnostic));
+  }
+  // With all numbers real, ranks can part where the recorded ones do not.
+  const auto& validated = evidence.capture().validation;
+  if (auto found = validated ? validation::mismatch_of(*validated) : std::nullopt) {
+    std::erase_if(findings, [&](const Diagnostic& own) { return own.location == found->location; });
+    findings.push_back(std::move(*found));
   }
 }
 

@@ -28,11 +28,8 @@ enum class RunKind : std::uint8_t {
   kAlone,     ///< On one rank, with its meshes rewritten to ones.
 };
 
-/// The ranks in their order. After a failure, only those that tell of it.
-struct Run {
-  std::vector<Recording> ranks;
-  std::string hang;  ///< How the ranks disagree on their collectives, if they do.
-};
+/// The ranks, in their order.
+using Run = std::vector<Recording>;
 
 /// Shows a rank's part of a value while a program runs.
 struct Probe {

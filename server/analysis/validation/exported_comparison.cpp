@@ -5,7 +5,7 @@
 
 #include <fmt/format.h>
 
-#include "server/analysis/validation/unsharded_comparison.h"
+#include "server/analysis/validation/run_failure.h"
 #include "server/analysis/validation/values.h"
 
 namespace shardlens::validation {
@@ -36,8 +36,8 @@ class GraphComparison {
     report.add("execution", describe_execution(values_.execute(pieces_), name, options));
     Judgement judgement;
     for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
-      const Place place{run_.ranks[rank].trace.get(), ranks_[rank].frame, kNone, Phase::kForward};
-      const Precision precision = precision_of(run_.ranks[rank], ranks_[rank].graphs[graph_].ops);
+      const Place place{run_[rank].trace.get(), ranks_[rank].frame, kNone, Phase::kForward};
+      const Precision precision = precision_of(run_[rank], ranks_[rank].graphs[graph_].ops);
       for (std::size_t i = 0; i < ranks_[rank].results.size(); ++i) {
         const Exported::Result& result = ranks_[rank].results[i];
         const std::string subject = fmt::format(
@@ -89,7 +89,7 @@ class GraphComparison {
     const Exported::Graph& graph = ranks_[rank].graphs[graph_];
     const Moment moment = graph.results.at(result);
     return {.probe = {graph.program, moment.before, moment.value},
-            .local = &run_.ranks[rank].trace->type_of(moment.value)};
+            .local = &run_[rank].trace->type_of(moment.value)};
   }
 
   /// Eager PyTorch cannot be disturbed, so what disturbing does to the graph is added to its value.
@@ -119,9 +119,9 @@ class GraphComparison {
 };
 
 std::vector<Exported> exported_by_ranks(Backend& backend, const Run& run) {
-  if (const std::string failure = failure_of(run); !failure.empty()) throw Incomparable(failure);
+  if (const auto failure = find_failure(run)) throw Incomparable(failure->clause());
   std::vector<Exported> ranks;
-  for (const Recording& rank : run.ranks) {
+  for (const Recording& rank : run) {
     ranks.push_back(backend.exported(rank.program));
     if (ranks.back().graphs.size() != ranks.front().graphs.size()) {
       throw Incomparable("only some ranks have a backward");

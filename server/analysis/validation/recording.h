@@ -89,6 +89,8 @@ struct Recording {
   bool on_gpu = false;
   bool allows_tf32 = false;  ///< For matrix products.
   int dropouts = 0;          ///< Calls that were switched off.
+  bool derailed = false;     ///< Real ranks would not have got past one of its collectives.
+  bool got_made_up = false;  ///< From a collective, since some rank was derailed or had failed.
 
   std::vector<Witness> witnesses;
   std::vector<TopLevelModule> modules;

@@ -17,6 +17,13 @@ void Report::add(std::string kind, Fields fields, const Place& place) {
   trace_.facts.push_back({.kind = std::move(kind), .frame = frame, .fields = std::move(fields)});
 }
 
+void Report::add(std::string kind, Fields fields, const Trace& source, const Location& location) {
+  add(std::move(kind), std::move(fields));
+  const auto file = std::ranges::find(source.files, location.file, &SourceFile::path);
+  if (file == source.files.end()) return;
+  trace_.facts.back().frame = add_frame(*file, location.range, "", kNone);
+}
+
 void Report::add(const Gap& gap) {
   add("not_validated", {{"subject", gap.subject}, {"reason", gap.reason}, {"covered", gap.covered}},
       gap.place);
@@ -60,11 +67,14 @@ Id Report::copy_frame(const Trace& from, Id frame) {
   const Frame& original = from.frames.at(frame);
   const Id caller = copy_frame(from, original.caller);
   const SourceRange& range = from.ranges[original.range];
-  const SourceFile& source = from.files[range.file];
+  return add_frame(from.files[range.file], range.range, original.function, caller);
+}
+
+Id Report::add_frame(const SourceFile& source, TextRange range, std::string function, Id caller) {
   auto file = std::ranges::find(trace_.files, source.path, &SourceFile::path);
   if (file == trace_.files.end()) file = trace_.files.insert(file, source);
-  trace_.ranges.push_back({static_cast<Id>(file - trace_.files.begin()), range.range});
-  trace_.frames.push_back({static_cast<Id>(trace_.ranges.size() - 1), original.function, caller});
+  trace_.ranges.push_back({static_cast<Id>(file - trace_.files.begin()), range});
+  trace_.frames.push_back({static_cast<Id>(trace_.ranges.size() - 1), std::move(function), caller});
   return static_cast<Id>(trace_.frames.size() - 1);
 }
 

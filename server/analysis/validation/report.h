@@ -36,6 +36,8 @@ struct Gap {
 class Report {
  public:
   void add(std::string kind, Fields fields, const Place& place = {});
+  /// `source` has the text of the location's file, or else the location is left out.
+  void add(std::string kind, Fields fields, const Trace& source, const Location& location);
   void add(const Gap& gap);
   void add(const Divergence& divergence);
   /// Takes over a fact of a rank's trace.
@@ -48,6 +50,7 @@ class Report {
 
  private:
   Id copy_frame(const Trace& from, Id frame);
+  Id add_frame(const SourceFile& source, TextRange range, std::string function, Id caller);
 
   Trace trace_{.ending = Trace::Ending::kFinished};
 };

@@ -10,9 +10,9 @@
 
 #include "server/analysis/validation/module_comparison.h"
 #include "server/analysis/validation/operators.h"
+#include "server/analysis/validation/run_failure.h"
 #include "server/analysis/validation/script_comparison.h"
 #include "server/analysis/validation/skip_reasons.h"
-#include "server/analysis/wording.h"
 
 namespace shardlens::validation {
 namespace {
@@ -159,9 +159,9 @@ class UnshardedComparison {
     if (!alone_ && alone_failure_.empty()) {
       for (const int size : std::set{1, static_cast<int>(ranks_.size())}) {
         Run run = values_.backend().record(RunKind::kAlone, size);
-        const std::string failure = failure_of(run);
-        if (failure.empty()) return alone_.emplace(std::move(run.ranks.at(0)));
-        if (alone_failure_.empty()) alone_failure_ = failure;
+        const std::optional<RunFailure> failure = find_failure(run);
+        if (!failure) return alone_.emplace(std::move(run.at(0)));
+        if (alone_failure_.empty()) alone_failure_ = failure->clause();
       }
     }
     if (!alone_) throw Incomparable(alone_failure_);
@@ -182,20 +182,6 @@ std::vector<Judgement> compare_with_unsharded(const Ranks& ranks,
   UnshardedComparison comparison(ranks, values);
   if (has_reference) return {comparison.against_the_function(modules)};
   return comparison.against_the_script(modules);
-}
-
-std::string failure_of(const Run& run) {
-  for (const Recording& rank : run.ranks) {
-    for (const Fact& fact : rank.trace->facts) {
-      if (fact.kind == "limit" || (fact.kind == "degraded" && fact.flag("essential"))) {
-        return first_line(fact.text("message"));
-      }
-      if (fact.kind == "exception") {
-        return fmt::format("it raises {}: {}", fact.text("type"), first_line(fact.text("message")));
-      }
-    }
-  }
-  return run.hang;
 }
 
 }  // namespace shardlens::validation

@@ -14,7 +14,4 @@ std::vector<Judgement> compare_with_unsharded(const Ranks& ranks,
                                               const std::vector<ModuleOnRanks>& modules,
                                               const Values& values, bool has_reference);
 
-/// Why a run did not reach its end, as a clause; empty if it did.
-std::string failure_of(const Run& run);
-
 }  // namespace shardlens::validation

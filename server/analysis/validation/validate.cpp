@@ -11,6 +11,7 @@
 
 #include "server/analysis/validation/exported_comparison.h"
 #include "server/analysis/validation/op_comparison.h"
+#include "server/analysis/validation/run_failure.h"
 #include "server/analysis/validation/unsharded_comparison.h"
 
 namespace shardlens::validation {
@@ -159,21 +160,17 @@ class RunValidation {
 std::optional<Ranks> record_ranks(Backend& backend, RunKind kind, const Options& options,
                                   Report& report) {
   Run run = backend.record(kind, options.world_size);
-  for (const Recording& rank : run.ranks) {
+  for (const Recording& rank : run) {
     for (const Fact& fact : rank.trace->facts) {
-      if (fact.kind != "exception" && fact.kind != "limit" && fact.kind != "degraded") continue;
-      report.add(*rank.trace, fact);
-      if (fact.kind == "degraded" && !fact.flag("essential")) continue;
-      report.end(fact.kind == "exception" ? Trace::Ending::kRaised : Trace::Ending::kStopped);
-      return std::nullopt;
+      if (fact.kind == "degraded" && !fact.flag("essential")) report.add(*rank.trace, fact);
     }
   }
-  if (!run.hang.empty()) {
-    report.add("mismatch", {{"message", run.hang}});
+  if (const std::optional<RunFailure> failure = find_failure(run)) {
+    failure->add_to(report);
     return std::nullopt;
   }
   Ranks ranks;
-  for (Recording& rank : run.ranks) ranks.emplace_back(std::move(rank));
+  for (Recording& rank : run) ranks.emplace_back(std::move(rank));
   return ranks;
 }
 

@@ -15,6 +15,12 @@ SCRIPTS = {
     "dies.py": "import os\nos.kill(os.getpid(), 11) if rank else dist.barrier()",
     "sleeps.py": "import time\ntime.sleep(3600)",
     "raises_on_real_numbers.py": "x = torch.tensor(rank + 0.5)\ndist.all_reduce(x)\nassert x != 2",
+    "raises_on_one_rank.py": (
+        "x = torch.tensor([rank])\nassert rank == 0\ndist.broadcast(x, 1)\n{}[int(x)]"
+    ),
+    "hangs_on_real_numbers.py": (
+        "if torch.full((1024, 1024), rank).float().exp().mean() > 2:\n    dist.barrier()"
+    ),
     "writes_behind_torch.py": (
         "import ctypes\nx = torch.ones(4) * 3\nctypes.memset(x.data_ptr(), 0, 16)\n"
         "DTensor.from_local(x, mesh, [Shard(0)]).sum()"
@@ -68,6 +74,19 @@ def test_a_large_model_is_refused_with_an_estimate(outcome):
 def test_ranks_that_would_hang_get_the_finding_of_check(outcome):
     (found,) = [found for found in outcome[1]["diagnostics"] if found["targets"] == ["hangs"]]
     assert found["rule"] == "collective-mismatch"
+
+
+def test_a_hang_that_only_real_numbers_show_is_found_at_its_line(outcome):
+    name = "hangs_on_real_numbers.py"
+    (found,) = [found for found in outcome[1]["diagnostics"] if found["targets"] == [name]]
+    assert (found["rule"], found["severity"]) == ("collective-mismatch", "error")
+    assert found["line"] == len((PRELUDE + SCRIPTS[name]).splitlines())
+    assert "rank 1 waits in barrier" in found["message"]
+
+
+def test_the_rank_that_fails_first_is_blamed_and_not_those_that_it_leaves_waiting(outcome):
+    (target,) = [each for each in outcome[1]["targets"] if each["name"] == "raises_on_one_rank.py"]
+    assert "rank 1 raises AssertionError" in target["validation"]["summary"]
 
 
 def test_no_process_is_left(outcome):

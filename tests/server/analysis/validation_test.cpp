@@ -7,6 +7,7 @@
 
 #include "server/analysis/validation/op_comparison.h"
 #include "server/analysis/validation/operators.h"
+#include "server/analysis/validation/run_failure.h"
 #include "server/analysis/validation/skip_reasons.h"
 #include "server/analysis/validation/summary.h"
 #include "server/analysis/validation/validate.h"
@@ -31,14 +32,14 @@ Run run_of(const Script& script) {
     script(builder, mesh, recording);
     recording.trace = builder.build();
     recording.ops = {0, builder.now()};
-    run.ranks.push_back(std::move(recording));
+    run.push_back(std::move(recording));
   }
   return run;
 }
 
 Ranks indexed(const Script& script) {
   Ranks ranks;
-  for (Recording& recording : run_of(script).ranks) ranks.emplace_back(std::move(recording));
+  for (Recording& recording : run_of(script)) ranks.emplace_back(std::move(recording));
   return ranks;
 }
 
@@ -176,6 +177,30 @@ TEST_CASE("a parameter excuses a difference only if the script rearranged it") {
   CHECK(reason_after("aten.index_select.default") ==
         "`weight` was rearranged for the mesh at train.py:2");
   CHECK(reason_after("mine.select_scale.default").empty());
+}
+
+TEST_CASE("a run is blamed on the rank that failed by itself, and else on its collectives") {
+  const auto failure_with = [](bool second_raises) {
+    const Run ranks = run_of([&](TraceBuilder& run, Id mesh, Recording& recording) {
+      const bool is_first = recording.derailed = run.trace.rank == 0;
+      if (is_first) {
+        run.collective(CollectiveKind::kAllReduce, run.group(mesh), run.tensor("f32[4]"), "f32[4]");
+      }
+      if (is_first || second_raises) {
+        run.fact("exception", {{"type", is_first ? "KeyError" : "OSError"}, {"message", "no"}});
+        run.trace.ending = Trace::Ending::kRaised;
+      }
+    });
+    Report report;
+    find_failure(ranks).value().add_to(report);
+    return report.trace();
+  };
+  CHECK_THAT(summarize_validation(failure_with(true)).headline,
+             Catch::Contains("rank 1 raises OSError"));
+  const std::optional<Diagnostic> mismatch = mismatch_of(failure_with(false));
+  REQUIRE(mismatch);
+  CHECK_THAT(mismatch->message, Catch::Contains("for rank 1, which never calls it"));
+  CHECK(mismatch->location.range.begin.line == 1);
 }
 
 TEST_CASE("a reference that the script rules out gives `partial`, and an exception no verdict") {

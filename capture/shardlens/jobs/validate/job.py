@@ -91,12 +91,12 @@ class Answers:
             except Incomparable as error:
                 answer = {"incomparable": str(error)}
 
-    def record(self, kind: str, world_size: int) -> Fields:
-        ranks, hang = self._launcher.record(kind, world_size)
+    def record(self, kind: str, world_size: int) -> list[Fields]:
+        ranks = self._launcher.record(kind, world_size)
         for _, recording in ranks:
             if recording.pop("failed"):
                 recording["records"] = json.dumps(self._amend(json.loads(recording["records"])))
-        return {"ranks": [self._number(*rank) for rank in ranks], "hang": hang}
+        return [self._number(*rank) for rank in ranks]
 
     def end_runs(self) -> None:
         for member in self._programs:

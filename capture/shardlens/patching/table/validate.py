@@ -39,12 +39,6 @@ FEATURES = [
         essential=True,
     ),
     Feature(
-        "messages in validation",
-        "a `recv` blocks where it starts",
-        {"torch.distributed": "ProcessGroup.recv"},
-        essential=True,
-    ),
-    Feature(
         "validation on a GPU",
         "a rank may leave the GPU that it was given",
         {"torch.cuda": "set_device", "torch.accelerator": "set_device_index set_device_idx"},

@@ -13,9 +13,7 @@ import torch
 from shardlens.jobs.validate.backend.program import (
     Axis,
     Check,
-    Collective,
     Devices,
-    Party,
     Program,
 )
 from shardlens.jobs.validate.errors import Limit
@@ -68,10 +66,6 @@ def measure(
 ) -> list[Any]:
     """For probes that ranks showed elsewhere."""
     return list(_call("measure", list(checks), devices, [*values], *values.values()))
-
-
-def exchange(collective: Collective, parties: Sequence[Party]) -> None:
-    _call("exchange", collective, list(parties))
 
 
 def assemble(axes: Sequence[Axis], pieces: Sequence[torch.Tensor]) -> tuple[torch.Tensor, bool]:

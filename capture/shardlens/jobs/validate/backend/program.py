@@ -90,11 +90,6 @@ class Devices(NamedTuple):
     host: str = "cpu"
 
 
-class Party(NamedTuple):
-    sends: list[torch.Tensor]
-    receives: list[torch.Tensor]
-
-
 class Axis(NamedTuple):
     kind: int
     size: int

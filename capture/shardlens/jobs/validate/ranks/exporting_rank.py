@@ -36,7 +36,6 @@ class ExportingRank(Rank):
         self._take_device()
         session.instrument(see_values=False)
         redirect_compile(session.details, lambda model, _: model)
-        self._communication.install(session.simulation.patches)
         randomness.draw_factories_in_full(session.details)
         model = self._role.request.options.get("model", "")
         finder = Finder(session, model, self._run_and_stop)

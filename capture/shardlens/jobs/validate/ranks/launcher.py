@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from shardlens import guard
+from shardlens.cluster import link
 from shardlens.jobs.validate.backend.process_groups import Store
 from shardlens.jobs.validate.ranks import memory, torchrun
 from shardlens.jobs.validate.ranks.channel import Channel
 from shardlens.jobs.validate.ranks.exporting_rank import ExportingRank
 from shardlens.jobs.validate.ranks.processes import Process, Processes, answer
 from shardlens.jobs.validate.ranks.rank import Rank, Role
-from shardlens.jobs.validate.ranks.rendezvous import Rendezvous
 from shardlens.request import Request
 
 
@@ -50,14 +50,15 @@ class Launcher:
         if self.torchrun and self.torchrun.rank == 0:
             self._peers = torchrun.Peers(self.torchrun, processes)
 
-    def record(self, kind: str, world_size: int) -> tuple[list[tuple[Process, Any]], str]:
-        """Returns the ranks with their recordings, or the one that failed, and how they hang."""
+    def record(self, kind: str, world_size: int) -> list[tuple[Process, Any]]:
+        """Runs the ranks together, and returns their processes and recordings."""
         size = 1 if kind == "alone" else world_size
         if self._processes_here * memory.PROCESS_BYTES > self._memory:
             raise memory.refusal(size * memory.PROCESS_BYTES, self._memory, size)
 
         def start(number: int) -> Process:
             request = dataclasses.replace(self._request, rank=number, world_size=world_size)
+            request = dataclasses.replace(request, ranks=list(range(size)))
             role = Role(request, kind, self._memory)
             if kind == "exported" and self._orders:
                 role = role._replace(order=self._orders[number])
@@ -67,10 +68,12 @@ class Launcher:
             quiet, role = number > 0 or kind != "plain", self._place(role, number)
             return self._processes.fork(name, lambda channel: _serve(role, channel), quiet)
 
-        ranks, hang = Rendezvous(size, start).record()
+        processes = list(map(start, range(size)))
+        link.serve({rank: each.channel.connection for rank, each in enumerate(processes)}, size)
+        ranks = [(process, process.result()) for process in processes]
         if kind != "alone" and any(recording["too_large"] for _, recording in ranks):
             raise memory.refusal(self._estimate(), self._memory, size)
-        return ranks, hang
+        return ranks
 
     def lend_processes(self) -> None:
         """What a rank of torchrun other than the first does, until the validation ends."""
@@ -80,7 +83,9 @@ class Launcher:
         def start(role: Role, channel: Channel) -> None:
             options = role.request.options | self._request.options
             role = role._replace(
-                request=dataclasses.replace(self._request, rank=number, options=options)
+                request=dataclasses.replace(
+                    self._request, rank=number, ranks=role.request.ranks, options=options
+                )
             )
             role = self._place(role, local_rank)
             self._processes.fork(f"rank {number}", lambda _: _serve(role, channel), quiet=True)
@@ -124,10 +129,22 @@ class Launcher:
 
 
 def _serve(role: Role, channel: Channel) -> None:
-    _guard(role.request)
-    rank = (ExportingRank if role.kind == "exported" else Rank)(role, channel)
-    answer(channel, rank.record)
-    rank.serve()
+    """The matcher has the channel until the script ends, however it does."""
+    matcher = link.RemoteLink(channel.connection)
+    ranks: list[Rank] = []
+
+    def record() -> Any:
+        try:
+            _guard(role.request)
+            ranks.append((ExportingRank if role.kind == "exported" else Rank)(role, matcher))
+            return ranks[0].record()
+        finally:
+            matcher.close()
+
+    answer(channel, record)
+    while ranks:
+        name, arguments = channel.receive()
+        answer(channel, functools.partial(ranks[0].serve, name, arguments))
 
 
 def _guard(request: Request) -> None:

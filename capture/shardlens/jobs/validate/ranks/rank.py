@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardlens.cluster.link import Link
 from shardlens.jobs.validate.backend.calls import object_argument, spell_call
 from shardlens.jobs.validate.backend.lowering import Probe, Supplement, lower
 from shardlens.jobs.validate.backend.numbers import as_json
 from shardlens.jobs.validate.backend.program import Call, Program
 from shardlens.jobs.validate.backend.runner import Runner
 from shardlens.jobs.validate.errors import is_own_fault, own_fault
-from shardlens.jobs.validate.ranks.channel import Channel
 from shardlens.jobs.validate.ranks.memory import Budget
-from shardlens.jobs.validate.ranks.processes import answer
-from shardlens.jobs.validate.ranks.rendezvous import Communication
 from shardlens.jobs.validate.recording import one_rank, randomness
 from shardlens.jobs.validate.recording.observer import Observer
 from shardlens.jobs.validate.recording.top_level import TopLevelModules
@@ -49,16 +47,15 @@ class Role(NamedTuple):
 class Rank:
     """The coordinator calls the public methods, and those of the `Runner`, by name."""
 
-    def __init__(self, role: Role, channel: Channel) -> None:
+    def __init__(self, role: Role, matcher: Link) -> None:
         self._role = role
-        self._channel = channel
         self._is_alone = role.kind == "alone"
         self._budget = Budget(role.memory, 1 if self._is_alone else role.request.world_size)
         observer = self._observer = Observer(self._budget)
         self._session = Session(role.request, observer.tables.add, observer, role.device)
         observer.attach(self._session.recorder)
-        self._communication = Communication(observer, self._session.recorder, channel, self.serve)
-        self._communication.is_alone = self._is_alone
+        self._peers = self._session.simulation.peers
+        self._peers.reconnect(one_rank.AloneLink(role.request) if self._is_alone else matcher)
         self._journal = Journal(self._session.writer)
         self._modules = TopLevelModules(observer, self._session.recorder, self._journal)
         self._runner = Runner(role.request, role.device)
@@ -73,7 +70,7 @@ class Rank:
         self._take_device()
         session.record_everything(see_values=False)
         patches = session.details
-        for part in (self._communication, self._journal, self._modules):
+        for part in (self._journal, self._modules):
             part.install(patches)
         randomness.draw_factories_in_full(patches)
         if self._role.kind != "with_dropout":
@@ -85,17 +82,8 @@ class Rank:
         self._modules.end_step()
         return self._finish(error) | self._modules.describe()
 
-    def serve(self) -> Any:
-        while True:
-            kind, *content = self._channel.receive()
-            if kind == "received":
-                return content[0]
-            name, arguments = content
-            method = getattr(self, name, None) or getattr(self._runner, name)
-            answer(self._channel, lambda: method(*arguments))  # noqa: B023
-
-    def where(self) -> str:
-        return self._communication.where()
+    def serve(self, name: str, arguments: tuple[Any, ...]) -> Any:
+        return (getattr(self, name, None) or getattr(self._runner, name))(*arguments)
 
     def lower(
         self, program: int, rank: int, probes: list[Probe]
@@ -117,7 +105,7 @@ class Rank:
         """`kind` is "module", "script_module" or "function". Members come when they change."""
         followed = list(self._modules.followed.values())[position]
         self._observer.end_program()
-        self._is_alone = self._communication.is_alone = True
+        self._is_alone = True
         with self._recording():
             module = followed.module
             if kind == "module":
@@ -149,6 +137,7 @@ class Rank:
         # The server goes on without a run of these kinds if the script fails in it.
         if error and self._role.kind in ("alone", "exported") and is_own_fault(error):
             raise own_fault(error)
+        self._peers.reconnect(one_rank.AloneLink(self._role.request))
         self._session.finish(error)
         failed = self._observer.tables["end"][0][1] != "finished"
         witnesses = as_json(self._observer.witnesses)
@@ -181,6 +170,8 @@ class Rank:
             "on_gpu": on_gpu,
             "allows_tf32": on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32",
             "dropouts": self._dropouts,
+            "derailed": self._peers.is_derailed,
+            "got_made_up": observer.got_made_up or self._peers.guessed_objects,
         }
 
     @contextlib.contextmanager

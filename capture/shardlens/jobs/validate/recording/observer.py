@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -22,8 +22,9 @@ from shardlens.jobs.validate.recording.shards import (
     local_of,
     ranks_of,
 )
-from shardlens.jobs.validate.recording.transfers import Transfers
+from shardlens.jobs.validate.recording.transfers import Transfers, allocate_result
 from shardlens.patching.limit import SimulationLimit
+from shardlens.record.communication import Pending
 from shardlens.record.recorder import Recorder
 from shardlens.record.values import Value, fingerprint
 from shardlens.tensors.operators import Operator, tensors_in
@@ -50,8 +51,7 @@ class Observer:
         self.none_results: dict[int, list[int]] = {}
         self.handled_ops: list[int] = []
         self.witnesses: list[tuple[Moment, int, float]] = []
-        self.run_collective: Callable[..., Any] = lambda *_: None
-        self.await_receives: Callable[[list[torch.Tensor]], None] = lambda _: None
+        self.got_made_up = False
         self._budget = budget
         self._allocated = 0
         self._draws = FullDraws()
@@ -68,11 +68,11 @@ class Observer:
         self._values = recorder.values
         self._values.on_value = self._define
         recorder.meshes.on_mesh = self._note_mesh
-        self.transfers = Transfers(recorder, lambda: self.supplement)
+        recorder.communication.on_landing = self._note_landing
+        self._transfers = Transfers(recorder, lambda: self.supplement)
 
     def end_program(self) -> Supplement:
         """What runs after this is another program, to which all tensors so far are constants."""
-        self.transfers.end()
         ended = self.supplement
         ended.end_op = self._recorder.writer.ops
         self.supplement = Supplement(first_op=ended.end_op)
@@ -91,13 +91,17 @@ class Observer:
     def witness(self, tensor: torch.Tensor, context: int) -> Moment:
         """A moment whose norm is kept, to tell whether the backend reproduces this run."""
         moment, state, local = self.moment(tensor), self.state_of(tensor), local_of(tensor)
-        if state not in self._witnessed and moment[0] not in self.masks and has_memory(local):
+        is_there = (
+            has_memory(local) and self._values.of(local).storage not in self._values.in_flight
+        )
+        if is_there and state not in self._witnessed and moment[0] not in self.masks:
             self._witnessed.add(state)
             self.witnesses.append((moment, context, norm_of(local)))
         return moment
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
-        """This rank's numbers."""
+        """This rank's numbers, once they have arrived."""
+        self._recorder.communication.before_use([self._values.of(tensor)], waits=True)
         with torch._C._DisableTorchDispatch():
             dense = local_of(tensor).detach().resolve_conj().resolve_neg()
             return dense.clone(memory_format=torch.contiguous_format)
@@ -105,12 +109,13 @@ class Observer:
     def run(self, operator: Operator, args: Any, kwargs: Any, context: int) -> Any:
         operands = tensors_in([*args, *kwargs.values()])
         _refuse_other_layouts(operands)
-        if operator.kind != "view":
-            self.await_receives(operands)
         if operator.kind == "wait":
             return args[0]
         if operator.collective:
-            return self.run_collective(operator, operator.bind(args, kwargs))
+            allocate = functools.partial(allocate_result, operator, args, kwargs)
+            return self._recorder.communication.start(
+                operator, operator.bind(args, kwargs), allocate
+            )
         if operator.takes_sizes and operator.kind in ("factory", "random"):
             self._budget.expect(operator.bind(args, kwargs))
         if operator.kind == "random" and self._open and self._open[0][1] is operator.function:
@@ -148,13 +153,11 @@ class Observer:
             memories = [tensor.untyped_storage() for tensor in results]
             self._computed = {m._cdata for m in memories if not self._values.storage_of(m)}
             if operator.collective:
-                self.transfers.add(operator, arguments, result)
+                self._transfers.add(operator, self._record_of(call), arguments, result)
         return None
 
     def enter(self, name: str, function: Any, args: Any, kwargs: Any, context: int) -> None:
         op = self._recorder.writer.ops - 1
-        if not self._open:
-            self.await_receives(tensors_in(args))
         with own_code:
             if function in DTensor._op_dispatcher._custom_op_handlers:
                 self.handled_ops.append(op)
@@ -184,10 +187,21 @@ class Observer:
             if hasattr(placement, "norm_type"):
                 self.norm_orders[str(placement)] = float(placement.norm_type)
 
+    def _note_landing(self, pending: Pending) -> None:
+        with own_code:
+            self.got_made_up |= any(
+                storage.made_up and storage.size for storage in pending.storages
+            )
+            self._transfers.arrive(pending.op)
+
+    def _record_of(self, call: int) -> dict[str, Any]:
+        if call >= len(self.tables["call"]):
+            self._recorder.writer.flush()
+        return self.tables["call"][call][1]
+
     def _has_object_argument(self, call: int) -> bool:
         if call not in self._takes_object:
-            self._recorder.writer.flush()
-            self._takes_object[call] = object_argument(self.tables["call"][call][1]) is not None
+            self._takes_object[call] = object_argument(self._record_of(call)) is not None
         return self._takes_object[call]
 
     def _keep_results(

@@ -6,8 +6,31 @@ from typing import Any
 
 import torch
 
+from shardlens.cluster.calls import Call, Join, Message
+from shardlens.cluster.link import LoneLink
 from shardlens.patching.callers import called_by_torch
+from shardlens.patching.limit import SimulationLimit
 from shardlens.patching.patches import Function, Patches
+from shardlens.request import Request
+
+
+class AloneLink(LoneLink):
+    """For a reference, which proves nothing once it gets what other ranks only might have sent."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request.rank, request.world_size)
+        self._sizes: dict[int, int] = {}
+
+    def tell(self, message: Message) -> None:
+        if isinstance(message, Join):
+            self._sizes[message.number] = len(message.name.ranks)
+        elif (
+            isinstance(message, Call)
+            and self._sizes[message.group] > 1
+            and message.kind != "barrier"
+        ):
+            raise SimulationLimit(f"it communicates by itself ({message.kind})")
+        super().tell(message)
 
 
 def shrink_meshes(patches: Patches) -> None:

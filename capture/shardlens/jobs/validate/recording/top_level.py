@@ -188,7 +188,6 @@ class TopLevelModules:
         def arrive(gradient: torch.Tensor | None) -> None:
             if self._ended or gradient is None:
                 return
-            self._observer.await_receives([gradient])
             with own_code:
                 told.in_autograd_grad |= not self._accumulates
                 call.tangents.append((position, self._observer.moment(gradient)))

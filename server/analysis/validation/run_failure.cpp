@@ -1,0 +1,111 @@
+#include "server/analysis/validation/run_failure.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include <fmt/format.h>
+
+#include "server/analysis/evidence.h"
+#include "server/analysis/rules/rules.h"
+#include "server/analysis/suppressions.h"
+#include "server/analysis/wording.h"
+
+namespace shardlens::validation {
+namespace {
+
+std::optional<RunFailure> own_failure(const Recording& rank) {
+  for (const Fact& fact : rank.trace->facts) {
+    if (fact.kind == "exception" || fact.kind == "limit" ||
+        (fact.kind == "degraded" && fact.flag("essential"))) {
+      return RunFailure{rank.trace.get(), &fact};
+    }
+  }
+  return std::nullopt;
+}
+
+/// A finding that is only a note, or that the user has silenced, counts if the ranks did get stuck.
+std::optional<Diagnostic> find_mismatch(const Run& run) {
+  Capture capture{.world_size = static_cast<int>(run.size()), .finished = true};
+  for (const Recording& rank : run) capture.ranks[rank.trace->rank] = rank.trace;
+  const Settings settings;
+  const Evidence evidence(capture, settings);
+  Findings findings;
+  if (run.size() > 1) rules::kCollectiveMismatch.check(evidence, findings);
+  const auto stuck = std::ranges::find_if(run, &Recording::derailed);
+  for (Diagnostic& finding : findings) {
+    finding.rule = rules::kCollectiveMismatch.name;
+    const bool stands =
+        finding.severity == Severity::kError && !evidence.suppressions().hide(finding);
+    if (stands || stuck != run.end()) return std::move(finding);
+  }
+  if (stuck == run.end()) return std::nullopt;
+  return Diagnostic{
+      .severity = Severity::kError,
+      .message = fmt::format("rank {} makes a call that no other rank's fits", stuck->trace->rank),
+      .help = {"make the same calls on every rank of a group, and in the same order"},
+      .ranks = {stuck->trace->rank}};
+}
+
+}  // namespace
+
+std::optional<RunFailure> find_failure(const Run& run) {
+  // A rank that fails leaves the others to go on with made-up values, and they may fail of those.
+  std::optional<RunFailure> secondary;
+  for (const Recording& rank : run) {
+    std::optional<RunFailure> failure = own_failure(rank);
+    if (failure && !rank.derailed && !rank.got_made_up) return failure;
+    if (!secondary) secondary = std::move(failure);
+  }
+  std::optional<Diagnostic> mismatch = find_mismatch(run);
+  if (!mismatch) return secondary;
+  return RunFailure{run.front().trace.get(), nullptr, std::move(*mismatch)};
+}
+
+std::string RunFailure::clause() const {
+  if (fact == nullptr) return mismatch.message;
+  const std::string message = first_line(fact->text("message"));
+  if (fact->kind != "exception") return message;
+  return fmt::format("it raises {}: {}", fact->text("type"), message);
+}
+
+void RunFailure::add_to(Report& report) const {
+  if (fact != nullptr) {
+    report.add(*rank, *fact);
+    return report.end(fact->kind == "exception" ? Trace::Ending::kRaised : Trace::Ending::kStopped);
+  }
+  std::vector<std::string> ranks;
+  for (const int number : mismatch.ranks) ranks.push_back(std::to_string(number));
+  report.add("mismatch",
+             {{"message", mismatch.message},
+              {"certain", mismatch.severity == Severity::kError},
+              {"label", mismatch.label},
+              {"notes", mismatch.notes},
+              {"help", mismatch.help},
+              {"ranks", ranks}},
+             *rank, mismatch.location);
+  for (const auto& [location, message] : mismatch.related) {
+    report.add("mismatch_related", {{"message", message}}, *rank, location);
+  }
+}
+
+std::optional<Diagnostic> mismatch_of(const Trace& validation) {
+  std::optional<Diagnostic> found;
+  for (const Fact& fact : validation.facts) {
+    const Location location = validation.location_of_frame(fact.frame);
+    if (fact.kind == "mismatch") {
+      found = {.severity = fact.flag("certain") ? Severity::kError : Severity::kNote,
+               .message = fact.text("message"),
+               .location = location,
+               .label = fact.text("label"),
+               .notes = fact.list("notes"),
+               .help = fact.list("help")};
+      for (const std::string& rank : fact.list("ranks")) found->ranks.push_back(std::stoi(rank));
+    } else if (fact.kind == "mismatch_related" && found) {
+      found->related.push_back({location, fact.text("message")});
+    }
+  }
+  return found;
+}
+
+}  // namespace shardlens::validation
