@@ -29,6 +29,10 @@ class Request:
     """Those that run together; empty if this one runs alone."""
     matcher: int | None = None
     """The descriptor of a socket to the matcher. The supervisor sets it."""
+    supervisor: int | None = None
+    """The descriptor of a socket on which a validation asks for ranks. The supervisor sets it."""
+    attempt: int = 0
+    """A validation runs the script several times, and each time with the files as they were."""
     world_size: int = 1
     script: str | None = None
     module: str | None = None

@@ -81,7 +81,3 @@ class Works:
     def _behind(self, work: Any) -> list[Awaitable]:
         self._newest = None
         return self._awaited.get(work, [])
-
-
-def completed_work(tensors: list[torch.Tensor]) -> Any:
-    return Works().create([], tensors).boxed()

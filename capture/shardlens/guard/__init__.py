@@ -37,7 +37,6 @@ __all__ = [
     "learn_changes",
     "library_files",
     "prepare",
-    "run_folders",
     "save_as_holes",
 ]
 
@@ -61,17 +60,12 @@ def begin_run(request: Request, scratch: str) -> Report:
     """Names the folder that the ranks of a run share."""
     global _scratch
     _scratch = scratch
-    temporary = os.path.join(scratch, "tmp")
+    temporary = os.path.join(scratch, f"tmp-{request.attempt}")
     os.makedirs(temporary, exist_ok=True)
     os.environ["TMPDIR"] = tempfile.tempdir = temporary
     for name in _COMPILER_CACHES:
         os.environ[name] = os.path.join(temporary, name.lower())
     return Report(request, scratch)
-
-
-def run_folders() -> str | None:
-    """This run's scratch folder; None outside the worker."""
-    return _scratch
 
 
 def known_changes() -> Clock:
@@ -91,7 +85,7 @@ def install(request: Request) -> None:
     if _scratch is None:
         raise RuntimeError("guard.begin_run has not been called")
     scratch = _scratch
-    validating = request.job == "validate"
+    validating = request.job == "validated_rank"
     own_folders = [scratch]
     if validating and "cache" in request.options:
         own_folders.append(os.path.realpath(request.options["cache"]))
@@ -103,10 +97,10 @@ def install(request: Request) -> None:
     confined = landlock.confine(writable, allow_network=request.allow_network or real_ranks)
 
     notes = Notes(scratch)
-    folder = folder_of(scratch, request.rank)
+    folder = folder_of(scratch, request.attempt, request.rank)
     os.makedirs(folder, exist_ok=True)
     overlay = Overlay(scratch, folder, own_folders)
-    _other_ranks = OtherRanks(overlay, scratch, request.rank, request.ranks)
+    _other_ranks = OtherRanks(overlay, scratch, request)
     redirected = files.Files(overlay, notes, _other_ranks)
     redirected.install()
     imports.install(overlay, notes, libraries.install(redirected))

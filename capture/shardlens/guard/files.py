@@ -91,7 +91,7 @@ class Files:
         self, original: Function, /, path: Any, flags: int, mode: int = 0o777, *, dir_fd: Any = None
     ) -> int:
         if flags & _NAMELESS == _NAMELESS:
-            real = f"{self.overlay.scratch}/tmp"
+            real = self.overlay.scratch
         elif flags & os.O_CREAT and flags & os.O_EXCL:
             real = self._make_room(path, dir_fd)
         elif flags & _WRITING:

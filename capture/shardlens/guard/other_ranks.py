@@ -11,11 +11,11 @@ import contextlib
 import posix
 import stat
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from shardlens.guard.journal import Journal
 from shardlens.guard.overlay import Overlay, mode_of
+from shardlens.request import Request
 
 Clock = dict[int, int]
 """For each rank that has changed files, how many of its changes are known."""
@@ -23,16 +23,19 @@ Clock = dict[int, int]
 _POLLS = 3  # Who looks this often for a missing file, or into a folder, is waiting.
 
 
-def folder_of(scratch: str, rank: int) -> str:
-    return f"{scratch}/rank-{rank}"
+def folder_of(scratch: str, attempt: int, rank: int) -> str:
+    return f"{scratch}/rank-{attempt}-{rank}"
 
 
 class OtherRanks:
-    def __init__(self, overlay: Overlay, scratch: str, rank: int, ranks: Iterable[int]) -> None:
+    def __init__(self, overlay: Overlay, scratch: str, request: Request) -> None:
         self._overlay = overlay
-        self._scratch = scratch
-        self._rank = rank
-        self._journals = {r: Journal(f"{folder_of(scratch, r)}/published") for r in {rank, *ranks}}
+        self._rank = request.rank
+        self._folders = {
+            rank: folder_of(scratch, request.attempt, rank)
+            for rank in (request.rank, *request.ranks)
+        }
+        self._journals = {r: Journal(f"{folder}/published") for r, folder in self._folders.items()}
         self._changes: dict[int, list[list[Any]]] = {r: [] for r in self._journals}
         self._clock: Clock = {}
         self._last_change: dict[str, tuple[int, int]] = {}
@@ -87,7 +90,7 @@ class OtherRanks:
         return self._changes[rank]
 
     def _upper(self, rank: int, view: str) -> str:
-        return f"{folder_of(self._scratch, rank)}/files{view}"
+        return f"{self._folders[rank]}/files{view}"
 
     def _adopt(
         self, rank: int, number: int, seen: dict[str, int], action: str, paths: list[str]

@@ -103,7 +103,7 @@ class Report:
         if commands and (_MISSING.search(problem) or "CalledProcessError" in problem):
             cause = f"the script needs what `{commands[-1]}` was not allowed to do"
             return cause, "run that command yourself once, or " + _SKIP_IT
-        scratch = folder_of(self._scratch, self._request.rank)
+        scratch = folder_of(self._scratch, self._request.attempt, self._request.rank)
         if (_MISSING.search(problem) or "CalledProcessError" in problem) and any(
             _may_lack(problem, path, scratch) for path in _written_in(scratch)
         ):

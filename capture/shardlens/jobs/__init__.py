@@ -11,12 +11,13 @@ JOBS = {
     "companion": "shardlens.jobs.check.job",
     "dynamo": "shardlens.jobs.dynamo.job",
     "export": "shardlens.jobs.export.job",
+    "validated_rank": "shardlens.jobs.validate.ranks.job",
 }
 
 
-def prepare() -> None:
-    """Imports the jobs that every capture runs."""
-    for job in ("record", "dynamo"):
+def prepare(*others: str) -> None:
+    """Imports the jobs that every capture runs, and these."""
+    for job in ("record", "dynamo", *others):
         importlib.import_module(JOBS[job])
 
 

@@ -10,7 +10,7 @@ import json
 import os
 import sys
 
-from shardlens.jobs import JOBS, prepare, run
+from shardlens.jobs import prepare, run
 from shardlens.request import Record, Request
 
 
@@ -21,7 +21,7 @@ def _main() -> None:
     parser.add_argument("--world-size", type=int, default=1)
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--steps", type=int, default=1)
-    parser.add_argument("--job", choices=JOBS, default="record")
+    parser.add_argument("--job", choices=("record", "dynamo", "export"), default="record")
     parser.add_argument("--options", type=json.loads, default={})
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     arguments = vars(parser.parse_args(sys.argv[1:split]))

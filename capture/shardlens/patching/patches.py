@@ -15,7 +15,6 @@ from shardlens.patching import resolution
 from shardlens.patching.features import Target
 from shardlens.patching.holders import holders
 from shardlens.patching.imports import after_import
-from shardlens.patching.undeclared import UndeclaredPatches
 
 Function = Callable[..., Any]
 
@@ -155,28 +154,3 @@ def _tell_torchscript(original: Function, wrapper: Function) -> None:
     known = sys.modules.get("torch.jit._builtins")
     if known and (operator := known._find_builtin(original)):
         known._register_builtin(wrapper, operator)
-
-
-_Declared = Patches
-
-
-class Patches(_Declared):  # type: ignore[no-redef]
-    """Also takes `owner, name` for a target, until every patch is declared."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._old = UndeclaredPatches()
-        self.feature, self.unavailable = self._old.feature, self._old.unavailable
-
-    def undo(self) -> None:
-        self._old.undo()
-        super().undo()
-
-    def wrap(self, target: Any, *args: Any, **kwargs: Any) -> None:
-        (super() if isinstance(target, str) else self._old).wrap(target, *args, **kwargs)
-
-    def set(self, target: Any, *args: Any, **kwargs: Any) -> None:
-        (super() if isinstance(target, str) else self._old).set(target, *args, **kwargs)
-
-    def enclose(self, target: Any, *args: Any, **kwargs: Any) -> None:
-        (super() if isinstance(target, str) else self._old).enclose(target, *args, **kwargs)

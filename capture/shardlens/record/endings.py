@@ -10,6 +10,7 @@ from types import CodeType, TracebackType
 
 import torch
 
+from shardlens.patching import resolution
 from shardlens.patching.callers import TORCH_FOLDER, WORKER_FOLDER
 from shardlens.patching.limit import SimulationLimit
 from shardlens.record.recorder import FAILED_OP, ON_MADE_UP, Recorder
@@ -156,7 +157,7 @@ class Endings:
 
     def _for_want_of_support(self, error: BaseException) -> SimulationLimit | None:
         """Unless an op failed, torch's own complaint may be about what could not be simulated."""
-        missing = self._recorder.simulation.patches.unavailable
+        missing = [loss.feature.name for loss in resolution.losses()]
         by_torch = _places(error.__traceback__)[-1][0].co_filename.startswith(TORCH_FOLDER)
         if not missing or not by_torch or _failed_op(error) != NONE:
             return None

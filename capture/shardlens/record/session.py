@@ -126,9 +126,6 @@ class Session:
             self._reach.report()
         for loss in resolution.losses():
             self.writer.fact("degraded", **loss.fields())
-        for feature, cause in self.details.unavailable.items():
-            message = f"shardlens does not support {feature} on torch {torch.__version__} ({cause})"
-            self.writer.fact("degraded", feature=feature, message=message)
         self.writer.write("end", self.endings.describe(error))
         self.writer.flush()
         self.simulation.peers.close()

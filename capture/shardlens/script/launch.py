@@ -38,10 +38,6 @@ def run_script(request: Request, code: UserCode) -> None:
     exec(code.compile(filename), vars(main))
 
 
-def local_world_size(request: Request) -> int:
-    return request.local_world_size
-
-
 def _seed(rank: int) -> None:
     """Unseeded processes differ from each other, but a fork clones the random state."""
     seed = 0x5EED0000 + rank

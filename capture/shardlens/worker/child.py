@@ -35,8 +35,8 @@ def main(
         os.dup2(printed, 1)
         os.dup2(printed, 2)
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-        _leave_supervisor(parent, keep={records, questions, request.matcher})
-        _report_crashes(stack_file(folder, request.rank))
+        _leave_supervisor(parent, keep={records, questions, request.matcher, request.supervisor})
+        _report_crashes(stack_file(folder, request))
         _run(request, folder, records, questions)
         status = 0
     except BaseException:
@@ -62,8 +62,8 @@ def fork_matcher(descriptors: dict[int, int], world_size: int) -> int:
         _exit(0)
 
 
-def stack_file(folder: str, rank: int) -> str:
-    return os.path.join(folder, f"stack-{rank}")
+def stack_file(folder: str, request: Request) -> str:
+    return os.path.join(folder, f"stack-{request.job}-{request.attempt}-{request.rank}")
 
 
 def _run(request: Request, folder: str, records: int, questions: int) -> None:
@@ -77,7 +77,7 @@ def _run(request: Request, folder: str, records: int, questions: int) -> None:
     if request.job == "validate":
         from shardlens.jobs.validate.job import serve
 
-        # It runs the script only in processes of its own, and installs the guard there.
+        # It runs no script, and so needs no guard: its ranks do.
         reply = functools.partial(sender.reply, os.fdopen(questions, "rb"))
         serve(request, sender.send, reply, report.amend)
     else:

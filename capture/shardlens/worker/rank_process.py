@@ -11,7 +11,7 @@ from typing import Any
 
 from shardlens.request import Request
 from shardlens.worker import child, processes
-from shardlens.worker.channel import Lines, write_all
+from shardlens.worker.channel import Lines, send_message, write_all
 
 OUTPUT_LIMIT = 32 << 10  # Bytes kept from the start of the output, and as many from its end.
 _GRACE_SECONDS = 3.0  # For a run that has timed out to say where it stands.
@@ -19,15 +19,17 @@ _STACK_DUMP_SECONDS = 0.05
 
 
 class RankProcess:
-    def __init__(self, request: Request, folder: str, replies: int | None, seconds: float) -> None:
+    def __init__(
+        self, request: Request, folder: str, replies: int | None, seconds: float, output: Output
+    ) -> None:
         """Without `replies`, nothing of it is passed on."""
         self.reports = replies is not None
         self.has_ended = False
         self._request = request
-        self._stack_file = child.stack_file(folder, request.rank)
+        self._stack_file = child.stack_file(folder, request)
         self._replies = replies
         self._lines = Lines()
-        self._output = Output()
+        self._output = output
         self._cause: str | None = None
         self._memory_limit = 0
         self._status = 0
@@ -74,17 +76,24 @@ class RankProcess:
             processes.kill(-self.pid)
             processes.kill(self.pid)
 
+    def end(self) -> dict[str, Any]:
+        """Kills the child if it still runs, and says how it ended."""
+        if not self.has_ended:
+            processes.kill(self.pid)
+            self.watch(wait=True)
+        return self._ending()
+
     def stop_for_memory(self, limit: int) -> None:
         if not self._cause:
             self._cause, self._memory_limit = "memory", limit
             processes.kill(self.pid, child.DUMP_STACK)
             self._signals = [(time.monotonic() + _STACK_DUMP_SECONDS, signal.SIGKILL)]
 
-    def watch(self) -> None:
+    def watch(self, wait: bool = False) -> None:
         """Notes the child's end, or sends it the signal that is due."""
         if self.has_ended:
             return
-        ended, self._status = os.waitpid(self.pid, os.WNOHANG)
+        ended, self._status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
         if ended:
             self.has_ended = True
             processes.kill(-self.pid)

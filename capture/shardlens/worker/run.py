@@ -5,44 +5,40 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import selectors
 import socket
 import time
 
 from shardlens.request import Request
 from shardlens.worker import child, processes
-from shardlens.worker.rank_process import RankProcess
+from shardlens.worker.rank_process import Output, RankProcess
+from shardlens.worker.requested_ranks import RequestedRanks
 
 _MEMORY_CHECK_SECONDS = 0.1
 
 
 class Run:
-    """Every rank of a `record` job reports. In another job one does, in the rest's company."""
+    """Every rank of a `record` job reports. In another job one does, in the rest's company.
 
-    def __init__(self, request: Request, folder: str, replies: int) -> None:
+    A validation's ranks meet in the job's own process, which asks for them, and reports for them.
+    """
+
+    def __init__(
+        self, request: Request, folder: str, replies: int, selector: selectors.BaseSelector
+    ) -> None:
+        self.ranks: list[RankProcess] = []
         self._request = request
+        self._folder = folder
+        self._selector = selector
         self._memory_checked = time.monotonic()
         self._matcher: int | None = None
+        self._requested: RequestedRanks | None = None
+        self._descriptors: list[int] = []
         os.makedirs(folder, 0o700)
-        ranks = request.ranks or [request.rank]
-        links = {rank: _connected_pair() for rank in ranks} if len(ranks) > 1 else {}
-        # Ranks that share a core each get the time that one would have alone.
-        seconds = request.timeout * math.ceil(len(ranks) / processes.usable_cores())
-        self.ranks: list[RankProcess] = []
-        for rank in ranks:
-            reports = request.job == "record" or rank == request.rank
-            own = dataclasses.replace(
-                request,
-                job=request.job if reports else "companion",
-                rank=rank,
-                matcher=links[rank][0] if links else None,
-            )
-            self.ranks.append(RankProcess(own, folder, replies if reports else None, seconds))
-        if links:
-            ends = {rank: link[1] for rank, link in links.items()}
-            self._matcher = child.fork_matcher(ends, request.world_size)
-        for link in links.values():
-            for descriptor in link:
-                os.close(descriptor)
+        if request.job == "validate":
+            self._start_validation(replies)
+        else:
+            self._start_ranks(replies)
 
     @property
     def pids(self) -> list[int]:
@@ -63,13 +59,78 @@ class Run:
             self._limit_memory([rank for rank in self.ranks if not rank.has_ended])
         return all(rank.has_ended for rank in self.ranks if rank.reports)
 
+    def close(self) -> None:
+        """Passes on what its processes left. All of them must be gone."""
+        for descriptor in self._descriptors:
+            if descriptor in self._selector.get_map():
+                self._selector.unregister(descriptor)
+        for rank in self.ranks:
+            rank.drain()
+        if self._requested:
+            self._requested.close()
+
+    def _start_ranks(self, replies: int) -> None:
+        request = self._request
+        ranks = request.ranks or [request.rank]
+        links = {rank: _connected_pair() for rank in ranks} if len(ranks) > 1 else {}
+        # Ranks that share a core each get the time that one would have alone.
+        seconds = request.timeout * math.ceil(len(ranks) / processes.usable_cores())
+        for rank in ranks:
+            reports = request.job == "record" or rank == request.rank
+            own = dataclasses.replace(
+                request,
+                job=request.job if reports else "companion",
+                rank=rank,
+                matcher=links[rank][0] if links else None,
+            )
+            self._start(own, replies if reports else None, seconds, Output())
+        if links:
+            ends = {rank: link[1] for rank, link in links.items()}
+            self._matcher = child.fork_matcher(ends, request.world_size)
+        for link in links.values():
+            for descriptor in link:
+                os.close(descriptor)
+
+    def _start_validation(self, replies: int) -> None:
+        from shardlens import jobs
+
+        output, seconds = Output(), self._request.timeout
+
+        def start(request: Request) -> RankProcess:
+            is_shown = request.rank == 0 and request.attempt == 0
+            return self._start(request, None, seconds, output if is_shown else Output())
+
+        jobs.prepare("validated_rank")
+        ours, theirs = _connected_pair()
+        self._requested = RequestedRanks(ours, start)
+        self._listen(ours, self._requested)
+        self._start(dataclasses.replace(self._request, supervisor=theirs), replies, seconds, output)
+        os.close(theirs)
+
+    def _start(
+        self, request: Request, replies: int | None, seconds: float, output: Output
+    ) -> RankProcess:
+        rank = RankProcess(request, self._folder, replies, seconds, output)
+        self.ranks.append(rank)
+        for descriptor in rank.descriptors:
+            self._listen(descriptor, rank)
+        return rank
+
+    def _listen(self, descriptor: int, reader: RankProcess | RequestedRanks) -> None:
+        self._descriptors.append(descriptor)
+        self._selector.register(descriptor, selectors.EVENT_READ, reader)
+
     def _limit_memory(self, running: list[RankProcess]) -> None:
-        """The target's limit is for each rank. Without one, they share a part of the machine."""
-        if limit := self._request.memory_limit:
-            sharing = [[rank] for rank in running]
-        else:
+        """The target's limit is for each rank, or for a whole validation.
+
+        Without one, the ranks share a part of the machine.
+        """
+        limit, sharing = self._request.memory_limit, [running]
+        if not limit:
             machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            limit, sharing = machine // 2 if len(self.ranks) == 1 else machine * 3 // 4, [running]
+            limit = machine * 3 // 4 if len(self._request.ranks) > 1 else machine // 2
+        elif not self._requested:
+            sharing = [[rank] for rank in running]
         for ranks in sharing:
             if processes.exceeds_memory([rank.pid for rank in ranks], limit):
                 for rank in ranks:

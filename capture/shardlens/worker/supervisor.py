@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import platform
+import resource
 import selectors
 import signal
 from typing import Any
@@ -24,6 +25,9 @@ def serve(requests: int, replies: int, folder: str) -> None:
     """Returns when the server has gone. The caller ends what still runs and removes `folder`."""
     # Importing Dynamo creates this folder.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, "inductor")
+    # Each rank takes three descriptors, and the usual limit is 1024.
+    usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(usual, min(most, 1 << 13)), most))
     try:
         torch_version = warm_up()
     except Unusable as error:
@@ -85,19 +89,13 @@ class Supervisor:
 
     def _start(self, fields: dict[str, Any]) -> None:
         request = Request(**fields)
-        run = self._runs[request.id] = Run(request, self._folder_of(request.id), self._replies)
-        for rank in run.ranks:
-            for descriptor in rank.descriptors:
-                self._selector.register(descriptor, selectors.EVENT_READ, rank)
+        folder = self._folder_of(request.id)
+        self._runs[request.id] = Run(request, folder, self._replies, self._selector)
 
     def _finish(self, run_id: int) -> None:
         run = self._runs.pop(run_id)
         processes.kill_children(spare={pid for other in self._runs.values() for pid in other.pids})
-        for rank in run.ranks:
-            for descriptor in rank.descriptors:
-                if descriptor in self._selector.get_map():
-                    self._selector.unregister(descriptor)
-            rank.drain()
+        run.close()
         exits = [rank.last_messages() for rank in run.ranks if rank.reports]
         scratch.remove(self._folder_of(run_id))
         for kind, fields in itertools.chain(*exits):

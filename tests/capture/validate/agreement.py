@@ -2,22 +2,23 @@
 
 agreement.py LIBRARIES FOLDER
 
-It asks what the server would, which needs a process that may fork.
+It takes the place of the job `validate`, and asks what the server would.
 """
 
 import json
 import os
+import selectors
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 
-from shardlens import jobs
+from shardlens.jobs.validate import job
 from shardlens.jobs.validate.backend import build, native
-from shardlens.jobs.validate.job import Answers
 from shardlens.jobs.validate.ranks.launcher import Launcher
-from shardlens.jobs.validate.ranks.processes import Processes
 from shardlens.request import Request
+from shardlens.worker.run import Run
 
 SCRIPT = Path(__file__).with_name("joint_mlp.py")
 GRAPHS = {"joint": "the joint graph", "partitioned": "the partitioned graph"}
@@ -57,10 +58,22 @@ def results_of(recording):
     return [(value if values[value][4] < 0 else values[value][4], at) for value, at in moments]
 
 
+def serve(request, *_):
+    library = build.library(Path(sys.argv[1]), lambda: None)
+    native.load(library)
+    print(json.dumps(agreement(job.Answers(Launcher(request, library), list), sys.argv[2])))
+
+
 if __name__ == "__main__":
-    jobs.prepare()
-    native.load(build.library(Path(sys.argv[1]), lambda: None))
-    with Processes() as processes:
-        launcher = Launcher(Request(script=str(SCRIPT), world_size=2), processes)
-        print(json.dumps(agreement(Answers(launcher, list), sys.argv[2])), flush=True)
-    os._exit(0)
+    job.serve = serve
+    selector = selectors.PollSelector()
+    request = Request(job="validate", script=str(SCRIPT), world_size=2)
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(request, f"{folder}/run", os.open(os.devnull, os.O_WRONLY), selector)
+        while not run.watch():
+            for key, _ in selector.select(0.1):
+                if key.data.read(key.fd) == b"":
+                    selector.unregister(key.fd)
+        run.cancel()
+        run.close()
+        print(run.ranks[0]._output.text().strip())

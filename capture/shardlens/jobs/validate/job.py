@@ -21,7 +21,7 @@ from shardlens.jobs.validate.backend.execution import Member, execute
 from shardlens.jobs.validate.backend.numbers import Batches, Numbers, as_json
 from shardlens.jobs.validate.errors import Incomparable, Limit, own_fault
 from shardlens.jobs.validate.ranks.launcher import Launcher
-from shardlens.jobs.validate.ranks.processes import Process, Processes
+from shardlens.jobs.validate.ranks.processes import Process
 from shardlens.record.writer import Writer
 from shardlens.request import Record, Request, Send
 
@@ -54,15 +54,14 @@ def serve(request: Request, send: Send, reply: Callable[[Fields], Fields], amend
     signal.signal(signal.SIGALRM, time_out)
     ending = "finished"
     try:
-        _load_backend(request, progress)
-        with Processes() as processes:
-            if request.options.get("torchrun"):
-                progress("waiting for torchrun's other ranks", 0.08)
-            launcher = Launcher(request, processes)
-            if launcher.torchrun and launcher.torchrun.rank > 0:
-                launcher.lend_processes()
-            else:
-                Answers(launcher, amend).give(reply, progress)
+        library = _load_backend(request, progress)
+        if request.options.get("torchrun"):
+            progress("waiting for torchrun's other ranks", 0.08)
+        launcher = Launcher(request, library)
+        if launcher.torchrun and launcher.torchrun.rank > 0:
+            launcher.lend_processes()
+        else:
+            Answers(launcher, amend).give(reply, progress)
     except Exception as error:
         limit = own_fault(error)
         writer.fact("limit", message=limit.message, help=limit.help)
@@ -171,7 +170,9 @@ class Answers:
         return shown | {"batch": self.batches.add([tensor]), "shape": tensor.shape}
 
 
-def _load_backend(request: Request, progress: Callable[[str, float], None]) -> None:
+def _load_backend(request: Request, progress: Callable[[str, float], None]) -> Path:
     cache = request.options.get("cache") or Path(tempfile.gettempdir(), f"shardlens-{os.getuid()}")
     message = f"building the backend for torch {torch.__version__} (only once)"
-    native.load(build.library(Path(cache), lambda: progress(message, 0.05)))
+    library = build.library(Path(cache), lambda: progress(message, 0.05))
+    native.load(library)
+    return library

@@ -37,7 +37,7 @@ class ExportingRank(Rank):
         session.instrument(see_values=False)
         redirect_compile(session.details, lambda model, _: model)
         randomness.draw_factories_in_full(session.details)
-        model = self._role.request.options.get("model", "")
+        model = self._request.options.get("model", "")
         finder = Finder(session, model, self._run_and_stop)
         error = session.run_script()
         if error is None:

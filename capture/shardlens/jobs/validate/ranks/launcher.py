@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import itertools
 import json
 import os
 import secrets
 import tempfile
-from collections.abc import Callable
+from multiprocessing.connection import Pipe
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from shardlens import guard
 from shardlens.cluster import link
 from shardlens.jobs.validate.backend.process_groups import Store
 from shardlens.jobs.validate.ranks import memory, torchrun
 from shardlens.jobs.validate.ranks.channel import Channel
-from shardlens.jobs.validate.ranks.exporting_rank import ExportingRank
-from shardlens.jobs.validate.ranks.processes import Process, Processes, answer
-from shardlens.jobs.validate.ranks.rank import Rank, Role
+from shardlens.jobs.validate.ranks.processes import Process, Supervisor
+from shardlens.jobs.validate.ranks.rank import Role
 from shardlens.request import Request
 
 
@@ -38,58 +37,47 @@ class Options(NamedTuple):
 
 
 class Launcher:
-    def __init__(self, request: Request, processes: Processes) -> None:
+    def __init__(self, request: Request, library: Path) -> None:
+        """`library` is the backend's."""
+        assert request.supervisor is not None
         self.options = Options.of(request)
         self.torchrun = torchrun.Torchrun(request.timeout) if self.options.torchrun else None
-        self._request = request
-        self._processes = processes
+        self._supervisor = Supervisor(request.supervisor)
+        self._request = dataclasses.replace(request, job="validated_rank", supervisor=None)
+        self._library = str(library)
+        self._attempts = itertools.count()
         self._memory = memory.available_memory(request)
         self._processes_here = self.torchrun.local_size if self.torchrun else request.world_size
         self._orders = json.loads(self.options.pass_orders or "[]")
         self._peers = None
         if self.torchrun and self.torchrun.rank == 0:
-            self._peers = torchrun.Peers(self.torchrun, processes)
+            self._peers = torchrun.Peers(self.torchrun)
 
     def record(self, kind: str, world_size: int) -> list[tuple[Process, Any]]:
         """Runs the ranks together, and returns their processes and recordings."""
         size = 1 if kind == "alone" else world_size
         if self._processes_here * memory.PROCESS_BYTES > self._memory:
             raise memory.refusal(size * memory.PROCESS_BYTES, self._memory, size)
-
-        def start(number: int) -> Process:
-            request = dataclasses.replace(self._request, rank=number, world_size=world_size)
-            request = dataclasses.replace(request, ranks=list(range(size)))
-            role = Role(request, kind, self._memory)
-            if kind == "exported" and self._orders:
-                role = role._replace(order=self._orders[number])
-            if self._peers and number > 0:
-                return self._peers.start(role)
-            name = "the reference" if kind == "alone" else f"rank {number}"
-            quiet, role = number > 0 or kind != "plain", self._place(role, number)
-            return self._processes.fork(name, lambda channel: _serve(role, channel), quiet)
-
-        processes = list(map(start, range(size)))
-        link.serve({rank: each.channel.connection for rank, each in enumerate(processes)}, size)
-        ranks = [(process, process.result()) for process in processes]
+        ranks = self._run(kind, size, world_size)
         if kind != "alone" and any(recording["too_large"] for _, recording in ranks):
-            raise memory.refusal(self._estimate(), self._memory, size)
+            ((_, needed),) = self._run("estimate", 1, self._request.world_size)
+            raise memory.refusal(needed, self._memory, size)
         return ranks
 
     def lend_processes(self) -> None:
         """What a rank of torchrun other than the first does, until the validation ends."""
         assert self.torchrun
-        number, local_rank = self.torchrun.rank, self.torchrun.local_rank
+        local_rank = self.torchrun.local_rank
 
-        def start(role: Role, channel: Channel) -> None:
-            options = role.request.options | self._request.options
-            role = role._replace(
-                request=dataclasses.replace(
-                    self._request, rank=number, ranks=role.request.ranks, options=options
-                )
+        def start(theirs: Request, role: Role, channel: Channel) -> None:
+            request = dataclasses.replace(
+                self._request,
+                rank=theirs.rank,
+                ranks=theirs.ranks,
+                attempt=theirs.attempt,
+                options=theirs.options | self._request.options,
             )
-            role = self._place(role, local_rank)
-            self._processes.fork(f"rank {number}", lambda _: _serve(role, channel), quiet=True)
-            channel.connection.close()
+            self._supervisor.start(self._place(request, role, local_rank), channel.connection)
 
         torchrun.lend(self.torchrun, start)
 
@@ -100,54 +88,36 @@ class Launcher:
             return self.torchrun.address._replace(prefix=name)
         return Store(path=os.path.join(tempfile.gettempdir(), name))
 
-    def _place(self, role: Role, local_rank: int) -> Role:
+    def _run(self, kind: str, size: int, world_size: int) -> list[tuple[Process, Any]]:
+        shared = dataclasses.replace(
+            self._request,
+            world_size=world_size,
+            ranks=list(range(size)),
+            attempt=next(self._attempts),
+        )
+
+        def start(number: int) -> Process:
+            request = dataclasses.replace(shared, rank=number)
+            order = self._orders[number] if kind == "exported" and self._orders else None
+            role = Role(kind, self._memory, order)
+            if self._peers and number > 0:
+                return self._peers.start(request, role)
+            ours, theirs = Pipe()
+            end = self._supervisor.start(self._place(request, role, number), theirs)
+            name = "the reference" if kind == "alone" else f"rank {number}"
+            return Process(name, Channel(ours), end)
+
+        processes = list(map(start, range(size)))
+        link.serve(dict(enumerate(each.channel.connection for each in processes)), world_size)
+        return [(process, process.result()) for process in processes]
+
+    def _place(self, request: Request, role: Role, local_rank: int) -> Request:
         """NCCL's ranks are dealt out to the GPUs; those of the other backends share the first."""
-        if self.torchrun and role.kind != "alone":
-            variables = self.torchrun.variables | role.request.env
-            role = role._replace(request=dataclasses.replace(role.request, env=variables))
-        if self.options.device == "cpu":
-            return role
-        if self.options.backend != "nccl" or not self._gpus:
-            return role._replace(device="cuda:0")
-        shares = self._gpus < self._processes_here
-        return role._replace(device=f"cuda:{local_rank % self._gpus}", shares_gpu=shares)
-
-    @functools.cached_property
-    def _gpus(self) -> int:
-        """Asked in a child, since a process that has touched CUDA cannot fork."""
-        return self._ask("the count of GPUs", torch.cuda.device_count)
-
-    def _estimate(self) -> int:
-        def measure() -> int:
-            _guard(self._request)
-            return memory.estimate(self._request)
-
-        return self._ask("the estimate", measure)
-
-    def _ask(self, name: str, work: Callable[[], int]) -> int:
-        return self._processes.fork(name, lambda channel: answer(channel, work), True).result()
-
-
-def _serve(role: Role, channel: Channel) -> None:
-    """The matcher has the channel until the script ends, however it does."""
-    matcher = link.RemoteLink(channel.connection)
-    ranks: list[Rank] = []
-
-    def record() -> Any:
-        try:
-            _guard(role.request)
-            ranks.append((ExportingRank if role.kind == "exported" else Rank)(role, matcher))
-            return ranks[0].record()
-        finally:
-            matcher.close()
-
-    answer(channel, record)
-    while ranks:
-        name, arguments = channel.receive()
-        answer(channel, functools.partial(ranks[0].serve, name, arguments))
-
-
-def _guard(request: Request) -> None:
-    """A job that is run by hand has no folder for the guard."""
-    if guard.run_folders():
-        guard.install(request)
+        role = role._replace(library=self._library)
+        if self.options.device != "cpu":
+            gpus = torch.cuda.device_count() if self.options.backend == "nccl" else 0
+            shares = 0 < gpus < self._processes_here
+            role = role._replace(device=f"cuda:{local_rank % (gpus or 1)}", shares_gpu=shares)
+        variables = self.torchrun.variables if self.torchrun and role.kind != "alone" else {}
+        options = request.options | {"role": role._asdict()}
+        return dataclasses.replace(request, env=variables | request.env, options=options)

@@ -33,32 +33,34 @@ Fields = dict[str, Any]
 class Role(NamedTuple):
     """How a process runs the script."""
 
-    request: Request
     kind: str
-    """The server's `RunKind`: "plain", "with_dropout", "exported" or "alone"."""
+    """The server's `RunKind` ("plain", "with_dropout", "exported", "alone"), or "estimate"."""
     memory: int
+    order: RunOrder | None
+    """Of the exported graph, after a pass."""
+    library: str = ""
+    """The backend's."""
     device: str = "cpu"
     """Takes the place of the script's GPUs."""
     shares_gpu: bool = False
-    order: RunOrder | None = None
-    """Of the exported graph, after a pass."""
 
 
 class Rank:
     """The coordinator calls the public methods, and those of the `Runner`, by name."""
 
-    def __init__(self, role: Role, matcher: Link) -> None:
+    def __init__(self, request: Request, role: Role, matcher: Link) -> None:
+        self._request = request
         self._role = role
         self._is_alone = role.kind == "alone"
-        self._budget = Budget(role.memory, 1 if self._is_alone else role.request.world_size)
+        self._budget = Budget(role.memory, 1 if self._is_alone else request.world_size)
         observer = self._observer = Observer(self._budget)
-        self._session = Session(role.request, observer.tables.add, observer, role.device)
+        self._session = Session(request, observer.tables.add, observer, role.device)
         observer.attach(self._session.recorder)
         self._peers = self._session.simulation.peers
-        self._peers.reconnect(one_rank.AloneLink(role.request) if self._is_alone else matcher)
+        self._peers.reconnect(one_rank.AloneLink(request) if self._is_alone else matcher)
         self._journal = Journal(self._session.writer)
         self._modules = TopLevelModules(observer, self._session.recorder, self._journal)
-        self._runner = Runner(role.request, role.device)
+        self._runner = Runner(request, role.device)
         self._programs: list[Supplement] = []
         self._reference: modules.ReferenceRun | None = None
         self._dropouts = 0
@@ -111,7 +113,7 @@ class Rank:
             if kind == "module":
                 module = modules.unshard(followed, self._journal)
             elif kind == "function":
-                name = self._role.request.options["reference"]
+                name = self._request.options["reference"]
                 module = modules.build_named(name, followed, list(calls[0][0]))
             sharded = kind == "script_module"
             run = self._reference = modules.ReferenceRun(module, followed, self._observer, sharded)
@@ -137,7 +139,7 @@ class Rank:
         # The server goes on without a run of these kinds if the script fails in it.
         if error and self._role.kind in ("alone", "exported") and is_own_fault(error):
             raise own_fault(error)
-        self._peers.reconnect(one_rank.AloneLink(self._role.request))
+        self._peers.reconnect(one_rank.AloneLink(self._request))
         self._session.finish(error)
         failed = self._observer.tables["end"][0][1] != "finished"
         witnesses = as_json(self._observer.witnesses)

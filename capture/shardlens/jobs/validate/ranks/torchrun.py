@@ -16,8 +16,9 @@ import torch.distributed as dist
 from shardlens.jobs.validate.backend.process_groups import Store
 from shardlens.jobs.validate.errors import Limit, first_line
 from shardlens.jobs.validate.ranks.channel import Channel
-from shardlens.jobs.validate.ranks.processes import Process, Processes
+from shardlens.jobs.validate.ranks.processes import Process
 from shardlens.jobs.validate.ranks.rank import Role
+from shardlens.request import Request
 
 _INVITATION = "shardlens/invitation"
 _LOOPBACK = "127.0.0.1"
@@ -50,8 +51,7 @@ class Torchrun:
 class Peers:
     """The coordinator's side. It waits until all the other ranks have come."""
 
-    def __init__(self, torchrun: Torchrun, processes: Processes) -> None:
-        self._processes = processes
+    def __init__(self, torchrun: Torchrun) -> None:
         self._key = secrets.token_bytes(32)
         address = (_LOOPBACK if torchrun.address.one_host else "", 0)
         self._listener = Listener(address, backlog=torchrun.size, authkey=self._key)
@@ -59,20 +59,20 @@ class Peers:
         self._lenders: dict[int, Process] = {}
         while len(self._lenders) < torchrun.size - 1:
             lender = self._accept("a rank of torchrun")
-            self._lenders[lender.receive()[1]] = lender
+            self._lenders[lender.result()] = lender
         torchrun.store.delete_key(_INVITATION)
 
-    def start(self, role: Role) -> Process:
-        self._lenders[role.request.rank].send("start", role)
-        return self._accept(f"rank {role.request.rank}")
+    def start(self, request: Request, role: Role) -> Process:
+        self._lenders[request.rank].send(request, role)
+        return self._accept(f"rank {request.rank}")
 
     def _accept(self, name: str) -> Process:
         while True:
             with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):
-                return self._processes.adopt(Process(name, Channel(self._listener.accept())))
+                return Process(name, Channel(self._listener.accept()))
 
 
-def lend(torchrun: Torchrun, start: Callable[[Role, Channel], None]) -> None:
+def lend(torchrun: Torchrun, start: Callable[[Request, Role, Channel], None]) -> None:
     """Has a process started, on a connection of its own, whenever the coordinator asks."""
     try:
         port, key = json.loads(torchrun.store.get(_INVITATION))
@@ -88,7 +88,8 @@ def lend(torchrun: Torchrun, start: Callable[[Role, Channel], None]) -> None:
     except OSError as error:
         message = f"rank {torchrun.rank} cannot reach rank 0 at {host}:{port}: {error.strerror}"
         raise Limit(message, "allow TCP connections between the hosts") from error
-    control.send(("rank", torchrun.rank))
+    control.send(("return", torchrun.rank))
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            start(control.receive()[1], connect())
+            request, role = control.receive()
+            start(request, role, connect())
