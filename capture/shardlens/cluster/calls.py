@@ -65,10 +65,11 @@ class Wait(NamedTuple):
 
 
 class StoreAccess(NamedTuple):
-    """Its reply is what the method of `KeyValues` returns."""
+    """Its reply is what the method of `KeyValues` returns, and its `file_changes`."""
 
     method: str
     arguments: tuple[Any, ...]
+    file_changes: dict[int, int]
 
 
 Message = Join | Call | Wait | StoreAccess

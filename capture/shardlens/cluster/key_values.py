@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from typing import Any
+
 from shardlens.cluster.calls import StoreAccess
 
 
@@ -10,6 +13,12 @@ class KeyValues:
 
     def __init__(self) -> None:
         self._values: dict[str, bytes] = {}
+        self._file_changes: Counter[int] = Counter()
+
+    def reply(self, access: StoreAccess) -> tuple[Any, dict[int, int]]:
+        """Like a collective, a store orders the ranks' use of files."""
+        self._file_changes |= Counter(access.file_changes)
+        return getattr(self, access.method)(*access.arguments), dict(self._file_changes)
 
     def is_ready(self, access: StoreAccess) -> bool:
         if access.method == "get":

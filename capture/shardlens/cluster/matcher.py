@@ -95,7 +95,7 @@ class Matcher:
         request = self._waiting[rank]
         if isinstance(request, StoreAccess):
             is_due = stall == Stall.GIVE_UP or self._store.is_ready(request)
-            return getattr(self._store, request.method)(*request.arguments) if is_due else _NO_REPLY
+            return self._store.reply(request) if is_due else _NO_REPLY
         key = (rank, request.number)
         result = self._result(key, stall)
         if result is None:

@@ -94,7 +94,9 @@ class Peers:
         return (self.result(number) if kind != "send" else None) or Result([])
 
     def access_store(self, method: str, *arguments: Any) -> Any:
-        return self._link.ask(StoreAccess(method, arguments))
+        value, changes = self._link.ask(StoreAccess(method, arguments, guard.known_changes()))
+        guard.learn_changes(changes)
+        return value
 
     def lacking(self) -> list[int]:
         """Ranks that do not run, and whose true values would have replaced made-up ones."""

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import posix
 import stat
-from collections import Counter
+import time
 from typing import Any
 
 from shardlens.guard.journal import Journal
@@ -20,7 +20,8 @@ from shardlens.request import Request
 Clock = dict[int, int]
 """For each rank that has changed files, how many of its changes are known."""
 
-_POLLS = 3  # Who looks this often for a missing file, or into a folder, is waiting.
+# Who looks this often and this long for a missing file, or into a folder, is waiting.
+_POLLS, _POLLING_SECONDS = 3, 0.5
 
 
 def folder_of(scratch: str, attempt: int, rank: int) -> str:
@@ -40,7 +41,10 @@ class OtherRanks:
         self._clock: Clock = {}
         self._last_change: dict[str, tuple[int, int]] = {}
         """For a path, the rank and the number of the change that this rank sees."""
-        self._looks: Counter[str] = Counter()
+        self._looks: dict[str, tuple[int, float]] = {}
+        """For a path, how often and since when the rank has looked without changing any file."""
+        self._has_written = False
+        """Since the last collective."""
         self._is_adopting = False
         if len(self._journals) > 1:
             overlay.on_change = self._publish
@@ -54,6 +58,7 @@ class OtherRanks:
 
     def advance(self, clock: Clock) -> None:
         """Takes over the changes up to those that came with a collective."""
+        self._has_written = False
         due = []
         for rank, count in clock.items():
             known = self._clock.get(rank, 0)
@@ -69,12 +74,18 @@ class OtherRanks:
                 self._adopt(rank, number, seen, action, paths)
 
     def look_for(self, path: str, opening: bool) -> bool:
-        """Called for a missing path or a listing. Returns whether anything has changed."""
+        """Called for a missing path or a listing. Returns whether anything has changed.
+
+        A rank that writes may be filling a cache under a lock, which is its own copy here. It must
+        not be shown the half-filled cache of another.
+        """
         others = [rank for rank in self._journals if rank != self._rank]
         if not others:
             return False
-        self._looks[path] += 1
-        if not opening and self._looks[path] < _POLLS:
+        count, since = self._looks.get(path) or (0, time.monotonic())
+        self._looks[path] = count + 1, since
+        is_polling = count + 1 >= _POLLS and time.monotonic() - since >= _POLLING_SECONDS
+        if not is_polling and (self._has_written or not opening):
             return False
         before, view = self.clock(), self._overlay.resolve(path)
         having = [rank for rank in others if mode_of(self._upper(rank, view))]
@@ -83,6 +94,8 @@ class OtherRanks:
 
     def _publish(self, action: str, *paths: str) -> None:
         if not self._is_adopting:
+            self._has_written = True
+            self._looks.clear()
             self._journals[self._rank].append(self.clock(), action, *paths)
 
     def _read(self, rank: int) -> list[list[Any]]:

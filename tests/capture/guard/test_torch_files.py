@@ -62,13 +62,11 @@ def test_other_ranks_see_what_rank_0_wrote_when_they_would(torch_worker, project
 
 
 def test_ranks_that_race_for_a_file_each_keep_their_own(torch_worker, project):
-    (project / "old").mkdir()
-    (project / "old" / "log").write_text("")
     source = """
         import os, pathlib, shutil, torch.distributed as dist
         dist.init_process_group("gloo")
         rank, path = dist.get_rank(), pathlib.Path("out/last")
-        shutil.rmtree("old")
+        shutil.rmtree("b")
         os.mkdir("out")
         for _ in range(20):
             path.write_text(str(rank))
@@ -91,9 +89,44 @@ def test_ranks_that_race_for_a_file_each_keep_their_own(torch_worker, project):
         if rank == 1:
             shutil.rmtree("out")
         dist.barrier()
-        assert not os.path.exists("out") and not os.path.exists("old")
+        assert not os.path.exists("out") and not os.path.exists("b")
     """
     for outcome in torch_worker.run_together(project, source, 3).values():
+        outcome.assert_finished()
+
+
+def test_a_cache_that_ranks_fill_under_a_lock_is_never_seen_half_full(torch_worker, project):
+    source = """
+        import fcntl, os, time, torch.distributed as dist
+        dist.init_process_group("gloo")
+        time.sleep(0.1 * dist.get_rank())
+        with open("cache.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not any(os.path.exists("cache") for _ in range(5)):
+                try:
+                    open("cache/first")
+                except FileNotFoundError:
+                    os.mkdir("cache")
+                    open("cache/first", "w").close()
+                    time.sleep(0.3)
+                    open("cache/second", "w").close()
+            assert sorted(os.listdir("cache")) == ["first", "second"]
+    """
+    for outcome in torch_worker.run_together(project, source, 2).values():
+        outcome.assert_finished()
+
+
+def test_a_store_orders_the_use_of_files(torch_worker, project):
+    source = """
+        import os, torch.distributed as dist
+        store = dist.TCPStore("localhost", 29501)
+        if os.environ["RANK"] == "0":
+            open("data", "w").close()
+            store.set("written", "1")
+        store.wait(["written"])
+        assert os.path.exists("data")
+    """
+    for outcome in torch_worker.run_together(project, source, 2).values():
         outcome.assert_finished()
 
 
