@@ -10,7 +10,6 @@ from typing import Any, Protocol
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardlens.cluster.collectives import describe_operator
 from shardlens.cuda.devices import disguised
@@ -19,6 +18,7 @@ from shardlens.cuda.viewers import asker_sees_gpu
 from shardlens.record.calls import Call, Calls, freeze
 from shardlens.record.communication import Communication
 from shardlens.record.contexts import Contexts
+from shardlens.record.dispatch_mode import DispatchMode
 from shardlens.record.meshes import Meshes
 from shardlens.record.modules import Modules
 from shardlens.record.simulation import Simulation
@@ -36,8 +36,6 @@ FAILED_OP = "__shardlens_op__"
 ON_MADE_UP = "__shardlens_made_up__"
 """The attribute that is true when an op refused numbers that were made up."""
 
-_push_mode = torch._C._push_on_torch_dispatch_stack
-_pop_mode = torch._C._pop_torch_dispatch_stack
 _other_modes = torch._C._len_torch_dispatch_stack
 _active_mode = torch._C._get_dispatch_mode
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
@@ -70,9 +68,7 @@ class Observer(Protocol):
         """It has ended; `result` is None if it raised."""
 
 
-class Recorder(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class Recorder(DispatchMode):
     def __init__(self, simulation: Simulation, writer: Writer, observer: Observer | None) -> None:
         super().__init__()
         self.simulation = simulation
@@ -101,13 +97,7 @@ class Recorder(TorchDispatchMode):
         self.run_higher_order: Callable[..., Any] = self.run_inside
         self._devices = simulation.devices
         self._thread = threading.get_ident()
-        self._descending = False
         self._operators: dict[int, Operator] = {}
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """Without this, Dynamo silently gives up under a dispatch mode."""
-        return True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -121,8 +111,8 @@ class Recorder(TorchDispatchMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        if self._descending:
-            self._descending = False
+        if self.descending:
+            self.descending = False
             return NotImplemented
         asked = None
         if kwargs:
@@ -180,14 +170,6 @@ class Recorder(TorchDispatchMode):
         """Whether the script is running its own code under `make_fx`."""
         is_main = threading.get_ident() == self._thread
         return not self.paused and is_main and _active_mode(_PROXY) is not None
-
-    def run_inside(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Calls a function from within the mode's handler, with the mode active again."""
-        _push_mode(self)
-        try:
-            return function(*args, **kwargs)
-        finally:
-            _pop_mode(None)
 
     def locate(self, creates: bool = False) -> tuple[int, int]:
         """The context and origin of an op that starts now."""
@@ -272,14 +254,7 @@ class Recorder(TorchDispatchMode):
         tensors: list[torch.Tensor],
         asked: Mark | None,
     ) -> Any:
-        """Dispatches the op a second time and declines it then, which lets DTensor take it."""
-
-        def descend() -> Any:
-            self._descending = True
-            try:
-                return self.run_inside(operator.function, args, _naming(asked, kwargs))
-            finally:
-                self._descending = False
+        descend = functools.partial(self.descend, operator.function, args, _naming(asked, kwargs))
 
         def observe() -> Any:
             return self.observed(operator.name, operator.function, args, kwargs, descend)

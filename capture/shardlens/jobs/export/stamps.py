@@ -17,12 +17,12 @@ from torch import fx
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental import proxy_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardlens.jobs.export.places import Place, Places
 from shardlens.patching import events
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.boundaries import AUTOGRAD_BOUNDARIES, IMPLICIT_REDISTRIBUTION
+from shardlens.record.dispatch_mode import DispatchMode
 from shardlens.tensors.operators import map_tensors, tensors_in
 
 STAMP = "shardlens_stamp"
@@ -79,21 +79,13 @@ def stamping(places: Places) -> Iterator[Marks]:
         patches.undo()
 
 
-class _Stamper(TorchDispatchMode):
-    supports_higher_order_operators = True
-
+class _Stamper(DispatchMode):
     def __init__(self, places: Places) -> None:
         super().__init__()
         self.marks = Marks()
         self._results: list[tuple[torch.Tensor, Operand]] = []
         self._places = places
         self._open: tuple[Compound, ...] = ()
-        self._descending = False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        """FlexAttention compiles itself, and Dynamo would give up under this mode."""
-        return True
 
     def __torch_dispatch__(
         self,
@@ -103,29 +95,18 @@ class _Stamper(TorchDispatchMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if self._descending:
-            self._descending = False
+        if self.descending:
+            self.descending = False
             return NotImplemented
         if not any(issubclass(kind, DTensor) for kind in types):
             self._follow_blocks(str(function), args)
             return self._keep(function(*args, **kwargs))
         if not _is_tracing():
             return NotImplemented
-
-        def descend() -> Any:
-            """Dispatches the op again and declines it then, which lets DTensor take it."""
-            self._descending = True
-            torch._C._push_on_torch_dispatch_stack(self)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                torch._C._pop_torch_dispatch_stack(None)
-                self._descending = False
-
         inputs = [_operand(tensor) for tensor in tensors_in([*args, *kwargs.values()])]
         compound = Compound(str(function), self._place(), inputs, function)
         compound.args, compound.kwargs = map_tensors(lambda _: HOLE, (args, kwargs))
-        return self._enclose(compound, descend)
+        return self._enclose(compound, lambda: self.descend(function, args, kwargs))
 
     def create_node(self, original: Function, /, *args: Any, **kwargs: Any) -> fx.Node:
         node = original(*args, **kwargs)
