@@ -133,7 +133,7 @@ void classify(Failure& failure, const Evidence& evidence) {
     failure.kind = Kind::kMeshMismatch;
   } else if (is_bad_dtensor_view(failure)) {
     failure.kind = Kind::kBadView;
-  } else if (failure.fact->flag("after_stand_in")) {
+  } else if (failure.fact->flag("after_made_up")) {
     failure.kind = Kind::kArtefact;
   } else if (failure.shard = shard_behind(failure, evidence); failure.shard != nullptr) {
     failure.kind = Kind::kBadView;

@@ -25,7 +25,7 @@ using record_fields::refuse;
 using record_fields::text;
 
 constexpr std::size_t kMaxNesting = 256;
-constexpr int kStandInFlag = 1;
+constexpr int kMadeUpFlag = 1;
 constexpr int kMetaFlag = 2;
 
 Id ops_begun(const Trace& trace) { return static_cast<Id>(trace.ops.size()); }
@@ -84,7 +84,7 @@ Value read_value(const Json& record, const Trace& trace) {
                     .offset = amount(record[3], "offset"),
                     .local = optional_id(record[4], "local", trace.values.size()),
                     .before = ops_begun(trace),
-                    .stand_in = (flags & kStandInFlag) != 0,
+                    .made_up = (flags & kMadeUpFlag) != 0,
                     .meta = (flags & kMetaFlag) != 0};
   if (trace.types[value.type].is_dtensor() != (value.local != kNone)) {
     refuse("local", "must be given for a DTensor, and for nothing else");

@@ -83,7 +83,7 @@ struct Value {
   Id local = kNone;         ///< For a DTensor, this rank's shard.
   Id producer = kNone;      ///< The first op to list it as an output without having it as an input.
   Id before = 0;            ///< How many ops had begun when it was first seen.
-  bool stand_in = false;    ///< Its numbers are made up.
+  bool made_up = false;     ///< Its numbers are made up.
   bool meta = false;        ///< It is on the meta device and takes no memory.
 };
 

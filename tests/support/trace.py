@@ -79,7 +79,7 @@ class Trace:
         values = {value for text, value in self._seen_values() if text == expression}
         return {self._spell(of) for value, of in self._tables["gradient"] if value in values}
 
-    def is_stand_in(self, expression):
+    def is_made_up(self, expression):
         (value,) = {value for text, value in self._seen_values() if text == expression}
         return bool(self._tables["value"][value][4] & 1)
 

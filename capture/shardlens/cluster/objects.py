@@ -17,6 +17,8 @@ from torch.distributed import distributed_c10d as c10d
 from shardlens.cluster.backends import Backends
 from shardlens.cluster.calls import ANY, Part, Result
 from shardlens.cluster.peers import Peers
+from shardlens.cuda.devices import disguised
+from shardlens.cuda.marks import mark_of
 from shardlens.patching.patches import Function, Patches
 
 Arguments = dict[str, Any]
@@ -154,9 +156,10 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is torch.Tensor and self._is_shape_only(value):
-            return _empty, (tuple(value.shape), value.dtype)
+            mark = mark_of(value)
+            return _empty, (tuple(value.shape), value.dtype, mark and disguised(mark))
         return NotImplemented
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype)
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)

@@ -19,7 +19,7 @@ from shardlens.patching.callers import TORCH_FOLDER
 from shardlens.patching.patches import Function, Patches
 
 
-def stand_in_for_triton(patches: Patches, run: Callable[..., None]) -> None:
+def substitute_triton(patches: Patches, run: Callable[..., None]) -> None:
     """`run` gets a kernel and the arguments of its launch."""
 
     def jit(function: Function | None = None, **_: Any) -> Any:
@@ -52,7 +52,7 @@ def stand_in_for_triton(patches: Patches, run: Callable[..., None]) -> None:
 
 
 def hide_launches_from_dynamo(patches: Patches) -> None:
-    """With Triton a launch is no graph break. Its stand-in would be one."""
+    """With Triton a launch is no graph break. Its substitute would be one."""
 
     original = _Kernel.__getitem__
 

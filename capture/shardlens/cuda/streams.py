@@ -33,7 +33,8 @@ class Streams:
         patches.set("torch.cuda:Stream", Stream)
         patches.set("torch.cuda:ExternalStream", ExternalStream)
         patches.set("torch.cuda:Event", Event)
-        patches.set("torch.cuda:stream", _use_stream)
+        # Dynamo would put a function of this name into its graph, and look for a real stream.
+        patches.set("torch.cuda:stream", StreamContext)
         # Dynamo would look for a real stream in an instance of the class that has this name.
         patches.set("torch.cuda:StreamContext", type("StreamContext", (StreamContext,), {}))
         patches.replace("torch:Stream", lambda real: _either(real, Stream, self.devices))
@@ -121,10 +122,6 @@ class StreamContext(contextlib.AbstractContextManager[None]):
             Stream.owner.switch(self._outer)
 
 
-def _use_stream(stream: Stream | None) -> StreamContext:
-    return StreamContext(stream)
-
-
 class Event:
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._recorded: tuple[int, int] | None = None
@@ -148,20 +145,20 @@ class Event:
         return 1.0
 
 
-def _either(real: type, stand_in: type, devices: Devices) -> type:
+def _either(real: type, simulated: type, devices: Devices) -> type:
     """A class that is the real one to code that sees the CPU, and to subclasses."""
 
     class Either(type(real)):  # type: ignore[misc]
         def __instancecheck__(cls, instance: Any) -> bool:
             if cls is not either:
                 return type.__instancecheck__(cls, instance)
-            is_stand_in = isinstance(instance, stand_in) and is_shown_cuda(devices.wants_cuda)
-            return is_stand_in or isinstance(instance, real)
+            is_simulated = isinstance(instance, simulated) and is_shown_cuda(devices.wants_cuda)
+            return is_simulated or isinstance(instance, real)
 
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             if cls is not either:
                 return super().__call__(*args, **kwargs)
-            return (stand_in if is_shown_cuda(devices.wants_cuda) else real)(*args, **kwargs)
+            return (simulated if is_shown_cuda(devices.wants_cuda) else real)(*args, **kwargs)
 
     either = Either(real.__name__, (real,), {"__module__": "torch"})
     return either

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from shardlens.cuda.missing_triton import stand_in_for_triton
+from shardlens.cuda.missing_triton import substitute_triton
 from shardlens.patching.callers import TORCH_FOLDER, calling_file
 from shardlens.patching.imports import after_import
 from shardlens.patching.patches import Function, Patches
@@ -48,7 +48,7 @@ def skip_triton_kernels(patches: Patches, launch: Launch) -> None:
     if importlib.util.find_spec("triton"):
         after_import("triton", adapt)
     else:
-        stand_in_for_triton(patches, run)
+        substitute_triton(patches, run)
 
 
 def _reassure_dynamo(original: Function, /, *args: Any, **kwargs: Any) -> bool:

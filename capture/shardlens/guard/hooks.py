@@ -1,4 +1,4 @@
-"""Stand-ins for built-in functions, planted before libraries can keep the originals."""
+"""Replacements for built-in functions, planted before libraries can keep the originals."""
 
 from __future__ import annotations
 

@@ -80,7 +80,7 @@ class Endings:
             message=_message(error)[:_LONGEST_TEXT],
             traceback=_format(error),
             after_shortcut=self._follows_shortcut(error),
-            after_stand_in=follows_made_up,
+            after_made_up=follows_made_up,
         )
         return "raised"
 
@@ -236,7 +236,7 @@ def is_own_fault(error: BaseException, passing_on: tuple[str, ...] = _PASSING_ON
     passed = (i.opname for i in dis.get_instructions(code) if i.offset <= offset)
     if not [*passed][-1].startswith(passing_on):
         return True
-    # A stand-in that does not take the arguments with which torch calls the real thing.
+    # A patch that does not take the arguments with which torch calls the real thing.
     outside = [c.co_filename for c, _ in places if not c.co_filename.startswith(WORKER_FOLDER)]
     by_torch = bool(outside) and outside[-1].startswith(TORCH_FOLDER)
     return by_torch and isinstance(error, TypeError) and bool(_WRONG_CALL.search(str(error)))

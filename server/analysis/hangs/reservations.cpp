@@ -86,7 +86,7 @@ bool sized_by_made_up_numbers(const Side& side) {
                [&](Id value) { return trace.type_of(value).dtype.starts_with('i'); });
   };
   const auto selects = [&](const Op& op) {
-    if (op.input_count == 0 || !trace.values[trace.inputs(op).back()].stand_in) {
+    if (op.input_count == 0 || !trace.values[trace.inputs(op).back()].made_up) {
       return false;
     }
     const std::string& name = trace.calls[op.call].name;

@@ -11,7 +11,7 @@ namespace shardlens::rules {
 namespace {
 
 Diagnostic of_artefact(const Failure& failure) {
-  const bool made_up = failure.fact->flag("after_stand_in");
+  const bool made_up = failure.fact->flag("after_made_up");
   Diagnostic diagnostic = failure.diagnose(fmt::format("the simulated run ended with {}: {}",
                                                        failure.fact->text("type"),
                                                        first_line(failure.fact->text("message"))));

@@ -66,7 +66,7 @@ def test_a_recompilation_names_its_guard(record):
     assert not trace.facts("graph_break")
 
 
-def test_the_stand_ins_for_cuda_break_nothing(record):
+def test_the_simulated_cuda_breaks_nothing(record):
     source = """
         @torch.compile
         def place(x):

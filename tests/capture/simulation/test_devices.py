@@ -83,6 +83,26 @@ def test_on_a_real_gpu_the_wrappers_get_the_device_in_use(record):
     trace.assert_finished()
 
 
+def test_the_gpu_has_every_property_of_a_real_one(record):
+    trace = record("""
+        real = getattr(torch._C, "_CudaDeviceProperties", object)
+        ours = torch.cuda.get_device_properties(0)
+        assert [name for name in dir(real) if name[0] != "_" and not hasattr(ours, name)] == []
+        assert 2 * ours.memory_clock_rate * 1e3 * ours.memory_bus_width / 8 > 3e12
+        """)
+    trace.assert_finished()
+
+
+def test_a_pickled_tensor_keeps_its_device(record):
+    trace = record("""
+        sent = [torch.ones(n, device=device) for n in (4, 1 << 20) for device in ("cpu", "cuda")]
+        gathered = [None] * 4
+        dist.all_gather_object(gathered, sent)
+        assert [each.is_cuda for each in gathered[0]] == [False, True, False, True]
+        """)
+    trace.assert_finished()
+
+
 def test_compiled_code_gets_true_answers_without_a_break(record):
     source = """
         side, layer = torch.cuda.Stream(), nn.Linear(4, 4).cuda()

@@ -14,7 +14,7 @@ def test_a_terabyte_trains_in_no_memory(record):
     trace = record(source, memory_limit=1 << 30)
     trace.assert_finished()
     assert trace.gradients_of("weight") == {"f32[524288, 524288]"}
-    assert trace.is_stand_in("product")
+    assert trace.is_made_up("product")
 
 
 def test_small_and_integer_tensors_are_real(record):
@@ -22,13 +22,13 @@ def test_small_and_integer_tensors_are_real(record):
         small = torch.full((4,), 1.5).square()
         ids = torch.arange(1 << 20) * 2
         assert small.sum().item() == 9 and ids[-1].item() == (1 << 21) - 2
-        reduced = torch.ones(4)
+        reduced = torch.ones(4, device="cuda")
         dist.all_reduce(reduced)
         derived = reduced + 1
     """)
     trace.assert_finished()
-    assert not trace.is_stand_in("small") and not trace.is_stand_in("ids")
-    assert trace.is_stand_in("derived")
+    assert not trace.is_made_up("small") and not trace.is_made_up("ids")
+    assert trace.is_made_up("derived")
 
 
 def test_a_remembered_result_tells_an_integer_from_a_float(record):
@@ -43,7 +43,7 @@ def test_a_remembered_result_tells_an_integer_from_a_float(record):
 @pytest.mark.parametrize(
     "statement", ["big.add_(torch.empty(2, 1024, 1024))", "big @ big.half()", "big @ big[1:]"]
 )
-def test_hollow_tensors_raise_where_real_ones_would(record, statement):
+def test_shape_only_tensors_raise_where_real_ones_would(record, statement):
     trace = record(f"big = torch.empty(1024, 1024)\n{statement}")
     assert [fact["source"] for fact in trace.facts("exception")] == [statement]
 
@@ -53,7 +53,7 @@ def test_a_failure_that_made_up_numbers_cause_says_so(record):
         mean = torch.randn(1024, 1024).mean().item()
         assert abs(mean) < 0.1
     """)
-    assert trace.facts("exception")[0]["after_stand_in"]
+    assert trace.facts("exception")[0]["after_made_up"]
 
 
 def test_ranks_draw_different_numbers_unless_they_are_seeded(record):

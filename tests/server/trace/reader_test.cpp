@@ -54,7 +54,7 @@ TEST_CASE("records become tables") {
   CHECK(spell_type(trace->type_of(trace->outputs(outer)[0])) == "DTensor(f32[8], S(0))");
   CHECK(trace->values[2].producer == 1);
   CHECK(trace->values[3].producer == 0);
-  CHECK(trace->values[0].stand_in);
+  CHECK(trace->values[0].made_up);
   CHECK(trace->location_of(outer) == Location{"/p/train.py", {{1, 4}, {1, 9}}});
 
   const auto& arguments = trace->calls[0].arguments;
