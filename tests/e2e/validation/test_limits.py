@@ -15,7 +15,7 @@ SCRIPTS = {
     "dies.py": "import os\nos.kill(os.getpid(), 11) if rank else dist.barrier()",
     "sleeps.py": "import time\ntime.sleep(3600)",
     "raises_on_real_numbers.py": (
-        "x = torch.full((1024, 1024), rank + 0.5).mean()\ndist.all_reduce(x)\nassert x != 2"
+        "x = torch.full((1024, 1024), rank + 3.0).mean()\ndist.all_reduce(x)\nassert x != 7"
     ),
     "raises_on_one_rank.py": (
         "x = torch.tensor([rank])\nassert rank == 0\ndist.broadcast(x, 1)\n{}[int(x)]"

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from support.backend import assert_diverges, assert_passed, validate_targets, verdict_of
-from support.program import CASES, WORKLOADS
-from support.variants import VARIANTS, faulty_lines, write_variants
+from support.program import CASES, WORKLOADS, write_files
+from support.variants import PRELUDE, VARIANTS, faulty_lines, write_variants
 
 EXPECTED = json.loads((CASES / "expected.json").read_text(encoding="utf-8"))
 CORRECT = [name for name, case in EXPECTED.items() if case["rule"] is None]
@@ -21,6 +21,12 @@ FAULTY = [
 USUAL_VARIANTS = ["halved_in_bf16", "dropout_on_replicas", "custom_op", "pipeline", "experts"]
 USUAL_VARIANTS += ["gathered_on_access", "unsharded_ahead"]
 BACKENDS = ["lockstep", "gloo"]
+MAKES_A_FOLDER = """
+import os
+if rank == 0:
+    os.mkdir("checkpoints")
+distribute_tensor(torch.arange(8.0), mesh, [Shard(0)]).square().sum().full_tensor()
+"""
 
 
 def case_targets(names):
@@ -41,6 +47,8 @@ def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verdicts")
     targets = case_targets(CORRECT + FAULTY) | write_variants(folder, USUAL_VARIANTS)
     targets["pipeline_alone"] = {"script": "pipeline.py", "world-size": 2}
+    write_files(folder, {"makes_a_folder.py": PRELUDE + MAKES_A_FOLDER})
+    targets["makes_a_folder.py"] = {"world-size": 2}
     return validate_targets(folder, targets | {"decoder": decoder()})
 
 
@@ -72,6 +80,13 @@ def test_what_was_not_compared_does_not_pass(found):
     checked = found["pipeline_alone"]
     assert verdict_of(checked) == "partial" and not checked.diagnostics
     assert checked.target["validation"]["details"][-1].startswith("not validated: the pipeline")
+
+
+def test_each_run_of_the_script_finds_the_files_as_they_were(found):
+    assert_passed(found["makes_a_folder.py"])
+    assert (
+        "the script on one rank" in found["makes_a_folder.py"].target["validation"]["details"][-1]
+    )
 
 
 @pytest.mark.compat
