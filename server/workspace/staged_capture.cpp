@@ -153,6 +153,13 @@ StagedCapture::Key StagedCapture::leading() const {
   return all_run && !options_.publish_marks ? kTogether : kAlone;
 }
 
+/// Until the forward pass has been published, no other run may slow it down.
+bool StagedCapture::is_first_answer_due() const {
+  const auto alone = runs_.find(kAlone);
+  return options_.publish_marks && (alone == runs_.end() || !alone->second.result.trace ||
+                                    alone->second.result.trace->ops.empty());
+}
+
 std::set<int> StagedCapture::ranks_together(const Trace& alone) const {
   const int size = request_.target.world_size;
   std::set<int> ranks = ranks_lacking(alone);
@@ -172,7 +179,11 @@ std::vector<std::pair<StagedCapture::Key, StagedCapture::Order>> StagedCapture::
     const Key first = leading();
     wanted.push_back({first, {.ranks = first == kTogether ? ranks_together({}) : std::set<int>()}});
     const Run* run = ended_run(first);
-    if (run == nullptr ? first == kAlone : !is_worth_following(run->result)) return wanted;
+    if (run == nullptr && first == kAlone) {
+      if (stages().dynamo && !is_first_answer_due()) wanted.push_back({{Job::kDynamo, 0}, {}});
+      return wanted;
+    }
+    if (run != nullptr && !is_worth_following(run->result)) return wanted;
     if (first == kAlone) together = ranks_together(*run->result.trace);
   }
   // What somebody waits for comes first, and then the longest run.
@@ -249,6 +260,7 @@ void StagedCapture::launch(Key key) {
     events.on_mark = [this, &run](std::shared_ptr<const Trace> trace) {
       if (const auto message = latest_progress(*trace)) report(*message);
       run.result.trace = std::move(trace);
+      advance();
       if (options_.publish_marks) events_.on_update();
     };
   }

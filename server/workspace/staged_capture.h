@@ -77,6 +77,7 @@ class StagedCapture {
 
   [[nodiscard]] const Run* ended_run(Key key) const;
   [[nodiscard]] Key leading() const;
+  [[nodiscard]] bool is_first_answer_due() const;
   [[nodiscard]] std::set<int> ranks_together(const Trace& alone) const;
   [[nodiscard]] std::vector<std::pair<Key, Order>> wanted() const;
   [[nodiscard]] RunSpec spec_of(Key key) const;

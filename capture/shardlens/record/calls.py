@@ -35,7 +35,7 @@ def freeze(value: Any, tensors: list[torch.Tensor]) -> Hashable:
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return _HOLE
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple([freeze(item, tensors) for item in value])
     if kind is dict:
         return tuple([(name, freeze(item, tensors)) for name, item in value.items()])

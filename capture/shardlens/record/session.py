@@ -107,6 +107,7 @@ class Session:
     def run_script(self) -> BaseException | None:
         """Returns what ended the script, if it did not just end."""
         signal.signal(signal.SIGALRM, self._time_out)
+        self.recorder.stacks.outermost = sys._getframe()
         try:
             with self.recorder:
                 run_script(self.request, self.simulation.code)

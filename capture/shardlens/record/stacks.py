@@ -17,6 +17,8 @@ class Stacks:
     def __init__(self, writer: Writer, code: UserCode) -> None:
         self._writer = writer
         self._code = code
+        self.outermost: FrameType | None = None
+        """It and its callers are the worker's, and need not be looked at for each op."""
         self._files: dict[str, int] = {}
         self._ranges: dict[int, int] = {}
         self._callers: dict[int, int] = {}
@@ -42,7 +44,7 @@ class Stacks:
 
     def current(self, frame: FrameType | None, stop: FrameType | None = None) -> int:
         """The user's stack from `frame` outwards, up to `stop`; NONE if the user has no part."""
-        is_user = self._is_user
+        is_user, stop = self._is_user, stop or self.outermost
         found = []
         while frame is not stop and frame is not None:
             code = frame.f_code

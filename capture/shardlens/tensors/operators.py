@@ -96,7 +96,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     """The tensors of an argument or a result, in order."""
     if isinstance(value, torch.Tensor):
         return [value]
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import sys
@@ -11,6 +12,8 @@ from collections.abc import Container
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_WEIGHT_OF_A_NICE_STEP = 1.25
+_MOST_NICE_STEPS = 10
 
 
 def adopt_orphans() -> None:
@@ -68,6 +71,17 @@ def kill_children(spare: Container[int] = ()) -> None:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def share_a_core(pid: int, processes: int) -> None:
+    """For one of so many: if cores are short, together they weigh as much as one other process.
+
+    Otherwise the run under Dynamo, which is the longest, would be left to the end, on one core.
+    """
+    if processes >= usable_cores():
+        steps = min(round(math.log(processes, _WEIGHT_OF_A_NICE_STEP)), _MOST_NICE_STEPS)
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0) + steps)
 
 
 def exceeds_memory(pids: list[int], limit: int) -> bool:

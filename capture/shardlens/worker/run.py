@@ -83,7 +83,8 @@ class Run:
                 rank=rank,
                 matcher=links[rank][0] if links else None,
             )
-            self._start(own, replies if reports else None, seconds, Output())
+            started = self._start(own, replies if reports else None, seconds, Output())
+            processes.share_a_core(started.pid, len(ranks))
         if links:
             ends = {rank: link[1] for rank, link in links.items()}
             self._matcher = child.fork_matcher(ends, request.world_size)

@@ -93,6 +93,15 @@ std::string model_text(const CaptureUpdate& update) {
   return update.capture.ranks.at(0)->files.at(1).text;
 }
 
+TEST_CASE("Dynamo starts once rank 0 has published ops") {
+  Editor editor(3, true);
+  const Run first = editor.worker->started.take();
+  editor.worker->mark(first, std::make_shared<const Trace>(Trace{.ops = {Op{}}}));
+  CHECK(editor.updates.take().capture.ranks.at(0)->ops.size() == 1);
+  CHECK(editor.worker->started.take().spec.job == Job::kDynamo);
+  CHECK(editor.worker->running() == 2);
+}
+
 TEST_CASE("stages are published as they end") {
   Editor editor(3, true);
   const Run first = editor.worker->started.take();
