@@ -282,6 +282,14 @@ TEST_CASE("trust covers a folder and what lies under it") {
   CHECK(read_file(file) == newer);
 }
 
+TEST_CASE("the trusted folders of each release stay trusted") {
+  for (const auto& release : fs::directory_iterator("tests/released")) {
+    INFO(release.path());
+    CHECK(TrustStore(release.path()).is_trusted("/srv/models/llama"));
+    CHECK_FALSE(TrustStore(release.path()).is_trusted("/srv"));
+  }
+}
+
 TEST_CASE("each version of the worker is unpacked apart, and mended when damaged") {
   const TemporaryFolder cache;
   const std::array<EmbeddedFile, 1> one = {{{"a/b.py", "one"}}};
