@@ -100,7 +100,7 @@ class Objects:
         return handle(given, exchange, group, peer in (ANY, group.rank()))
 
     def _gather(self, given: Arguments, exchange: Function, group: Any, is_root: bool) -> None:
-        results = given.get("object_list", given.get("object_gather_list"))
+        results: Any = given.get("object_list", given.get("object_gather_list"))
         if is_root and not results:
             raise ValueError("the rank that gathers must pass a list with a place for each rank")
         arrived, _ = exchange([given["obj"]], is_root)

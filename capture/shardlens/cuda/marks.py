@@ -7,11 +7,11 @@ none was made where the recorder could not see it, and its device is unknown.
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
-Mark = torch.device
+Mark: TypeAlias = torch.device
 
 HOST = torch.device("cpu")
 PINNED = torch.device("cpu")

@@ -87,7 +87,7 @@ class Communication:
             reduction,
             peer_of(operator, arguments),
             0 if backend == NCCL else arguments.get("tag", 0),
-            transfers and [self._part(transfer) for transfer in transfers],
+            None if transfers is None else list(map(self._part, transfers)),
             made_up,
         )
         pending = self._started = Pending(self, number if kind != "send" else None, transfers)
