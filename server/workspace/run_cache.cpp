@@ -34,10 +34,11 @@ constexpr std::string_view kFormat = "shardlens run 1 ";
 constexpr std::size_t kVariants = 4;
 
 /// Variables that tell shells, terminals, editors and CI jobs apart, and no training script reads.
-constexpr std::array<std::string_view, 10> kSessionVariables = {
-    "_", "SHLVL", "PWD", "OLDPWD", "DISPLAY", "WINDOWID", "COLUMNS", "LINES", "STY", "PS1"};
+constexpr std::array<std::string_view, 13> kSessionVariables = {
+    "TERM",    "TERMINFO", "TERMINFO_DIRS", "_",     "SHLVL", "PWD", "OLDPWD",
+    "DISPLAY", "WINDOWID", "COLUMNS",       "LINES", "STY",   "PS1"};
 constexpr std::array<std::string_view, 21> kSessionPrefixes = {
-    "TERM",           "COLORTERM",    "NO_COLOR", "SSH_",        "TMUX",        "VSCODE_",
+    "TERM_",          "COLORTERM",    "NO_COLOR", "SSH_",        "TMUX",        "VSCODE_",
     "NVIM",           "KITTY_",       "WEZTERM_", "ITERM_",      "XDG_SESSION", "DBUS_",
     "GNOME_",         "GITHUB_",      "GIT_",     "WSL_INTEROP", "PRE_COMMIT",  "INVOCATION_ID",
     "JOURNAL_STREAM", "CODE_SERVER_", "ELECTRON_"};

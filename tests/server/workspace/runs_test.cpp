@@ -147,7 +147,7 @@ TEST_CASE("a hit starts no Python, and each kind of change is a miss") {
   CHECK(is_hit());
   project.request.target.args = {"--more"};
   CHECK_FALSE(is_hit());
-  const ScopedVariable variable("BATCH", "2");
+  const ScopedVariable variable("TERMINATE_ON_NAN", "1");
   CHECK_FALSE(is_hit());
   CHECK(is_hit());
 }
