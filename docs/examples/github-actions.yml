@@ -8,7 +8,9 @@ on:
 
 permissions:
   contents: read
-  security-events: write # Only for the SARIF upload.
+  # Only for the SARIF upload.
+  actions: read
+  security-events: write
 
 jobs:
   check:
@@ -33,11 +35,13 @@ jobs:
         run: shardlens check --baseline shardlens-baseline.json --format github
 
       # These take their runs from the cache that the check has filled.
-      - name: Write the report and the SARIF log
+      # Each is a step of its own, since it exits with 2 where a script did not run to its end.
+      - name: Write the report
         if: ${{ !cancelled() }}
-        run: |
-          shardlens report -o shardlens.html
-          shardlens check --baseline shardlens-baseline.json --format sarif --fail-on never > shardlens.sarif
+        run: shardlens report -o shardlens.html
+      - name: Write the SARIF log
+        if: ${{ !cancelled() }}
+        run: shardlens check --baseline shardlens-baseline.json --format sarif --fail-on never > shardlens.sarif
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:

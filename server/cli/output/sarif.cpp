@@ -16,6 +16,15 @@ using Json = nlohmann::ordered_json;
 constexpr const char* kSchema = "https://json.schemastore.org/sarif-2.1.0.json";
 constexpr const char* kRootId = "%SRCROOT%";
 
+/// SARIF reads `{0}` as a placeholder.
+std::string with_doubled_braces(std::string_view text) {
+  std::string doubled;
+  for (const char character : text) {
+    doubled.append(character == '{' || character == '}' ? 2 : 1, character);
+  }
+  return doubled;
+}
+
 /// SARIF reads `[a](b)` as a link even in plain text, and `blocks[0](x)` is common Python.
 Json message_of(std::string_view text) {
   const bool has_link = text.find("](") != std::string_view::npos;
@@ -24,7 +33,7 @@ Json message_of(std::string_view text) {
     if (has_link && (character == '[' || character == ']' || character == '\\')) escaped += '\\';
     escaped += character;
   }
-  return {{"text", escaped}};
+  return {{"text", with_doubled_braces(escaped)}};
 }
 
 Json artifact_of(const Place& place) {
@@ -98,7 +107,7 @@ Json result_of(const Finding& finding, const Outcome& outcome, const Places& pla
 Json driver() {
   Json rules = Json::array();
   for (const Rule* rule : all_rules()) {
-    const std::string manual = render_manual(*rule);
+    const std::string manual = with_doubled_braces(render_manual(*rule));
     rules.push_back({{"id", rule->name},
                      {"shortDescription", {{"text", rule->summary}}},
                      {"fullDescription", {{"text", fmt::format("Finds {}.", rule->summary)}}},

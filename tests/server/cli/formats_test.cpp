@@ -140,14 +140,14 @@ TEST_CASE("JUnit fails only what fails the call") {
              Contains(R"(<testsuite name="tiny" tests="2" failures="1" errors="0">)"));
 }
 
-TEST_CASE("SARIF has fixes, and keeps an indexed call from becoming a link") {
+TEST_CASE("SARIF has fixes, and keeps Python from becoming a link or a placeholder") {
   Example example;
   Diagnostic& diagnostic = example.add(Severity::kError, "gain");
-  diagnostic.message = "blocks[0](x)";
+  diagnostic.message = "blocks[0](x) in {0}";
   diagnostic.fixes = {{"Rename", {{diagnostic.location, "a"}, {diagnostic.location, "b"}}}};
   const json sarif = json::parse(render_sarif(example.outcome, example.places()));
   const json& result = sarif["runs"][0]["results"][0];
-  CHECK(result["message"]["text"] == R"(blocks\[0\](x))");
+  CHECK(result["message"]["text"] == R"(blocks\[0\](x) in {{0}})");
   CHECK(result["fixes"][0]["artifactChanges"].size() == 1);
   CHECK(result["fixes"][0]["artifactChanges"][0]["replacements"].size() == 2);
 }
