@@ -77,9 +77,8 @@ assert arrived.tolist() == [before] * 4
 
 # %% two_batches slow
 dist.init_process_group("nccl")
-sending = dist.batch_isend_irecv(
-    [dist.P2POp(dist.isend, ones(4), after)]
-)  # expect: collective-mismatch
+sends = [dist.P2POp(dist.isend, ones(4), after)]
+sending = dist.batch_isend_irecv(sends)  # expect: collective-mismatch
 receiving = dist.batch_isend_irecv([dist.P2POp(dist.irecv, ones(4), before)])
 for work in sending + receiving:
     work.wait()

@@ -45,7 +45,8 @@ work = dist.all_reduce(total, async_op=True)
 while not work.is_completed():
     pass
 assert total.tolist() == [3]
-assert dist.all_reduce(total, async_op=True).get_future().wait()[0].tolist() == [6]
+twice = torch.tensor([2 * rank + 2])
+assert dist.all_reduce(twice, async_op=True).get_future().wait()[0].tolist() == [6]
 
 # %% store ranks=3 slow
 store = dist.TCPStore("localhost", 29501, world, rank == 0)
