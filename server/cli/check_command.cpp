@@ -1,11 +1,29 @@
+#include <fmt/format.h>
+
+#include "server/analysis/rule.h"
 #include "server/cli/baseline/gate.h"
 #include "server/cli/command.h"
 #include "server/cli/output/output.h"
 #include "server/cli/target_options.h"
 #include "server/cli/validate_command.h"
+#include "server/workspace/suggestion.h"
 
 namespace shardlens::cli {
 namespace {
+
+std::vector<std::string> rule_names() {
+  std::vector<std::string> names;
+  for (const Rule* rule : all_rules()) names.emplace_back(rule->name);
+  return names;
+}
+
+void turn_off(const std::string& rule, std::vector<TargetOutcome>& targets) {
+  if (find_rule(rule) == nullptr) {
+    throw SetupError(fmt::format("there is no rule `{}`", rule),
+                     suggest(rule, rule_names(), "rules"));
+  }
+  for (TargetOutcome& target : targets) target.configured.settings.severities[rule].reset();
+}
 
 class CheckCommand : public Command {
  public:
@@ -18,9 +36,16 @@ class CheckCommand : public Command {
                      "shardlens check --baseline shardlens-baseline.json --update-baseline",
                      "shardlens check --baseline shardlens-baseline.json --format github"}};
     output_.add_to(syntax);
+    syntax.options.push_back({.name = "--ignore",
+                              .help = "Turn this rule off; may be repeated",
+                              .value = &ignored_,
+                              .value_name = "RULE",
+                              .suggestions = rule_names()});
     syntax.options.push_back({.name = "--validate",
                               .help = "Also execute the step and compare it with the unsharded one",
                               .value = &validate_});
+    syntax.options.push_back(strict_option(strict_));
+    syntax.options.back().needs = "--validate";
     syntax.options.push_back({.name = "--export",
                               .help = "Also export the joint graph, and note where that fails",
                               .value = &export_});
@@ -39,6 +64,7 @@ class CheckCommand : public Command {
   ExitStatus run() override {
     return output_.print([&](Outcome& outcome) {
       std::vector<TargetOutcome> targets = targets_.select();
+      for (const std::string& rule : ignored_) turn_off(rule, targets);
       std::optional<BaselineGate> gate;
       if (!baseline_.empty()) gate.emplace(baseline_, update_baseline_);
 
@@ -47,7 +73,7 @@ class CheckCommand : public Command {
       if (validate_) stages.validation = default_validation();
       targets_.capture_and_analyze(targets, stages);
       if (validate_) {
-        for (TargetOutcome& target : targets) add_validation(target, *stages.validation);
+        for (TargetOutcome& target : targets) add_validation(target, *stages.validation, strict_);
       }
       outcome.targets = std::move(targets);
       if (gate) gate->apply(outcome);
@@ -57,7 +83,9 @@ class CheckCommand : public Command {
  private:
   TargetOptions targets_;
   OutputOptions output_;
+  std::vector<std::string> ignored_;
   bool validate_ = false;
+  bool strict_ = false;
   bool export_ = false;
   std::string baseline_;
   bool update_baseline_ = false;

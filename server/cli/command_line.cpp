@@ -41,6 +41,9 @@ void add_option(CLI::App& app, const Option& option) {
   if (std::holds_alternative<std::vector<int>*>(option.value)) {
     added->delimiter(',')->allow_extra_args(false)->option_text(option.value_name);
   }
+  if (std::holds_alternative<std::vector<std::string>*>(option.value) && !option.is_positional()) {
+    added->allow_extra_args(false)->option_text(option.value_name);
+  }
   if (!option.choices.empty()) {
     added->check(CLI::IsMember(option.choices).description(""));
     if (!option.is_positional()) {

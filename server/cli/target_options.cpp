@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "server/cli/output/escape.h"
 #include "server/cli/terminal.h"
 #include "server/workspace/capture_targets.h"
 #include "server/workspace/interpreter.h"
@@ -38,6 +39,12 @@ bool needs_dynamo(const Settings& settings) {
   return !is_off("graph-break") || !is_off("recompile");
 }
 
+std::vector<Capture> capture_with_progress(const std::vector<CaptureRequest>& requests,
+                                           const RunOptions& options) {
+  ProgressLine line;
+  return capture_targets(requests, options, [&](const Progress& progress) { line.show(progress); });
+}
+
 }  // namespace
 
 void TargetOptions::add_to(Syntax& syntax) {
@@ -45,6 +52,10 @@ void TargetOptions::add_to(Syntax& syntax) {
                         {.name = "TARGET",
                          .help = "A configured name or a script; none means every configured one",
                          .value = &names_});
+  syntax.options.push_back({.name = "-m",
+                            .help = "In place of TARGET, run this module as `python -m` would",
+                            .value = &module_,
+                            .value_name = "MODULE"});
   syntax.options.push_back({.name = "--world-size",
                             .help = "The number of ranks, or several: 8,64",
                             .value = &world_sizes_,
@@ -67,12 +78,19 @@ void TargetOptions::add_to(Syntax& syntax) {
                             .value_name = "PATH"});
   syntax.options.push_back(
       {.name = "--no-cache", .help = "Neither read nor write the cache", .value = &no_cache_});
+  syntax.options.push_back({.name = "--show-output",
+                            .help = "Write what rank 0 printed to stderr",
+                            .value = &show_output_});
   syntax.script_arguments = &script_arguments_;
 }
 
 std::vector<TargetOutcome> TargetOptions::select() const {
   require_within("--steps", steps_, kMaxSteps);
   require_within("--timeout", timeout_, kMaxTimeoutSeconds);
+  if (!module_.empty() && !names_.empty()) {
+    throw SetupError(fmt::format("both `-m {}` and the target `{}` are given", module_, names_[0]),
+                     "leave out one of them; the module's own arguments go after `--`");
+  }
   const std::filesystem::path cwd = std::filesystem::current_path();
   std::vector<std::optional<int>> world_sizes(world_sizes_.begin(), world_sizes_.end());
   if (world_sizes.empty()) world_sizes.emplace_back();
@@ -82,7 +100,7 @@ std::vector<TargetOutcome> TargetOptions::select() const {
     const Configuration configuration = load_configuration_for({.target = name}, cwd);
     for (const std::optional<int>& world_size : world_sizes) {
       const auto selected =
-          select_targets(configuration, {name, world_size, script_arguments_}, cwd);
+          select_targets(configuration, {name, world_size, script_arguments_, module_}, cwd);
       const Interpreter interpreter = find_interpreter({.command_line = python_,
                                                         .configured = configuration.python,
                                                         .root = configuration.root});
@@ -95,8 +113,9 @@ std::vector<TargetOutcome> TargetOptions::select() const {
         });
         if (repeated) continue;
         // Not the current folder, so that a baseline is the same from wherever it is written.
-        const auto root = configuration.file.empty() ? configured.target.script.parent_path()
-                                                     : configuration.root;
+        const auto root = configuration.file.empty() && module_.empty()
+                              ? configured.target.script.parent_path()
+                              : configuration.root;
         targets.push_back({.configured = configured, .root = root, .python = interpreter.path});
       }
     }
@@ -117,12 +136,18 @@ void TargetOptions::capture(std::vector<TargetOutcome>& targets,
     requests.back().target.name = target.name;
     requests.back().stages.dynamo &= needs_dynamo(target.configured.settings);
   }
-  ProgressLine line;
-  std::vector<Capture> captures = capture_targets(
-      requests, {.use_cache = !no_cache_}, [&](const Progress& progress) { line.show(progress); });
+  std::vector<Capture> captures = capture_with_progress(requests, {.use_cache = !no_cache_});
   for (std::size_t index = 0; index < targets.size(); ++index) {
     targets[index].capture = std::move(captures[index]);
+    if (show_output_) show_output(targets[index]);
   }
+}
+
+void TargetOptions::show_output(const TargetOutcome& target) const {
+  const std::string& output = target.capture.output;
+  if (output.empty() || !shown_.insert(target.name).second) return;
+  write_stderr(fmt::format("shardlens: {} printed:\n{}{}", printable(target.name),
+                           printable_lines(output), output.ends_with('\n') ? "" : "\n"));
 }
 
 void TargetOptions::capture_and_analyze(std::vector<TargetOutcome>& targets,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -27,13 +28,18 @@ class TargetOptions {
   void capture_and_analyze(std::vector<TargetOutcome>& targets, const Stages& stages) const;
 
  private:
+  void show_output(const TargetOutcome& target) const;
+
   std::vector<std::string> names_;
+  std::string module_;
   std::vector<int> world_sizes_;
   std::string launcher_;
   std::optional<int> steps_;
   std::optional<int> timeout_;
   std::string python_;
   bool no_cache_ = false;
+  bool show_output_ = false;
+  mutable std::set<std::string> shown_;  ///< A command may capture a target more than once.
   std::optional<std::vector<std::string>> script_arguments_;
 };
 

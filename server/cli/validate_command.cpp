@@ -55,6 +55,7 @@ class ValidateCommand : public Command {
                        .help = "Also execute the exported graph as this pass leaves it",
                        .value = &pass_,
                        .choices = {"bucket", "prefetch"}}};
+    syntax.options.push_back(strict_option(strict_));
     output_.add_to(syntax);
     targets_.add_to(syntax);
     return syntax;
@@ -73,7 +74,7 @@ class ValidateCommand : public Command {
       record_failed_scripts(outcome.targets);
       for (TargetOutcome& target : outcome.targets) {
         target.analysis = analyze(target.capture, target.configured.settings);
-        add_validation(target, stage);
+        add_validation(target, stage, strict_);
       }
     });
   }
@@ -170,6 +171,7 @@ class ValidateCommand : public Command {
   std::string backend_;
   std::string device_;
   bool cuda_graph_ = false;
+  bool strict_ = false;
   std::string source_ = "recorded";
   std::string pass_;
 };
@@ -182,7 +184,7 @@ ValidateStage default_validation() {
   return {{{"backend", std::string("lockstep")}, {"device", std::string("cpu")}}};
 }
 
-void add_validation(TargetOutcome& target, const ValidateStage& stage) {
+void add_validation(TargetOutcome& target, const ValidateStage& stage, bool strict) {
   const auto& trace = target.capture.validation;
   target.validation = {.backend = std::get<std::string>(stage.options.at("backend")),
                        .device = std::get<std::string>(stage.options.at("device")),
@@ -194,6 +196,16 @@ void add_validation(TargetOutcome& target, const ValidateStage& stage) {
       target.failures().empty()) {
     target.capture.failures.push_back({summary.headline, "", summary.location});
   }
+  if (strict && summary.verdict == ValidationSummary::Verdict::kPartial) {
+    target.capture.failures.push_back(
+        {"only a part of the step was validated, which `--strict` does not accept",
+         "the target's summary tells what was left out, and why"});
+  }
+}
+
+Option strict_option(bool& value) {
+  return {
+      .name = "--strict", .help = "Exit with 2 if only a part could be validated", .value = &value};
 }
 
 }  // namespace shardlens::cli

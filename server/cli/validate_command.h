@@ -9,7 +9,9 @@ namespace shardlens::cli {
 ValidateStage default_validation();
 
 /// Tells in an analysed target how `stage` went. One that reached no verdict is a failure of the
-/// target, unless an error among its findings says why.
-void add_validation(TargetOutcome& target, const ValidateStage& stage);
+/// target, unless an error among its findings says why. If it is `strict`, so is a partial one.
+void add_validation(TargetOutcome& target, const ValidateStage& stage, bool strict);
+
+Option strict_option(bool& value);
 
 }  // namespace shardlens::cli

@@ -95,6 +95,23 @@ ConfiguredTarget unconfigured_target(const Configuration& configuration, const s
   };
 }
 
+std::vector<ConfiguredTarget> targets_of_module(const Configuration& configuration,
+                                                const std::string& module, const fs::path& cwd) {
+  if (module.ends_with(".py") || module.find('/') != std::string::npos) {
+    throw SetupError(fmt::format("`{}` is a path, not a module", module),
+                     "leave out `-m`, or write the module with dots: `-m pkg.train`");
+  }
+  std::vector<ConfiguredTarget> found = configuration.targets;
+  std::erase_if(found, [&](const ConfiguredTarget& each) { return each.target.module != module; });
+  if (!found.empty()) return found;
+  return {{.target = {.name = module,
+                      .module = module,
+                      .world_size = kDefaultWorldSize,
+                      .cwd = resolved(cwd),
+                      .roots = {configuration.root}},
+           .settings = configuration.settings}};
+}
+
 }  // namespace
 
 Configuration load_configuration(const fs::path& folder) {
@@ -122,7 +139,9 @@ std::vector<ConfiguredTarget> select_targets(const Configuration& configuration,
                      "give the number of ranks: nodes times GPUs on each");
   }
   std::vector<ConfiguredTarget> targets = configuration.targets;
-  if (!selection.target.empty()) {
+  if (!selection.module.empty()) {
+    targets = targets_of_module(configuration, selection.module, cwd);
+  } else if (!selection.target.empty()) {
     targets = configured_targets(configuration, selection.target, cwd);
     if (targets.empty()) targets = {unconfigured_target(configuration, selection.target, cwd)};
   } else if (targets.empty()) {

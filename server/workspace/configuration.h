@@ -43,6 +43,7 @@ struct TargetSelection {
   std::string target;  ///< A configured name or a script; empty for every configured target.
   std::optional<int> world_size;
   std::optional<std::vector<std::string>> args;  ///< What follows `--`; replaces configured ones.
+  std::string module;                            ///< In place of `target`, as for `python -m`.
 };
 
 /// The configuration that governs `selection` on a command line given in `cwd`: that above the
@@ -50,9 +51,9 @@ struct TargetSelection {
 [[nodiscard]] Configuration load_configuration_for(const TargetSelection& selection,
                                                    const std::filesystem::path& cwd);
 
-/// The targets that `selection` means; never none. A script that targets are configured for means
-/// those; any other runs in `cwd` with defaults. Throws SetupError for an unknown name, a missing
-/// script, or an empty selection in a project without targets.
+/// The targets that `selection` means; never none. A script or module that targets are configured
+/// for means those; any other runs in `cwd` with defaults. Throws SetupError for an unknown name, a
+/// missing script, or an empty selection in a project without targets.
 [[nodiscard]] std::vector<ConfiguredTarget> select_targets(const Configuration& configuration,
                                                            const TargetSelection& selection,
                                                            const std::filesystem::path& cwd);

@@ -1,4 +1,4 @@
-"""The commands that need no capture, and how bad command lines are refused."""
+"""Options, the commands that need no capture, and how bad command lines are refused."""
 
 import json
 import re
@@ -45,6 +45,10 @@ def test_help_has_examples_that_use_its_own_options(command, tmp_path):
         ("check train.py --update-baseline", "--baseline"),
         ("check train.py --baseline none.json", "none.json does not exist"),
         ("check train.py --python nowhere/python", "nowhere/python"),
+        ("check train.py --ignore graph-brake", "did you mean `graph-break`"),
+        ("check train.py --strict", "--validate"),
+        ("check -m train.py", "is a path, not a module"),
+        ("check -m train train.py", "leave out one of them"),
         ("check missing.py", "missing.py"),
         ("check", "shardlens init"),
         ("report train.py", "--output"),
@@ -60,6 +64,16 @@ def test_a_bad_call_names_its_cause(arguments, cause, tmp_path):
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr
     assert (tmp_path / "train.py").read_text() == "pass\n"
+
+
+def test_a_module_runs_with_its_output_shown_and_without_an_ignored_stage(tmp_path):
+    source = "import sys, torch\nprint(torch.ones(2).sum().item(), *sys.argv[1:], '\\x1b[2J')\n"
+    write_files(tmp_path, {"pkg/__init__.py": "", "pkg/train.py": source})
+    arguments = "check -m pkg.train --world-size 1 --ignore graph-break --ignore recompile"
+    result = shardlens(*arguments.split(), "--show-output", "--", "lr", cwd=tmp_path)
+    assert result.returncode == 0 and "target pkg.train: 1 rank" in result.stdout
+    assert "pkg.train printed:\n2.0 lr \\x1b[2J\n" in result.stderr
+    assert "graph breaks" not in result.stderr
 
 
 def test_a_wrong_key_is_shown_at_its_line_and_reaches_programs_too(tmp_path):

@@ -21,6 +21,10 @@ FAULTY = [
 USUAL_VARIANTS = ["halved_in_bf16", "dropout_on_replicas", "custom_op", "pipeline", "experts"]
 USUAL_VARIANTS += ["gathered_on_access", "unsharded_ahead"]
 BACKENDS = ["lockstep", "gloo"]
+NEEDS_TWO_RANKS = """
+assert mesh.size() == 2
+distribute_tensor(torch.arange(8.0), mesh, [Shard(0)]).square()
+"""
 MAKES_A_FOLDER = """
 import os
 if rank == 0:
@@ -80,6 +84,12 @@ def test_what_was_not_compared_does_not_pass(found):
     checked = found["pipeline_alone"]
     assert verdict_of(checked) == "partial" and not checked.diagnostics
     assert checked.target["validation"]["details"][-1].startswith("not validated: the pipeline")
+
+
+def test_strict_refuses_a_partial_validation(tmp_path):
+    write_files(tmp_path, {"train.py": PRELUDE + NEEDS_TWO_RANKS})
+    checked = validate_targets(tmp_path, {"train.py": {"world-size": 2}}, "--strict")["train.py"]
+    assert verdict_of(checked) == "partial" and not checked.complete
 
 
 def test_each_run_of_the_script_finds_the_files_as_they_were(found):
