@@ -33,8 +33,7 @@ Route route_of(const CollectiveSummary& collective) {
     case CollectiveKind::kAllGather:
     case CollectiveKind::kReduceScatter:
       return {others, ranks - 1};
-    case CollectiveKind::kAllToAll:
-      return {others / ranks, 1};
+    case CollectiveKind::kAllToAll:  // Its size is what one rank sends.
     case CollectiveKind::kScatter:
     case CollectiveKind::kGather:
       return {others, 1};

@@ -88,6 +88,15 @@ TEST_CASE("Less traffic passes, also in another kind of collective; as much in m
   CHECK(Script().moves("a(x)", "P(sum)", "S(0)").gathers("b(x)").against(before).size() == 2);
 }
 
+TEST_CASE("An all-to-all counts with all that it sends to other ranks") {
+  const auto exchanging = [](const char* type) {
+    return Script().moves("a(x)", "S(0)", "S(1)", type);
+  };
+  const Script before = Script().gathers("a(x)", "f32[48, 4]");
+  CHECK(exchanging("f32[32, 8]").against(before).empty());
+  CHECK(exchanging("f32[64, 8]").against(before).size() == 1);
+}
+
 TEST_CASE("Set-up is not gated") {
   Script now;
   now.run.context.phase = Phase::kSetup;
