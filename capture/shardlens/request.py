@@ -10,7 +10,6 @@ Record = list[Any] | tuple[Any, ...]
 Send = Callable[[list[Record]], None]
 """Delivers the next records of a run's trace to the server."""
 
-_GPUS_PER_HOST = 8
 _RANKS_PER_HOST = {
     "torchrun": "LOCAL_WORLD_SIZE",
     "srun": "SLURM_NTASKS_PER_NODE",
@@ -47,9 +46,15 @@ class Request:
     memory_limit: int = 0
     allow_network: bool = False
     options: dict[str, Any] = field(default_factory=dict)
+    gpu_name: str = "NVIDIA H100 80GB HBM3"
+    gpu_memory: int = 80 << 30
+    gpu_capability: int = 90
+    """Ten times the major number, and the minor one."""
+    gpu_multiprocessors: int = 132
+    gpus_per_host: int = 8
 
     @property
     def local_world_size(self) -> int:
         """The ranks of a full host. A target's `env` can change it by the launcher's variable."""
-        usual = min(self.world_size, _GPUS_PER_HOST)
+        usual = min(self.world_size, self.gpus_per_host)
         return int(self.env.get(_RANKS_PER_HOST[self.launcher], usual))

@@ -1,4 +1,4 @@
-"""Stands in for `torch.cuda` and `torch.accelerator`, as on a host with idle H100s."""
+"""Stands in for `torch.cuda` and `torch.accelerator`, as on a host with idle GPUs."""
 
 from __future__ import annotations
 
@@ -18,9 +18,10 @@ from shardlens.cuda.streams import ALL_STREAMS, HOST_WAITS, ExternalStream, Stre
 from shardlens.cuda.viewers import is_shown_cuda
 from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
+from shardlens.request import Request
 
-GPU_NAME = "NVIDIA H100 80GB HBM3"
-_MEMORY = 80 << 30
+_SHARED_KIB = {80: 164, 90: 228, 100: 228, 103: 228}
+"""Of a multiprocessor, by compute capability. Other GPUs have 100."""
 _CONSTANTS = """is_available is_initialized device_count current_device current_device_index
     current_accelerator get_device_properties get_device_capability is_bf16_supported"""
 
@@ -29,31 +30,33 @@ class _Properties(SimpleNamespace):
     pass
 
 
-_PROPERTIES = _Properties(
-    name=GPU_NAME,
-    major=9,
-    minor=0,
-    total_memory=_MEMORY,
-    multi_processor_count=132,
-    warp_size=32,
-    clock_rate=1_980_000,
-    memory_clock_rate=2_619_000,
-    memory_bus_width=5120,
-    gcnArchName=GPU_NAME,
-    max_threads_per_block=1024,
-    max_threads_per_multi_processor=2048,
-    regs_per_multiprocessor=65536,
-    shared_memory_per_block=49152,
-    shared_memory_per_multiprocessor=233472,
-    L2_cache_size=50 << 20,
-    shared_memory_per_block_optin=232448,
-    is_integrated=0,
-    is_multi_gpu_board=0,
-    pci_bus_id=0,
-    pci_device_id=0,
-    pci_domain_id=0,
-    uuid="00000000-0000-0000-0000-000000000000",
-)
+def _properties_of(request: Request) -> _Properties:
+    shared = _SHARED_KIB.get(request.gpu_capability, 100) << 10
+    return _Properties(
+        name=request.gpu_name,
+        major=request.gpu_capability // 10,
+        minor=request.gpu_capability % 10,
+        total_memory=request.gpu_memory,
+        multi_processor_count=request.gpu_multiprocessors,
+        warp_size=32,
+        clock_rate=1_980_000,
+        memory_clock_rate=2_619_000,
+        memory_bus_width=5120,
+        gcnArchName=request.gpu_name,
+        max_threads_per_block=1024,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=49152,
+        shared_memory_per_multiprocessor=shared,
+        L2_cache_size=50 << 20,
+        shared_memory_per_block_optin=shared - 1024,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        pci_bus_id=0,
+        pci_device_id=0,
+        pci_domain_id=0,
+        uuid="00000000-0000-0000-0000-000000000000",
+    )
 
 
 class Graph:
@@ -102,9 +105,11 @@ class DeviceOf(DeviceContext):
 
 
 def install_cuda_api(
-    patches: Patches, devices: Devices, streams: Streams, generators: Generators, gpus: int
+    patches: Patches, devices: Devices, streams: Streams, generators: Generators, request: Request
 ) -> None:
     """Code that sees the CPU (`viewers.py`) keeps the true answers, which hold it to the CPU."""
+    gpus, properties, sm = request.local_world_size, _properties_of(request), request.gpu_capability
+    free_and_total = (request.gpu_memory, request.gpu_memory)
 
     def answer(module: str, names: str, result: Any, to_all: bool = False) -> None:
         """A function as `result` gets all arguments by position, with their defaults."""
@@ -131,7 +136,7 @@ def install_cuda_api(
     accelerator("current_accelerator", torch.device("cuda"))
     accelerator("set_device_index set_device_idx", devices.choose)
     accelerator("current_device_index current_device_idx", lambda: devices.current)
-    accelerator("get_memory_info", (_MEMORY, _MEMORY))
+    accelerator("get_memory_info", free_and_total)
     accelerator("empty_host_cache", None)
     answer("torch._C", "_get_accelerator _accelerator_getAccelerator", torch.device("cuda"))
     cuda("set_device", devices.choose)
@@ -140,11 +145,12 @@ def install_cuda_api(
     cuda("get_stream_from_external", ExternalStream)
     cuda("is_initialized is_bf16_supported is_tf32_supported can_device_access_peer", True)
     cuda("is_current_stream_capturing", False)
-    cuda("get_device_name", _PROPERTIES.name)
-    cuda("get_device_properties", _PROPERTIES)
-    cuda("get_device_capability", (_PROPERTIES.major, _PROPERTIES.minor))
-    cuda("get_arch_list", lambda: ["sm_90"])
-    cuda("get_gencode_flags", "-gencode compute=compute_90,code=sm_90")
+    cuda("get_device_name", properties.name)
+    cuda("get_device_properties", properties)
+    cuda("get_device_capability", (properties.major, properties.minor))
+    cuda("get_arch_list", lambda: [f"sm_{sm}"])
+    cuda("get_gencode_flags", f"-gencode compute=compute_{sm},code=sm_{sm}")
+    cuda("mem_get_info", free_and_total)
     cuda("init ipc_collect set_sync_debug_mode", None)
     cuda("get_sync_debug_mode utilization memory_usage device_memory_used", 0)
     cuda("power_draw temperature clock_rate", 0)
@@ -173,7 +179,6 @@ def install_cuda_api(
 
 
 def _answer_about_memory(cuda: Function) -> None:
-    cuda("mem_get_info", (_MEMORY, _MEMORY))
     cuda("memory_cached max_memory_cached", 0)
     cuda("memory_summary list_gpu_processes", "")
     cuda("memory_snapshot", lambda *_: [])

@@ -20,8 +20,8 @@ aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
-def register(library: torch.library.Library) -> None:
-    set_default_order()
+def register(library: torch.library.Library, capability: int) -> None:
+    set_default_order(capability)
     for key in ("AutogradCPU", "CPU"):
         library.impl("scaled_dot_product_attention", _dispatch, key)
     library.impl("_scaled_dot_product_cudnn_attention", _cudnn, "CPU")

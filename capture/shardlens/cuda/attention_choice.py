@@ -1,4 +1,4 @@
-"""Which kernel `scaled_dot_product_attention` would take on an H100."""
+"""Which kernel `scaled_dot_product_attention` would take on the simulated GPU."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ _CUDNN_FIRST = (
     SDPBackend.OVERRIDEABLE,
 )
 _CUDNN_IS_PREFERRED_ABOVE = 91500
+_HOPPER_AND_BLACKWELL = range(90, 110)
 
 
 class Attention(NamedTuple):
@@ -79,11 +80,12 @@ class Attention(NamedTuple):
         )
 
 
-def set_default_order() -> None:
+def set_default_order(capability: int) -> None:
     """Goes by the cuDNN that this torch came with. A build without CUDA has none."""
     cudnn = getattr(torch._C, "_cudnn", None)
     is_recent = cudnn is not None and cudnn.getVersionInt() > _CUDNN_IS_PREFERRED_ABOVE
-    if is_recent and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1":
+    is_suited = is_recent and capability in _HOPPER_AND_BLACKWELL
+    if is_suited and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1":
         torch._C._set_sdp_priority_order(list(map(int, _CUDNN_FIRST)))
 
 

@@ -31,6 +31,7 @@ class Gpu:
         """`target` takes the place of each of the host's GPUs."""
         gpus = request.local_world_size
         self._patches = patches
+        self._capability = request.gpu_capability
         self.devices = devices = Devices(request.rank % gpus, target, self._on_cuda)
         self.streams = Streams(devices)
         self.generators = Generators(devices, gpus, request.rank)
@@ -44,7 +45,7 @@ class Gpu:
             answer_questions(patches, devices)
             self.streams.install(patches)
             self.generators.install(patches)
-            install_cuda_api(patches, devices, self.streams, self.generators, gpus)
+            install_cuda_api(patches, devices, self.streams, self.generators, request)
             Autocast(devices).install(patches)
             # Other builds of flash attention are kernels for the same operators.
             patches.set("torch.nn.attention:activate_flash_attention_impl", _do_nothing)
@@ -63,7 +64,7 @@ class Gpu:
 
     def _on_cuda(self) -> None:
         if self.devices.is_simulated:
-            behave_like_cuda(self._patches)
+            behave_like_cuda(self._patches, self._capability)
             self.generators.install_for_dtensor(self._patches)
 
 

@@ -8,15 +8,15 @@ import shutil
 import subprocess
 from typing import Any
 
-from shardlens.cuda.api import GPU_NAME
 from shardlens.cuda.triton_kernels import Launch
 from shardlens.patching.patches import Function, Patches
+from shardlens.request import Request
 from shardlens.tensors.operators import tensors_in
 
 _SMI = "nvidia-smi"
 
 
-def install_gpu_tools(patches: Patches, gpus: int, launch: Launch) -> None:
+def install_gpu_tools(patches: Patches, request: Request, launch: Launch) -> None:
     signature = inspect.signature(subprocess.Popen.__init__)
 
     def start(original: Function, /, *args: Any, **kwargs: Any) -> None:
@@ -25,7 +25,9 @@ def install_gpu_tools(patches: Patches, gpus: int, launch: Launch) -> None:
         words = command.split() if isinstance(command, str) else command
         asks_smi = isinstance(words, list | tuple) and [*words[:1]] == [_SMI]
         if asks_smi and not shutil.which(_SMI):
-            call.arguments["args"] = _print_instead(command, gpus)
+            call.arguments["args"] = _print_instead(
+                command, request.local_world_size, request.gpu_name
+            )
         original(*call.args, **call.kwargs)
 
     def compile_kernel(_: Function, /, kernel_source: str, kernel_name: str, **__: Any) -> _Kernel:
@@ -35,16 +37,14 @@ def install_gpu_tools(patches: Patches, gpus: int, launch: Launch) -> None:
     patches.wrap("torch.cuda:_compile_kernel", compile_kernel)
 
 
-def _print_instead(command: Any, gpus: int) -> Any:
+def _print_instead(command: Any, gpus: int, name: str) -> Any:
     """A line for each GPU. Numbers that a query asks for are the GPU's index."""
     own, bar, rest = command.partition("|") if isinstance(command, str) else ("", "", "")
     words = own.split() or list(map(str, command))
     fields = next((w.partition("=")[2] for w in words if w.startswith("--query-gpu=")), None)
-    lines = [f"GPU {index}: {GPU_NAME}" for index in range(gpus)]
+    lines = [f"GPU {index}: {name}" for index in range(gpus)]
     if fields:
-        rows = (
-            [GPU_NAME if f == "name" else str(i) for f in fields.split(",")] for i in range(gpus)
-        )
+        rows = ([name if f == "name" else str(i) for f in fields.split(",")] for i in range(gpus))
         lines = [fields] * ("noheader" not in " ".join(words)) + list(map(", ".join, rows))
     printing = ["printf", r"%s\n", *lines]
     if own.strip() == _SMI and not bar:

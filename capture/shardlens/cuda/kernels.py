@@ -18,13 +18,13 @@ _libraries: list[torch.library.Library] = []
 """A library's kernels last as long as it does."""
 
 
-def behave_like_cuda(patches: Patches) -> None:
+def behave_like_cuda(patches: Patches, capability: int) -> None:
     library = torch.library.Library("aten", "IMPL")
     _libraries.append(library)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if resolution.exists("torch._C:_get_sdp_priority_order"):
-            attention.register(library)
+            attention.register(library, capability)
         # Decomposed, the norm makes three times the collectives on a sharded sequence.
         if resolution.exists("torch:ops.aten._fused_rms_norm_backward"):
             library.impl(torch.ops.aten._fused_rms_norm.default, _rms_norm, "CPU")

@@ -25,6 +25,7 @@ class Streams:
         self.count_ops: Callable[[], int] = int
         self.on_wait: Callable[[int, int, int], None] = lambda waiter, stream, until: None
         """Gets who waits, for which stream, and for its ops before which."""
+        self.on_record: Callable[[torch.Tensor, int], None] = lambda tensor, stream: None
         self.ids = itertools.count()
         Stream.owner = self
         self.current = self.default = Stream()
@@ -39,7 +40,9 @@ class Streams:
         patches.set("torch.cuda:StreamContext", type("StreamContext", (StreamContext,), {}))
         patches.replace("torch:Stream", lambda real: _either(real, Stream, self.devices))
         patches.replace("torch:Event", lambda real: _either(real, Event, self.devices))
-        patches.set("torch:Tensor.record_stream", lambda tensor, s: None)
+        patches.set(
+            "torch:Tensor.record_stream", lambda tensor, s: self.on_record(tensor, s.stream_id)
+        )
 
     def switch(self, stream: Stream | None) -> None:
         if isinstance(stream, Stream):

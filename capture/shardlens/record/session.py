@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import sys
 from types import FrameType
@@ -20,7 +21,7 @@ from shardlens.patching.callers import WORKER_FOLDER
 from shardlens.patching.dynamo_frames import hide_from_dynamo, never_compile
 from shardlens.patching.limit import SimulationLimit
 from shardlens.patching.patches import Patches
-from shardlens.record import escapes, machinery, set_up_facts
+from shardlens.record import escapes, estimate_facts, machinery, set_up_facts
 from shardlens.record.boundaries import Boundaries
 from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
@@ -70,7 +71,11 @@ class Session:
 
     def record_everything(self, see_values: bool = True) -> None:
         recorder, details = self.recorder, self.details
-        stay_eager(details)
+        if self.request.job == "record":
+            stay_eager(details, functools.partial(estimate_facts.mark_as_compiled, recorder))
+            estimate_facts.follow_lifetimes(details, recorder)
+        else:
+            stay_eager(details, lambda function: function)
         self.training.follow_modules(details)
         Boundaries(recorder).install(details)
         machinery.follow_set_up(details, recorder)
@@ -125,6 +130,8 @@ class Session:
             self._pytree.report()
         if self._reach and error is None:
             self._reach.report()
+        if self.request.job == "record":
+            estimate_facts.report_cuda_settings(self.recorder)
         for loss in resolution.losses():
             self.writer.fact("degraded", **loss.fields())
         self.writer.write("end", self.endings.describe(error))
@@ -145,7 +152,7 @@ class Session:
         self.recorder.communication.install(patches)
         self.recorder.run_higher_order = opaque.run_higher_order
         skip_triton_kernels(patches, opaque.launch)
-        install_gpu_tools(patches, self.request.local_world_size, opaque.launch)
+        install_gpu_tools(patches, self.request, opaque.launch)
         install_pipelining(patches, simulation.devices, simulation.steps)
         safetensors.place_tensors(patches, simulation.devices)
         objects = simulation.objects

@@ -59,10 +59,13 @@ class Training:
 
     def follow_steps(self, patches: Patches) -> None:
         self._steps.on_step = functools.partial(self._recorder.writer.mark, "step")
-        self._steps.on_loop_end = functools.partial(self._recorder.writer.fact, "training_ended")
+        self._steps.on_loop_end = self._end_loop
         events.backward.subscribe(patches, self._run_backward)
         events.on_optimizer_step(patches, self._begin_optimizer_step, self._end_optimizer_step)
         patches.wrap("torch.optim:Optimizer.__init__", self._create_optimizer)
+
+    def _end_loop(self) -> None:
+        self._recorder.writer.fact("training_ended", resizes=self._recorder.values.resizes)
 
     def _begin_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self._recorder

@@ -74,6 +74,8 @@ class Values:
         self._specs: dict[int, tuple[Any, Any, Any, int]] = {}
         self._value_count = 0
         self._storage_count = 0
+        self.resizes = 0
+        """How many `resize` records have been written."""
         self.on_value: Callable[[Value, torch.Tensor], None] | None = None
         """Called when a plain tensor becomes a value."""
 
@@ -111,6 +113,7 @@ class Values:
     def resize(self, storage: Storage, size: int) -> None:
         if size != storage.size:
             storage.size = size
+            self.resizes += 1
             self._writer.records.append(("resize", storage.id, size))
 
     def digest(self, value: Value, tensor: torch.Tensor) -> None:

@@ -36,12 +36,19 @@ def redirect_compile(patches: Patches, compile: Compile) -> None:
     patches.set("torch.nn:Module.compile", compile_in_place)
 
 
-def stay_eager(patches: Patches) -> None:
-    """Compiled code loses its source positions. A module still gets its `_orig_mod` wrapper."""
+def stay_eager(patches: Patches, mark: Callable[[Function], Function]) -> None:
+    """Compiled code loses its source positions. A module still gets its `_orig_mod` wrapper.
+
+    `mark` wraps what would have been compiled.
+    """
 
     def compile(model: Any, _: dict[str, Any]) -> Any:
         be_as_lenient()
-        return torch._dynamo.disable(model) if isinstance(model, torch.nn.Module) else model
+        if not isinstance(model, torch.nn.Module):
+            return model if isinstance(model, type) else mark(model)
+        wrapper = torch._dynamo.disable(model)
+        wrapper.forward = mark(wrapper.forward)
+        return wrapper
 
     @functools.cache
     def be_as_lenient() -> None:

@@ -175,6 +175,11 @@ FEATURES = [
         essential=True,
     ),
     Feature(
+        "the freeing of gradients",
+        "the estimate of memory keeps one step's gradients through the next forward pass",
+        {"torch.optim": "Optimizer.zero_grad", "torch.nn": "Module.zero_grad"},
+    ),
+    Feature(
         "resized storages",
         "what FSDP frees is still counted as memory",
         {"torch": "UntypedStorage.resize_ UntypedStorage.size TypedStorage._size"},
