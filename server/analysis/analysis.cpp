@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "server/analysis/estimate/estimate.h"
 #include "server/analysis/evidence.h"
 #include "server/analysis/rule.h"
 #include "server/analysis/rules/rules.h"
@@ -90,6 +91,7 @@ Analysis analyze(const Capture& capture, const Settings& settings) {
     analysis.collectives = summarize_collectives(trace);
     analysis.cost = estimate_cost(analysis.collectives, count_steps(trace), settings);
     analysis.memory = evidence.memory(trace);
+    analysis.estimate = estimate_step(evidence);
     analysis.variations = {capture.ranks.at(0), evidence.variance().of_first_rank};
   }
   return analysis;

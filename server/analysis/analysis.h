@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "server/analysis/collectives.h"
@@ -12,6 +13,8 @@
 
 namespace shardlens {
 
+struct Estimate;
+
 /// All verdicts on one capture. Collectives, cost and memory are rank 0's, and empty without it.
 struct Analysis {
   /// Merged over layers and ranks, worst first and then by place, with the settings' severities
@@ -20,6 +23,7 @@ struct Analysis {
   std::vector<CollectiveSummary> collectives;
   Cost cost;
   Memory memory;
+  std::shared_ptr<const Estimate> estimate;  ///< Of all ranks; null if there is no whole step.
   Variations variations;
   /// Every stage has run, and shardlens cut none short: no failure, no limit of the simulation.
   /// A script that raises its own error is complete.

@@ -72,6 +72,14 @@ CollectiveSummary summarize_collective(const Trace& trace, Id op) {
   const Collective& collective = *trace.calls[trace.ops[op].call].collective;
   const Context& context = trace.contexts[trace.ops[op].context];
   const Group* group = collective.group == kNone ? nullptr : &trace.groups[collective.group];
+  std::ranges::minmax_result<int> ends{0, trace.world_size - 1};
+  const bool is_message =
+      collective.kind == CollectiveKind::kSend || collective.kind == CollectiveKind::kRecv;
+  if (is_message && collective.peer >= 0) {
+    ends = std::ranges::minmax({trace.rank, collective.peer});
+  } else if (group != nullptr && !group->ranks.empty()) {
+    ends = std::ranges::minmax(group->ranks);
+  }
   return {.kind = collective.kind,
           .axis = group != nullptr ? spell_group(*group) : "world",
           .group_size = group != nullptr ? static_cast<int>(group->ranks.size()) : trace.world_size,
@@ -81,7 +89,9 @@ CollectiveSummary summarize_collective(const Trace& trace, Id op) {
           .bytes = collective.bytes,
           .location = trace.location_of_frame(context.frame),
           .module = context.module == kNone ? "" : trace.modules[context.module].path,
-          .agent = context.agent};
+          .agent = context.agent,
+          .first_rank = ends.min,
+          .last_rank = ends.max};
 }
 
 std::vector<CollectiveSummary> summarize_collectives(const Trace& trace) {

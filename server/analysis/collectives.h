@@ -23,6 +23,8 @@ struct CollectiveSummary {
   std::string module;       ///< Its path, with `*` for indices that differ: "blocks.*.attention".
   std::string agent;        ///< The machinery at work, such as "fsdp"; empty for the model's code.
   bool after_loop = false;  ///< It follows the training loop, as an evaluation does.
+  /// The lowest and the highest rank that take part, which tell the hosts that it crosses.
+  int first_rank = 0, last_rank = 0;
 
   [[nodiscard]] bool is_in_step() const { return phase != Phase::kSetup && !after_loop; }
   bool operator==(const CollectiveSummary&) const = default;

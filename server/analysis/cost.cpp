@@ -9,6 +9,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "server/analysis/estimate/network.h"
 #include "server/analysis/wording.h"
 #include "server/trace/notation.h"
 
@@ -61,10 +62,13 @@ Traffic& Traffic::operator+=(const Traffic& other) {
 
 Traffic traffic_of(const CollectiveSummary& collective, const Settings& settings) {
   const auto configured = settings.links.find(collective.axis);
-  const Link link = configured == settings.links.end() ? Link{} : configured->second;
   const Route route = route_of(collective);
-  const double seconds =
-      (route.hops * link.latency) + (static_cast<double>(route.bytes) / link.bandwidth);
+  const auto over = [&](const Link& link) {
+    return (route.hops * link.latency) + (static_cast<double>(route.bytes) / link.bandwidth);
+  };
+  const double seconds = configured == settings.links.end()
+                             ? estimate::nccl_seconds(collective, settings.hardware)
+                             : over(configured->second);
   return {.count = collective.count,
           .bytes = collective.count * collective.bytes,
           .moved = collective.count * route.bytes,

@@ -1,6 +1,7 @@
 #include "server/analysis/memory.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <map>
 #include <set>
@@ -19,10 +20,15 @@ namespace {
 
 constexpr Id kTimelineSamples = 400;
 
-/// The part of `MemoryUse` that something counts towards; null for what takes no memory.
-using Part = std::int64_t MemoryUse::*;
+constexpr std::array<std::pair<MemoryPart, std::string_view>, 5> kPartNames = {{
+    {&MemoryUse::parameters, "parameters"},
+    {&MemoryUse::gradients, "gradients"},
+    {&MemoryUse::optimizer, "optimizer state"},
+    {&MemoryUse::activations, "activations"},
+    {&MemoryUse::buffers, "buffers"},
+}};
 
-Part part_of(Role::Kind kind) {
+MemoryPart part_of(Role::Kind kind) {
   switch (kind) {
     case Role::Kind::kParameter:
     case Role::Kind::kBuffer:
@@ -41,47 +47,66 @@ bool counts_host_memory(const Trace& trace) {
   return std::ranges::all_of(trace.storages, &Storage::on_host);
 }
 
-std::vector<Part> classify_storages(const Trace& trace) {
-  std::vector<Part> parts(trace.storages.size(), &MemoryUse::activations);
-  const auto assign = [&](Id value, Part part) {
-    if (const Id storage = trace.values[value].storage; storage != kNone) {
-      parts[storage] = part;
+bool is_copy(const Call& call) {
+  static const std::set<std::string_view> copies = {"aten._to_copy.default", "aten.clone.default",
+                                                    "aten.cat.default", "aten.stack.default"};
+  return call.collective || copies.contains(call.name);
+}
+
+/// A copy of weights or of gradients counts as those, and so does what is cast to a gradient.
+void classify_results(const Trace& trace, const Op& op, std::vector<MemoryPart>& parts) {
+  const auto part_at = [&](Id value) {
+    const Id storage = trace.values[value].storage;
+    return storage == kNone ? nullptr : parts[storage];
+  };
+  const auto claim = [&](Id value, MemoryPart part) {
+    if (part_at(value) == &MemoryUse::activations) {
+      parts[trace.values[value].storage] = part;
     }
   };
-  std::set<Id> parameters;
-  for (const Role& role : trace.roles) {
-    if (role.kind == Role::Kind::kParameter) {
-      parameters.insert(role.value);
+  const Call& call = trace.calls[op.call];
+  const Context& context = trace.contexts[op.context];
+  const auto inputs = trace.inputs(op);
+  const auto copies = [&](MemoryPart part) {
+    return !inputs.empty() && is_copy(call) &&
+           std::ranges::all_of(inputs, [&](Id value) { return part_at(value) == part; });
+  };
+  for (const Id output : trace.outputs(op)) {
+    const Id storage = trace.values[output].storage;
+    if (storage == kNone || trace.storages[storage].before != &op - trace.ops.data()) {
+      continue;
+    }
+    if (parts[storage] == &MemoryUse::gradients && inputs.size() == 1 && is_copy(call)) {
+      claim(inputs.front(), &MemoryUse::gradients);
+    } else if (context.phase != Phase::kSetup && copies(&MemoryUse::parameters)) {
+      claim(output, &MemoryUse::parameters);
+    } else if (copies(&MemoryUse::gradients)) {
+      claim(output, &MemoryUse::gradients);
+    } else if (context.agent == "fsdp" || context.agent == "ddp") {
+      // They also move and cast a module's inputs.
+      claim(output,
+            copies(&MemoryUse::activations) ? &MemoryUse::activations : &MemoryUse::buffers);
+    } else if (context.phase == Phase::kOptimizer && std::ranges::any_of(inputs, [&](Id value) {
+                 return part_at(value) != &MemoryUse::activations;
+               })) {
+      claim(output, &MemoryUse::buffers);
     }
   }
-  for (const Gradient& gradient : trace.gradients) {
-    if (parameters.contains(gradient.value)) {
-      assign(gradient.gradient, &MemoryUse::gradients);
-    }
-  }
-  for (const Role& role : trace.roles) {
-    if (const Part part = part_of(role.kind)) {
-      assign(role.value, part);
-    }
-  }
-  for (Id value = 0; value < std::ssize(trace.values); ++value) {
-    if (trace.values[value].meta) {
-      assign(value, nullptr);
-    }
-  }
-  if (!counts_host_memory(trace)) {
-    for (std::size_t storage = 0; storage < parts.size(); ++storage) {
-      parts[storage] = trace.storages[storage].on_host ? nullptr : parts[storage];
-    }
-  }
-  return parts;
 }
 
 /// Replays allocations and frees, op by op.
 class Heap {
  public:
-  explicit Heap(const Trace& trace)
-      : trace_(trace), parts_(classify_storages(trace)), sizes_(trace.storages.size()) {}
+  Heap(const Trace& trace, const std::vector<MemoryPart>& parts)
+      : trace_(trace), parts_(parts), sizes_(trace.storages.size()) {
+    // The first step makes the optimizer's state at its end; every later one starts with it.
+    const bool has_one_step = count_steps(trace) == 1;
+    for (Id storage = 0; has_one_step && storage < std::ssize(parts_); ++storage) {
+      if (parts_[storage] == &MemoryUse::optimizer) {
+        resize(storage, trace_.storages[storage].bytes);
+      }
+    }
+  }
 
   /// Goes on to the moment when `op` has its results and has freed nothing yet.
   void advance(Id op) {
@@ -95,16 +120,8 @@ class Heap {
     }
   }
 
-  /// The first step makes the optimizer's state at its end; every later one starts with it.
-  void allocate_optimizer_state() {
-    for (Id storage = 0; storage < std::ssize(parts_); ++storage) {
-      if (parts_[storage] == &MemoryUse::optimizer) {
-        resize(storage, trace_.storages[storage].bytes);
-      }
-    }
-  }
-
   [[nodiscard]] const MemoryUse& use() const { return use_; }
+  [[nodiscard]] std::int64_t bytes_of(Id storage) const { return sizes_[storage]; }
   [[nodiscard]] std::int64_t activation_bytes(Id storage) const {
     return parts_[storage] == &MemoryUse::activations ? sizes_[storage] : 0;
   }
@@ -117,14 +134,14 @@ class Heap {
   }
 
   const Trace& trace_;
-  std::vector<Part> parts_;
+  const std::vector<MemoryPart>& parts_;
   std::vector<std::int64_t> sizes_;
   MemoryUse use_;
   std::size_t allocated_ = 0;
   std::size_t changed_ = 0;
 };
 
-void charge(const Trace& trace, Id module, Part part, std::int64_t bytes, Memory& memory) {
+void charge(const Trace& trace, Id module, MemoryPart part, std::int64_t bytes, Memory& memory) {
   for (; module != kNone; module = trace.modules[module].parent) {
     memory.modules[module].*part += bytes;
   }
@@ -188,10 +205,8 @@ Memory measure_memory(const Trace& trace) {
   const Id turn = std::min(first_in(Phase::kBackward), count - 1);
   const Id stretch = ((count - first) / kTimelineSamples) + 1;
 
-  Heap heap(trace);
-  if (count_steps(trace) == 1) {
-    heap.allocate_optimizer_state();
-  }
+  const std::vector<MemoryPart> parts = classify_storages(trace);
+  Heap heap(trace, parts);
   for (Id op = 0; op < count; ++op) {
     heap.advance(op);
     if (op == turn) {
@@ -216,14 +231,84 @@ Memory measure_memory(const Trace& trace) {
   return memory;
 }
 
+std::vector<MemoryPart> classify_storages(const Trace& trace) {
+  std::vector<MemoryPart> parts(trace.storages.size(), &MemoryUse::activations);
+  const auto assign = [&](Id value, MemoryPart part) {
+    if (const Id storage = trace.values[value].storage; storage != kNone) {
+      parts[storage] = part;
+    }
+  };
+  std::set<Id> parameters;
+  for (const Role& role : trace.roles) {
+    if (role.kind == Role::Kind::kParameter) {
+      parameters.insert(role.value);
+    }
+  }
+  for (const Gradient& gradient : trace.gradients) {
+    if (parameters.contains(gradient.value)) {
+      assign(gradient.gradient, &MemoryUse::gradients);
+    }
+  }
+  for (const Role& role : trace.roles) {
+    if (const MemoryPart part = part_of(role.kind)) {
+      assign(role.value, part);
+    }
+  }
+  for (const Op& op : trace.ops) {
+    if (!op.compound) {
+      classify_results(trace, op, parts);
+    }
+  }
+  for (Id value = 0; value < std::ssize(trace.values); ++value) {
+    if (trace.values[value].meta) {
+      assign(value, nullptr);
+    }
+  }
+  if (!counts_host_memory(trace)) {
+    for (std::size_t storage = 0; storage < parts.size(); ++storage) {
+      parts[storage] = trace.storages[storage].on_host ? nullptr : parts[storage];
+    }
+  }
+  return parts;
+}
+
+std::vector<LiveTensor> tensors_at(const Trace& trace, Id op) {
+  const std::vector<MemoryPart> parts = classify_storages(trace);
+  Heap heap(trace, parts);
+  heap.advance(op);
+  std::vector<LiveTensor> tensors;
+  std::vector<Id> positions(trace.storages.size(), kNone);
+  for (Id value = 0; value < std::ssize(trace.values); ++value) {
+    const Id storage = trace.values[value].storage;
+    if (storage == kNone || heap.bytes_of(storage) == 0 || positions[storage] != kNone) {
+      continue;
+    }
+    positions[storage] = static_cast<Id>(tensors.size());
+    const Id maker =
+        std::min(trace.storages[storage].before, static_cast<Id>(trace.ops.size()) - 1);
+    const Context& made = trace.contexts[trace.ops[maker].context];
+    tensors.push_back({value, parts[storage], heap.bytes_of(storage), made.frame, made.module});
+  }
+  for (const Role& role : trace.roles) {
+    const Id storage = trace.values[role.value].storage;
+    if (part_of(role.kind) != nullptr && storage != kNone && positions[storage] != kNone) {
+      tensors[positions[storage]].module = role.module;
+    }
+  }
+  return tensors;
+}
+
+std::string_view spell(MemoryPart part) {
+  const auto* const named =
+      std::ranges::find(kPartNames, part, [](const auto& row) { return row.first; });
+  return named == kPartNames.end() ? "" : named->second;
+}
+
 std::string spell_parts(const MemoryUse& use) {
   std::vector<std::string> parts;
-  for (const auto& [bytes, what] : {std::pair{use.parameters, "parameters"},
-                                    {use.gradients, "gradients"},
-                                    {use.optimizer, "optimizer state"},
-                                    {use.activations, "activations"}}) {
-    if (bytes > 0) {
-      parts.push_back(fmt::format("{} {}", what, spell_bytes(bytes)));
+  for (const auto& [part, name] : kPartNames) {
+    if (use.*part > 0) {
+      parts.push_back(fmt::format("{} {}", name, spell_bytes(use.*part)));
     }
   }
   return fmt::format("{}", fmt::join(parts, ", "));

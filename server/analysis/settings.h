@@ -7,6 +7,7 @@
 #include <string>
 
 #include "server/analysis/diagnostic.h"
+#include "server/analysis/estimate/hardware.h"
 
 namespace shardlens {
 
@@ -23,8 +24,9 @@ struct Settings {
   /// By rule name, in place of the rule's default. An empty value turns the rule off.
   std::map<std::string, std::optional<Severity>, std::less<>> severities;
   std::int64_t memory_budget = 0;  ///< Bytes on one rank; 0 for no budget.
-  /// By axis name. Other axes get a default `Link`.
+  /// By axis name. Other axes have the links of `hardware`.
   std::map<std::string, Link, std::less<>> links;
+  Hardware hardware;
 
   bool operator==(const Settings&) const = default;
 };

@@ -3,6 +3,8 @@
 #include "server/analysis/rule.h"
 #include "server/cli/baseline/gate.h"
 #include "server/cli/command.h"
+#include "server/cli/destination.h"
+#include "server/cli/estimate/chrome_trace.h"
 #include "server/cli/output/output.h"
 #include "server/cli/target_options.h"
 #include "server/cli/validate_command.h"
@@ -57,6 +59,10 @@ class CheckCommand : public Command {
                               .help = "Record this run in the baseline",
                               .value = &update_baseline_,
                               .needs = "--baseline"});
+    syntax.options.push_back({.name = "--chrome-trace",
+                              .help = "Save the estimated timeline of the step, for Perfetto",
+                              .value = &chrome_trace_,
+                              .value_name = "FILE"});
     targets_.add_to(syntax);
     return syntax;
   }
@@ -65,6 +71,9 @@ class CheckCommand : public Command {
     return output_.print([&](Outcome& outcome) {
       std::vector<TargetOutcome> targets = targets_.select();
       for (const std::string& rule : ignored_) turn_off(rule, targets);
+      if (!chrome_trace_.empty()) {
+        check_destination(chrome_trace_, "the timeline", "--chrome-trace step.json");
+      }
       std::optional<BaselineGate> gate;
       if (!baseline_.empty()) gate.emplace(baseline_, update_baseline_);
 
@@ -77,6 +86,7 @@ class CheckCommand : public Command {
       }
       outcome.targets = std::move(targets);
       if (gate) gate->apply(outcome);
+      if (!chrome_trace_.empty()) write_chrome_trace(outcome, chrome_trace_);
     });
   }
 
@@ -89,6 +99,7 @@ class CheckCommand : public Command {
   bool export_ = false;
   std::string baseline_;
   bool update_baseline_ = false;
+  std::string chrome_trace_;
 };
 
 }  // namespace

@@ -62,6 +62,7 @@ class Command {
 
 std::unique_ptr<Command> serve_command(int (*serve)());
 std::unique_ptr<Command> check_command();
+std::unique_ptr<Command> compare_command();
 std::unique_ptr<Command> graph_command();
 std::unique_ptr<Command> validate_command();
 std::unique_ptr<Command> report_command();

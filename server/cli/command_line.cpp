@@ -117,9 +117,11 @@ SetupError usage_error(const CLI::App& app, const CLI::ParseError& error,
 ExitStatus dispatch(std::vector<std::string> arguments, int (*serve)()) {
   std::vector<Syntax> syntaxes;
   const std::array commands = {
-      check_command(),   graph_command(),      validate_command(),
-      report_command(),  init_command(),       doctor_command(),
-      explain_command(), serve_command(serve), completion_command(syntaxes),
+      check_command(),      compare_command(),
+      graph_command(),      validate_command(),
+      report_command(),     init_command(),
+      doctor_command(),     explain_command(),
+      serve_command(serve), completion_command(syntaxes),
   };
   CLI::App app(kDescription, "shardlens");
   app.get_formatter()->column_width(28);

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "server/cli/command.h"
+#include "server/cli/destination.h"
 #include "server/cli/output/escape.h"
 #include "server/cli/output/output.h"
 #include "server/cli/output/summary.h"
@@ -11,26 +12,9 @@
 #include "server/cli/target_options.h"
 #include "server/cli/terminal.h"
 #include "server/workspace/files.h"
-#include "server/workspace/setup_error.h"
 
 namespace shardlens::cli {
 namespace {
-
-/// Before the run, so that a slip of the hand costs neither time nor a source file.
-void check_destination(const std::filesystem::path& file) {
-  const std::string help = "name a file such as `-o report.html`";
-  if (file.extension() == ".py" || file.extension() == ".toml") {
-    throw SetupError(fmt::format("the report would overwrite {}", file.string()), help);
-  }
-  if (file.empty() || std::filesystem::is_directory(file)) {
-    throw SetupError(fmt::format("`{}` is not a file's name", file.string()), help);
-  }
-  const std::filesystem::path folder = std::filesystem::absolute(file).parent_path();
-  if (!std::filesystem::is_directory(folder)) {
-    throw SetupError(fmt::format("the folder {} does not exist", folder.string()),
-                     "create it, or write the report elsewhere");
-  }
-}
 
 class ReportCommand : public Command {
  public:
@@ -50,7 +34,7 @@ class ReportCommand : public Command {
   }
 
   ExitStatus run() override {
-    check_destination(file_);
+    check_destination(file_, "the report", "-o report.html");
     Outcome outcome{.targets = targets_.select(), .fail_on = std::nullopt};
     targets_.capture_and_analyze(outcome.targets, {});
     print_failures(outcome);

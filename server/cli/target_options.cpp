@@ -64,6 +64,13 @@ void TargetOptions::add_to(Syntax& syntax) {
                             .help = "Whose variables a rank finds; torchrun's unless configured",
                             .value = &launcher_,
                             .choices = {kLaunchers.begin(), kLaunchers.end()}});
+  std::vector<std::string> gpus;
+  for (const Hardware& hardware : built_in_hardware()) gpus.push_back(hardware.name);
+  syntax.options.push_back({.name = "--gpu",
+                            .help = "The GPU to simulate and estimate for; h100 unless configured",
+                            .value = &gpu_,
+                            .value_name = "NAME",
+                            .suggestions = std::move(gpus)});
   syntax.options.push_back({.name = "--steps",
                             .help = "Training steps before the run leaves the loop",
                             .value = &steps_,
@@ -107,6 +114,8 @@ std::vector<TargetOutcome> TargetOptions::select() const {
       for (ConfiguredTarget configured : selected) {
         configured.target.steps = steps_.value_or(configured.target.steps);
         if (!launcher_.empty()) configured.target.launcher = launcher_;
+        use_hardware(configured, gpu_.empty() ? configured.settings.hardware
+                                              : find_hardware(configuration, gpu_));
         if (timeout_) configured.target.timeout = *timeout_;
         const bool repeated = std::ranges::any_of(targets, [&](const TargetOutcome& other) {
           return other.configured.target == configured.target;

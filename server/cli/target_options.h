@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <string>
@@ -20,6 +21,10 @@ class TargetOptions {
   /// The targets meant, once for each world size, not yet captured. Throws SetupError.
   [[nodiscard]] std::vector<TargetOutcome> select() const;
 
+  [[nodiscard]] std::size_t count_world_sizes() const {
+    return std::max<std::size_t>(world_sizes_.size(), 1);
+  }
+
   /// Fills in the captures of what `select` returned, with progress on stderr.
   void capture(std::vector<TargetOutcome>& targets, const Stages& stages) const;
   /// The same, with stages of its own for each target.
@@ -34,6 +39,7 @@ class TargetOptions {
   std::string module_;
   std::vector<int> world_sizes_;
   std::string launcher_;
+  std::string gpu_;
   std::optional<int> steps_;
   std::optional<int> timeout_;
   std::string python_;

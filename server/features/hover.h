@@ -71,6 +71,7 @@ struct Hover {
   std::vector<CollectiveFacts> collectives;
   std::string module_expression;  ///< What held `modules`: `expression`, or the callee of a call.
   std::vector<ModuleFacts> modules;
+  std::string estimate;  ///< From `expression_estimate`; the caller fills it in.
   int omitted = 0;  ///< Further kinds of tensors and modules, beyond what a hover has room for.
   Id op = kNone;    ///< The op to show in the graph, if there is one.
 };

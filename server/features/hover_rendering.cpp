@@ -219,6 +219,10 @@ std::string render_body(const Hover& hover) {
     start_paragraph();
     add_module(module, hover, lines);
   }
+  if (!hover.estimate.empty()) {
+    start_paragraph();
+    lines.push_back(hover.estimate);
+  }
   for (std::string& line : lines) line = without_control_characters(std::move(line));
   return fmt::format("{}", fmt::join(lines, "\n"));
 }

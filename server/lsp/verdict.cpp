@@ -41,6 +41,7 @@ Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& 
       .diagnostics = analysis.diagnostics,
       .collectives = analysis.collectives,
       .variations = std::move(analysis.variations),
+      .estimate = analysis.estimate,
       .trouble = trouble_of(capture),
       .dynamo_ended = capture.dynamo && capture.dynamo->ending != Trace::Ending::kNotYet,
       .finished = capture.finished,

@@ -25,6 +25,7 @@ struct Verdict {
   std::vector<CollectiveSummary> collectives;
   Variations variations;
   std::map<std::string, std::vector<ModuleCost>> costs;  ///< By file.
+  std::shared_ptr<const Estimate> estimate;  ///< Null until all ranks have run a whole step.
   /// One line on why the script did not reach its end; empty if it did, or still may.
   std::string trouble;
 

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <system_error>
 #include <utility>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "server/workspace/files.h"
 #include "server/workspace/suggestion.h"
@@ -19,6 +21,10 @@ namespace {
 /// Launchers, notebooks and configurations, which people take for the script.
 constexpr std::array<std::string_view, 8> kOtherExtensions = {
     ".sh", ".slurm", ".sbatch", ".ipynb", ".toml", ".yaml", ".yml", ".json"};
+
+/// The variable of each of `kLaunchers` by which a target's `env` sets the ranks of a host.
+constexpr std::array<const char*, kLaunchers.size()> kRanksPerHost = {
+    "LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE"};
 
 bool is_file(const fs::path& path) {
   std::error_code ignored;
@@ -89,6 +95,7 @@ ConfiguredTarget unconfigured_target(const Configuration& configuration, const s
                                        : script.filename().string(),
                  .script = script,
                  .world_size = kDefaultWorldSize,
+                 .device = configuration.settings.hardware.device,
                  .cwd = resolved(cwd),
                  .roots = {configuration.root}},
       .settings = configuration.settings,
@@ -160,6 +167,35 @@ std::vector<ConfiguredTarget> select_targets(const Configuration& configuration,
     }
   }
   return targets;
+}
+
+const Hardware& find_hardware(const Configuration& configuration, const std::string& name,
+                              const Location& location) {
+  std::vector<std::string> names;
+  for (const Hardware& hardware : configuration.hardware) {
+    if (hardware.name == name) return hardware;
+    names.push_back(hardware.name);
+  }
+  const std::string nearest = nearest_choice(name, names);
+  throw SetupError(
+      fmt::format("there is no GPU called `{}`", name),
+      fmt::format(
+          "{}the GPUs are `{}`; a [hardware.NAME] table in shardlens.toml describes another",
+          nearest.empty() ? "" : fmt::format("did you mean `{}`?\n", nearest),
+          fmt::join(names, "`, `")),
+      location);
+}
+
+void use_hardware(ConfiguredTarget& configured, Hardware hardware) {
+  Target& target = configured.target;
+  const auto launcher = std::ranges::find(kLaunchers, target.launcher) - kLaunchers.begin();
+  if (const auto set = target.env.find(kRanksPerHost.at(launcher)); set != target.env.end()) {
+    int ranks = 0;
+    std::from_chars(set->second.data(), set->second.data() + set->second.size(), ranks);
+    if (ranks > 0) hardware.device.per_host = ranks;
+  }
+  target.device = hardware.device;
+  configured.settings.hardware = std::move(hardware);
 }
 
 }  // namespace shardlens

@@ -25,6 +25,7 @@ struct Configuration {
   std::filesystem::path file;  ///< Empty when the project has no configuration.
   std::filesystem::path root;  ///< The project's folder; relative paths start here.
   std::string python;          ///< The `python` key as written; empty when absent.
+  std::vector<Hardware> hardware = built_in_hardware();  ///< Then the project's own.
   Settings settings;
   std::vector<ConfiguredTarget> targets;
 };
@@ -57,6 +58,13 @@ struct TargetSelection {
 [[nodiscard]] std::vector<ConfiguredTarget> select_targets(const Configuration& configuration,
                                                            const TargetSelection& selection,
                                                            const std::filesystem::path& cwd);
+
+/// The configuration's hardware of this name. Throws SetupError, which stands at `location`.
+[[nodiscard]] const Hardware& find_hardware(const Configuration& configuration,
+                                            const std::string& name, const Location& location = {});
+
+/// Has the target's script run, and its step estimated, on this hardware.
+void use_hardware(ConfiguredTarget& configured, Hardware hardware);
 
 /// The world size of a target that names none.
 inline constexpr int kDefaultWorldSize = 8;

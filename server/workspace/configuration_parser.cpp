@@ -24,6 +24,9 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr double kMaxQuantity = 1e18;
+constexpr int kLeastCapability = 50;
+constexpr int kMostCapability = 299;
+constexpr int kMostOfAPart = 1024;
 
 struct ConfigurationText {
   std::string path;
@@ -173,8 +176,83 @@ void read_links(const Entry& table, Settings& settings) {
   }
 }
 
-Keys settings_keys(Settings& settings) {
+int read_capability(const Entry& entry) {
+  const std::string text = entry.value().value_exact<std::string>().value_or("");
+  for (int capability = kLeastCapability; capability <= kMostCapability; ++capability) {
+    if (text == fmt::format("{}.{}", capability / 10, capability % 10)) return capability;
+  }
+  entry.refuse("a compute capability from 5.0 up, in quotes", R"("8.9")");
+}
+
+Keys hardware_keys(Hardware& hardware) {
+  // Below these, a unit's prefix was forgotten.
+  constexpr double kLeastBandwidth = 1e6;
+  constexpr double kLeastFlops = 1e9;
+  const auto bandwidth = [](double& field, std::string_view example) {
+    return [&field, example](const Entry& entry) {
+      field = entry.quantity(parse_bandwidth, "a rate with its unit", example);
+      if (field < kLeastBandwidth) entry.refuse("at least 1 MB/s", example);
+    };
+  };
+  const auto peak = [](double& field) {
+    return [&field](const Entry& entry) {
+      field = entry.quantity(parse_flops, "a dense peak with its unit", R"("989 TFLOP/s")");
+      if (field < kLeastFlops) entry.refuse("at least 1 GFLOP/s", R"("989 TFLOP/s")");
+    };
+  };
+  const auto efficiency = [&](const Entry& entry) {
+    hardware.matmul_efficiency = entry.value().value<double>().value_or(0);
+    if (!(hardware.matmul_efficiency >= 0.01 && hardware.matmul_efficiency <= 1)) {
+      entry.refuse("a number from 0.01 to 1", "0.7");
+    }
+  };
+  Device& device = hardware.device;
   return {
+      {"like", [](const Entry&) {}},
+      {"device-name", [&](const Entry& entry) { device.name = entry.text(R"("NVIDIA L40S")"); }},
+      {"memory", [&](const Entry& entry) { device.memory = entry.bytes(); }},
+      {"capability", [&](const Entry& entry) { device.capability = read_capability(entry); }},
+      {"multiprocessors",
+       [&](const Entry& entry) { device.multiprocessors = entry.count(kMostOfAPart, "132"); }},
+      {"gpus-per-host",
+       [&](const Entry& entry) { device.per_host = entry.count(kMostOfAPart, "8"); }},
+      {"memory-bandwidth", bandwidth(hardware.memory_bandwidth, R"("3350 GB/s")")},
+      {"link-bandwidth", bandwidth(hardware.link_bandwidth, R"("450 GB/s")")},
+      {"network-bandwidth", bandwidth(hardware.network_bandwidth, R"("400 Gb/s")")},
+      {"bf16", peak(hardware.bf16)},
+      {"fp8", peak(hardware.fp8)},
+      {"tf32", peak(hardware.tf32)},
+      {"fp32", peak(hardware.fp32)},
+      {"matmul-efficiency", efficiency},
+  };
+}
+
+const Hardware& read_gpu(const Entry& entry, const Configuration& configuration) {
+  return find_hardware(configuration, entry.text(R"("h100")"), entry.location());
+}
+
+void read_hardware(const Entry& tables, Configuration& configuration) {
+  for (const Entry& table : tables.entries(R"({ ours = { like = "h100" } })")) {
+    if (std::ranges::count(configuration.hardware, table.name(), &Hardware::name) > 0) {
+      table.refuse_key(fmt::format("there is a GPU called `{}` already", table.name()),
+                       fmt::format(R"(give yours another name, and like = "{}")", table.name()));
+    }
+    const std::vector<Entry> entries = table.entries(R"({ like = "h100", memory = "94 GB" })");
+    const auto like = std::ranges::find(entries, "like", &Entry::name);
+    Hardware hardware = like == entries.end() ? Hardware{} : read_gpu(*like, configuration);
+    hardware.name = table.name();
+    read_table(table, hardware_keys(hardware), "in a hardware table");
+    if (like == entries.end()) {
+      table.refuse_key(fmt::format("the hardware `{}` has no `like`", table.name()),
+                       R"(name the GPU whose figures fill in the rest: like = "h100")");
+    }
+    configuration.hardware.push_back(std::move(hardware));
+  }
+}
+
+Keys settings_keys(Settings& settings, const Configuration& configuration) {
+  return {
+      {"gpu", [&](const Entry& entry) { settings.hardware = read_gpu(entry, configuration); }},
       {"rules", [&](const Entry& entry) { read_rules(entry, settings); }},
       {"links", [&](const Entry& entry) { read_links(entry, settings); }},
       {"memory-budget", [&](const Entry& entry) { settings.memory_budget = entry.bytes(); }},
@@ -247,7 +325,7 @@ void read_target(const Entry& table, Configuration& configuration) {
   target.world_size = kDefaultWorldSize;
   target.cwd = root;
   Keys keys = target_keys(target, root);
-  keys.merge(settings_keys(result.settings));
+  keys.merge(settings_keys(result.settings, configuration));
   keys["python"] = [](const Entry& entry) {
     entry.refuse_key("`python` belongs to the project, not to a target",
                      "move this line above the first [[target]]");
@@ -261,6 +339,7 @@ void read_target(const Entry& table, Configuration& configuration) {
                      result.location);
   }
   target.roots = {root};
+  use_hardware(result, result.settings.hardware);
   if (target.name.empty()) {
     target.name =
         target.script.empty() ? target.module : target.script.lexically_relative(root).string();
@@ -276,7 +355,8 @@ void read_target(const Entry& table, Configuration& configuration) {
 
 void read_project(const Entry& table, Configuration& configuration, std::string_view header) {
   std::vector<Entry> targets;
-  Keys keys = settings_keys(configuration.settings);
+  Keys keys = settings_keys(configuration.settings, configuration);
+  keys["hardware"] = [](const Entry&) {};
   keys["python"] = [&](const Entry& entry) { configuration.python = entry.text(R"(".venv")"); };
   keys["target"] = [&](const Entry& entry) {
     const toml::array* list = entry.value().as_array();
@@ -293,6 +373,8 @@ void read_project(const Entry& table, Configuration& configuration, std::string_
       entry.refuse_key(fmt::format("`{}` belongs to a target", entry.name()),
                        fmt::format("put a line {} above it", header));
     }
+    // First, since `gpu` may stand above the table that it names.
+    if (entry.name() == "hardware") read_hardware(entry, configuration);
     if (entry.name() == "tool") {
       entry.refuse_key("`tool.shardlens` belongs in pyproject.toml",
                        "leave it out here: write [[target]], [rules] and so on");

@@ -52,6 +52,10 @@ std::optional<double> parse_bandwidth(std::string_view text) {
   return parse(text, kPrefixes, {{"B/s", 1}, {"b/s", 0.125}, {"bit/s", 0.125}, {"bps", 0.125}});
 }
 
+std::optional<double> parse_flops(std::string_view text) {
+  return parse(text, {{"G", 1e9}, {"T", 1e12}, {"P", 1e15}}, {{"FLOP/s", 1}, {"FLOPS", 1}});
+}
+
 std::optional<double> parse_seconds(std::string_view text) {
   return parse(
       text, kNoPrefix,

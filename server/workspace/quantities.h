@@ -12,6 +12,8 @@ namespace shardlens {
 [[nodiscard]] std::optional<double> parse_bytes(std::string_view text);
 /// Bytes a second, from "50 GB/s", or in bits from "400 Gb/s", "400 Gbit/s" and "400 Gbps".
 [[nodiscard]] std::optional<double> parse_bandwidth(std::string_view text);
+/// FLOP a second, from "989 TFLOP/s" or "989 TFLOPS".
+[[nodiscard]] std::optional<double> parse_flops(std::string_view text);
 /// Seconds, from "5 us", "2 ms", "90 s", "10 min" or "1 h".
 [[nodiscard]] std::optional<double> parse_seconds(std::string_view text);
 

@@ -8,6 +8,8 @@
 #include <string>
 #include <vector>
 
+#include "server/analysis/estimate/hardware.h"
+
 namespace shardlens {
 
 inline constexpr int kMaxWorldSize = 1 << 20;
@@ -23,6 +25,7 @@ struct Target {
   int world_size = 1;
   std::map<std::string, std::string> env;
   std::string launcher = "torchrun";  ///< One of `kLaunchers`, whose variables a rank finds.
+  Device device;                      ///< That of its settings' hardware.
   std::filesystem::path cwd;
   /// The folders whose Python files are the user's code; the first is the project's.
   std::vector<std::filesystem::path> roots;

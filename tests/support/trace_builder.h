@@ -373,7 +373,7 @@ class TraceBuilder {
       return other.frame == context.frame && other.module == context.module &&
              other.region == context.region && other.phase == context.phase &&
              other.step == context.step && other.agent == context.agent &&
-             other.recompute == context.recompute;
+             other.recompute == context.recompute && other.stream == context.stream;
     });
   }
 

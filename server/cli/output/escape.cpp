@@ -140,6 +140,17 @@ std::string escape_annotation_property(std::string_view text) {
                         [](unsigned char byte) { return is_among(byte, "%\r\n:,"); });
 }
 
+std::string escape_csv(std::string_view text) {
+  const std::string line = printable(text);
+  const bool is_number = line.find_first_not_of("0123456789.", 1) == std::string::npos &&
+                         line.size() > 1 && line.front() == '-';
+  const std::size_t start = line.find_first_not_of(' ');
+  const bool is_formula = start != std::string::npos && line.find_first_of("=+-@") == start;
+  std::string cell = is_formula && !is_number ? "'" : "";
+  for (const char character : line) cell.append(character == '"' ? 2 : 1, character);
+  return cell.find_first_of(",;\"") == std::string::npos ? cell : '"' + cell + '"';
+}
+
 std::string escape_uri_path(std::string_view path) {
   return percent_encode(path, [](unsigned char byte) {
     return byte >= 0x80 || !(std::isalnum(byte) || is_among(byte, "/-._~"));

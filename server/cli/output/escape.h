@@ -21,6 +21,8 @@ std::string escape_markdown(std::string_view text);
 std::string escape_annotation(std::string_view text);
 /// For a property of such a command.
 std::string escape_annotation_property(std::string_view text);
+/// For a cell of a CSV file. A spreadsheet shows it as text or as a plain number, never a formula.
+std::string escape_csv(std::string_view text);
 /// For the path of a URI.
 std::string escape_uri_path(std::string_view path);
 

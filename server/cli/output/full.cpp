@@ -100,7 +100,7 @@ std::string render_target(const TargetOutcome& target, const Places& places,
   if (!lines.empty()) lines.front() = palette(Ink::kDim, lines.front());
   if (!table.left_out.empty()) lines.push_back(palette(Ink::kDim, table.left_out));
   if (target.first_rank()) lines.push_back(describe_cost(target));
-  for (const std::string& line : describe_rest(target)) lines.push_back(printable(line));
+  for (const std::string& line : describe_rest(target, &places)) lines.push_back(printable(line));
   return fmt::format("{}  {}\n", text, fmt::join(lines, "\n  "));
 }
 

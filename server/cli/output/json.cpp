@@ -1,6 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "server/analysis/rule.h"
+#include "server/cli/estimate/estimate_json.h"
 #include "server/cli/output/formats.h"
 #include "server/cli/output/summary.h"
 #include "server/trace/notation.h"
@@ -88,6 +89,7 @@ Json json_of(const TargetOutcome& target, const Places& places) {
                  {"torch", trace ? trace->torch_version : ""},
                  {"steps", target.analysis.cost.steps},
                  {"peak_memory", target.analysis.memory.peak.use.total()},
+                 {"estimate", estimate_json(target, places)},
                  {"remarks", target.remarks}};
   if (const auto& validation = target.validation) {
     object["validation"] = {{"backend", validation->backend},

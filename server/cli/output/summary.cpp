@@ -9,6 +9,7 @@
 
 #include "server/analysis/rule.h"
 #include "server/analysis/wording.h"
+#include "server/cli/estimate/estimate_summary.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::cli {
@@ -72,11 +73,12 @@ std::string describe_cost(const TargetOutcome& target) {
                      spell_bytes(target.analysis.memory.peak.use.total()));
 }
 
-std::vector<std::string> describe_rest(const TargetOutcome& target) {
+std::vector<std::string> describe_rest(const TargetOutcome& target, const Places* places) {
   std::vector<std::string> lines = spell_traffic_by_axis(target.analysis.cost);
   if (const MemoryUse& peak = target.analysis.memory.peak.use; peak.parameters > 0) {
     lines.push_back("at the peak: " + spell_parts(peak));
   }
+  for (std::string& line : describe_estimate(target, places)) lines.push_back(std::move(line));
   lines.insert(lines.end(), target.remarks.begin(), target.remarks.end());
   if (target.validation) {
     const ValidationSummary& summary = target.validation->summary;

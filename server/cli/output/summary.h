@@ -19,8 +19,8 @@ std::vector<int> recorded_ranks(const Capture& capture);
 std::string describe_run(const TargetOutcome& target);
 /// "34 collectives of 12 MiB in 1 step, peak memory 40 MiB on rank 0".
 std::string describe_cost(const TargetOutcome& target);
-/// How it was validated, and its other remarks.
-std::vector<std::string> describe_rest(const TargetOutcome& target);
+/// Its estimate, how it was validated, and its other remarks. Without `places`, in brief.
+std::vector<std::string> describe_rest(const TargetOutcome& target, const Places* places = nullptr);
 /// "1 error, 2 notes" or "No findings", and that the check is incomplete if it is.
 std::string describe_verdict(const Outcome& outcome);
 /// All of a finding but its headline, a line for each part: for formats with room for one text.

@@ -57,6 +57,7 @@ json target_data(const TargetOutcome& target, const Outcome& outcome, const Plac
   data["source"] = source_data(target, index, places);
   data["communication"] = communication_data(target, places);
   data["memory"] = memory_data(target, places);
+  data["timeline"] = timeline_data(target, places);
   data["shards"] = shards_data(index);
   data["graph"] = graph_data(target, places);
   return data;

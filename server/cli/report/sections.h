@@ -20,6 +20,8 @@ nlohmann::json source_data(const TargetOutcome& target, const ExpressionIndex& i
                            const Places& places);
 nlohmann::json communication_data(const TargetOutcome& target, const Places& places);
 nlohmann::json memory_data(const TargetOutcome& target, const Places& places);
+/// Null without an estimate.
+nlohmann::json timeline_data(const TargetOutcome& target, const Places& places);
 nlohmann::json shards_data(const ExpressionIndex& index);
 nlohmann::json graph_data(const TargetOutcome& target, const Places& places);
 

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "server/features/estimate_notes.h"
 #include "server/lsp/handlers/refresh.h"
 #include "server/lsp/routes.h"
 #include "server/workspace/new_target.h"
@@ -36,12 +37,29 @@ void add_module_lenses(const Session& session, const ActiveTarget& target, const
   }
 }
 
+void add_estimate_lenses(const Session& session, const ActiveTarget& target,
+                         const std::string& path, Json& lenses) {
+  const Verdict* verdict = target.fullest_verdict();
+  if (verdict == nullptr || !verdict->estimate) return;
+  const char* mark = target.is_outdated(*verdict->provenance) ? " (stale)" : "";
+  for (const auto& [location, title] : estimate_lenses(*verdict->estimate, target.rank(), path)) {
+    const std::optional<Place> place = session.sources.place(*verdict->provenance, location);
+    if (!place) continue;
+    const Position at = place->range.start;
+    lenses.push_back(lens({at, at}, title + mark, "shardlens.openGraph",
+                          {{"textDocument", {{"uri", session.sources.uri_of(path)}}},
+                           {"position", at},
+                           {"level", "local"}}));
+  }
+}
+
 Json code_lenses(Session& session, const Json& params) {
   const std::string path = session.path_in(params);
   const OpenDocument* open = session.sources.document(path);
   Json lenses = Json::array();
   if (const ActiveTarget* target = session.targets.running(path)) {
     add_module_lenses(session, *target, path, lenses);
+    add_estimate_lenses(session, *target, path, lenses);
   } else if (!session.client.extensions && open != nullptr && !session.targets.is_script(path) &&
              as_candidate_script(path, open->text->code())) {
     lenses.push_back(

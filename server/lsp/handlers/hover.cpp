@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "protocol/uri.h"
+#include "server/features/estimate_notes.h"
 #include "server/lsp/routes.h"
 
 namespace shardlens::lsp {
@@ -67,6 +68,10 @@ std::optional<FoundHover> find_hover(const Session& session, const Json& params)
     std::optional<Hover> hover = hover_at(view->index, path, *then, line_now,
                                           verdict != nullptr ? verdict->variations : none);
     if (!hover) continue;
+    if (verdict != nullptr && verdict->estimate &&
+        verdict->provenance->generation == view->provenance.generation) {
+      hover->estimate = expression_estimate(*verdict->estimate, hover->rank, {path, hover->range});
+    }
     if (const auto place = session.sources.place(view->provenance, {path, hover->range})) {
       return FoundHover{std::move(*hover), *place, target->is_outdated(view->provenance)};
     }

@@ -11,7 +11,7 @@ import pytest
 
 from support.program import PROGRAM, WORKLOADS, environment, shardlens, write_files
 
-COMMANDS = "check graph validate report init doctor explain serve completion".split()  # noqa: SIM905
+COMMANDS = "check compare graph validate report init doctor explain serve completion".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("command", COMMANDS)

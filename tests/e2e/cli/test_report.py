@@ -9,7 +9,7 @@ from e2e.cli.hostile import FILE, MODULE, NAME, write_hostile_project
 from support.program import WORKLOADS, shardlens, write_targets
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-TABS = ("findings", "source", "communication", "memory", "shards", "graph")
+TABS = ("findings", "source", "communication", "memory", "timeline", "shards", "graph")
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not installed")
 
@@ -80,6 +80,15 @@ def test_the_memory_plot_has_the_phases_and_answers_the_pointer(page):
     expect(page.locator("#tooltip")).to_contain_text("activations")
 
 
+def test_the_timeline_has_compute_and_communication(page):
+    open_tab(page, "timeline")
+    expect(page.locator("main h2").first).to_contain_text("estimate for h100: ")
+    plot = page.locator(".plot").first
+    expect(plot).to_contain_text("communication, tp")
+    plot.locator("rect").last.hover(force=True)
+    expect(page.locator("#tooltip")).to_contain_text("decoder.py:")
+
+
 def test_a_shard_picture_tells_who_holds_a_slice(page):
     open_tab(page, "shards")
     page.get_by_label("Filter by name").fill("down")
@@ -104,7 +113,7 @@ def test_the_graph_folds_layers_and_opens_down_to_an_op(page):
 
 def test_the_users_text_stays_text(page):
     page.get_by_label("Target").select_option(label=NAME)
-    shown = {"findings": "</script><b>*x*</b>", "source": "</script><!--"}
+    shown = {"timeline": "estimate", "findings": "</script><b>*x*</b>", "source": "</script><!--"}
     for tab in TABS:
         open_tab(page, tab)
         expect(page.locator("main")).to_contain_text(

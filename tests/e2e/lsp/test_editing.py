@@ -64,9 +64,22 @@ async def test_the_decoder_shows_its_sharding_and_follows_an_unsaved_edit(tmp_pa
         hover = await editor.until_hover_has("decoder.py", "normed =", "DTensor")
         assert "DTensor(f32[1, 128, 512], S(1))" in hover
 
+        await _check_the_estimates(editor)
+
         first_capture = next(iter(editor.client.progress_reports.values()))
         assert first_capture[0].title == "Capturing decoder.py"
     assert (tmp_path / "decoder.py").read_text() == (WORKLOADS / "decoder.py").read_text()
+
+
+async def _check_the_estimates(editor):
+    hover = await editor.until_hover_has("decoder.py", "(x)) * self.up", "estimate for h100: ")
+    assert "µs backward (" in hover
+    params = types.CodeLensParams(editor.document("decoder.py"))
+    titles = [
+        lens.command.title for lens in await editor.client.text_document_code_lens_async(params)
+    ]
+    assert sum(title.startswith("estimate: ") and "% of the step" in title for title in titles) == 3
+    assert sum(title.startswith("estimate for h100: ") and "fits" in title for title in titles) == 1
 
 
 @pytest.mark.compat

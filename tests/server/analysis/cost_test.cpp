@@ -16,6 +16,12 @@ TEST_CASE("a ring moves all but a rank's own part, and an all-reduce does so twi
   CHECK(traffic_of(gather, settings).moved == 0);
 }
 
+TEST_CASE("an all-to-all moves all that a rank sends but its own piece") {
+  const CollectiveSummary exchange{
+      .kind = CollectiveKind::kAllToAll, .group_size = 8, .count = 1, .bytes = 256 << 10};
+  CHECK(traffic_of(exchange, {}).moved == 224 << 10);
+}
+
 TEST_CASE("traffic is told by axis and phase, without set-up") {
   const Capture capture = capture_of("layer(x)\n", [](TraceBuilder& run, Id mesh) {
     run.at("layer(x)");
@@ -89,6 +95,18 @@ TEST_CASE("the peak counts what is alive at once, with the optimizer's state fro
   CHECK(
       findings_in(capture, {.memory_budget = 11 << 10}) ==
       Lines{"2: error[memory-budget] rank 0 needs 12 KiB at its peak, over the budget of 11 KiB"});
+}
+
+TEST_CASE("copies of weights and the buffers of DDP are no activations") {
+  const Capture capture = capture_of("f(w)\n", [](TraceBuilder& run, Id /*mesh*/) {
+    const Id weight = run.role(run.tensor("f32[512]"), Role::Kind::kParameter, "w");
+    const Id half = run.op("aten._to_copy.default", {weight}, "bf16[512]");
+    run.op("aten.sin.default", {half}, "bf16[512]");
+    run.context.agent = "ddp";
+    run.op("aten.empty.memory_format", {}, "f32[512]", Call::Kind::kFactory);
+  });
+  CHECK(spell_parts(analyze(capture, {}).memory.peak.use) ==
+        "parameters 3 KiB, activations 1 KiB, buffers 2 KiB");
 }
 
 }  // namespace

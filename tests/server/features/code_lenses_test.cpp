@@ -24,7 +24,7 @@ TEST_CASE("a lens sums the instances of a module, and the root's shows the peak"
   const std::vector<ModuleCost> costs = module_costs(trace, analysis, {}, capture.script);
   REQUIRE(costs.size() == 2);
   CHECK(lens_titles(costs[0]) ==
-        Lines{"2 instances · 2 collectives a step · tp: 2 KiB forward · about 20 µs",
+        Lines{"2 instances · 2 collectives a step · tp: 2 KiB forward · about 14 µs",
               "6 KiB on each rank: parameters 2 KiB, activations 4 KiB"});
   CHECK(lens_titles(costs[1]).back().starts_with("peak 6 KiB on each rank"));
   CHECK(module_costs(trace, analysis, {}, "/p/other.py").empty());

@@ -30,6 +30,48 @@ std::string refusal_of(const std::function<void()>& action) {
   return "accepted";
 }
 
+TEST_CASE("hardware starts from a known GPU, and reaches the script and the estimate") {
+  const Configuration configuration = parse_configuration(R"(
+gpu = "ours"
+[[target]]
+script = "a.py"
+env = { LOCAL_WORLD_SIZE = 2 }
+[[target]]
+script = "b.py"
+gpu = "b200"
+[hardware.ours]
+memory = "48 GB"
+like = "a100-40gb"
+bf16 = "362 TFLOP/s"
+capability = "8.9"
+network-bandwidth = "100 Gb/s"
+)",
+                                                          "/p/shardlens.toml");
+  const Hardware& ours = configuration.targets.at(0).settings.hardware;
+  CHECK(ours.device == Device{"NVIDIA A100-SXM4-40GB", 48'000'000'000, 89, 108, 2});
+  CHECK(configuration.targets.at(0).target.device == ours.device);
+  CHECK(ours.bf16 == 362e12);
+  CHECK(ours.network_bandwidth == 12.5e9);
+  CHECK(configuration.targets.at(1).target.device.name == "NVIDIA B200");
+}
+
+TEST_CASE("wrong hardware is refused at its line") {
+  const auto [text, refusal] = GENERATE(table<std::string, std::string>({
+      {"gpu = 'h2000'", "1: there is no GPU called `h2000`; did you mean `h200`?"},
+      {"[hardware.h100]\nlike = 'h200'", "1: there is a GPU called `h100` already"},
+      {"[hardware.x]\nmemory = '80 GB'", "1: the hardware `x` has no `like`"},
+      {"[hardware.x]\nlike = 'x'", "2: there is no GPU called `x`"},
+      {"[hardware.x]\nmemroy = '80 GB'", "2: unknown key `memroy` in a hardware table"},
+      {"[hardware.x]\nbf16 = 989", "2: `bf16` must be a dense peak with its unit"},
+      {"[hardware.x]\nlink-bandwidth = '450 B/s'", "2: `link-bandwidth` must be at least 1 MB/s"},
+      {"[hardware.x]\nmatmul-efficiency = 70", "2: `matmul-efficiency` must be a number from"},
+      {"[hardware.x]\ncapability = 9", "2: `capability` must be a compute capability"},
+      {"hardware = 'h100'", "1: `hardware` must be a table"},
+  }));
+  CHECK_THAT(refusal_of([&toml = text] { (void)parse_configuration(toml, "/p/shardlens.toml"); }),
+             Catch::StartsWith(refusal));
+}
+
 TEST_CASE("every key reaches its field") {
   const Configuration configuration = parse_configuration(R"(
 python = "env"

@@ -7,6 +7,7 @@ addEventListener("DOMContentLoaded", () => {
     source: drawSource,
     communication: drawCommunication,
     memory: drawMemory,
+    timeline: drawTimeline,
     shards: drawShards,
     graph: drawGraph,
   };
