@@ -129,17 +129,20 @@ install_torch() {
 
 # install_libraries_for TORCH...: what tests/e2e/real_code runs. Each torchtitan needs its own torch.
 install_libraries_for() {
-  local name list
-  for name in common "${@/#/torch-}"; do
-    list=.ci/libraries/$name.txt
-    if [[ -f $list ]] && ! cmp -s "$list" "$LIBRARIES/$name.txt"; then
-      step "Installing $list"
-      rm -rf "${LIBRARIES:?}/$name"
-      .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile \
-        --target "$LIBRARIES/$name" -r "$list"
-      cp "$list" "$LIBRARIES"
-    fi
-  done
+  local name
+  for name in common "${@/#/torch-}"; do install_library_list "$name"; done
+}
+
+# install_library_list NAME: .ci/libraries/NAME.txt, if there is one, into a folder of its own.
+install_library_list() {
+  local list=.ci/libraries/$1.txt
+  if [[ -f $list ]] && ! cmp -s "$list" "$LIBRARIES/$1.txt"; then
+    step "Installing $list"
+    rm -rf "${LIBRARIES:?}/$1"
+    .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-deps --no-compile \
+      --target "$LIBRARIES/$1" -r "$list"
+    cp "$list" "$LIBRARIES"
+  fi
 }
 
 install_libraries() { install_libraries_for 2.10 2.14; }
