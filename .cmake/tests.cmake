@@ -48,4 +48,4 @@ foreach(source IN LISTS fuzz_targets)
 endforeach()
 # Its two files alone: the layers above `analysis` take minutes to compile with sanitizers.
 target_sources(fuzz_baseline PRIVATE server/cli/baseline/baseline.cpp
-                                     server/cli/baseline/difference.cpp)
+                                     server/features/difference.cpp)

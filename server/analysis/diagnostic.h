@@ -18,6 +18,16 @@ struct RelatedLocation {
   bool operator==(const RelatedLocation&) const = default;
 };
 
+/// Ranks that come to a halt in the same way. A call is its place and its words: "barrier on `tp`".
+struct Lane {
+  std::vector<int> ranks;
+  std::vector<RelatedLocation> passed;  ///< The last few calls before it, in order.
+  RelatedLocation stand;                ///< Without a file, what they do in place of a call.
+  bool waits = true;
+
+  bool operator==(const Lane&) const = default;
+};
+
 struct TextEdit {
   Location location;
   std::string replacement;
@@ -46,7 +56,8 @@ struct Diagnostic {
   std::string url;
   std::vector<RelatedLocation> related;
   std::vector<Fix> fixes;
-  std::vector<int> ranks;  ///< The ranks that showed it; empty when that does not matter.
+  std::vector<int> ranks;   ///< The ranks that showed it; empty when that does not matter.
+  std::vector<Lane> lanes;  ///< Of a hang, by their first rank.
 
   bool operator==(const Diagnostic&) const = default;
 };

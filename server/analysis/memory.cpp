@@ -20,13 +20,8 @@ namespace {
 
 constexpr Id kTimelineSamples = 400;
 
-constexpr std::array<std::pair<MemoryPart, std::string_view>, 5> kPartNames = {{
-    {&MemoryUse::parameters, "parameters"},
-    {&MemoryUse::gradients, "gradients"},
-    {&MemoryUse::optimizer, "optimizer state"},
-    {&MemoryUse::activations, "activations"},
-    {&MemoryUse::buffers, "buffers"},
-}};
+constexpr std::array<std::string_view, kMemoryParts.size()> kPartNames = {
+    "parameters", "gradients", "optimizer state", "activations", "buffers"};
 
 MemoryPart part_of(Role::Kind kind) {
   switch (kind) {
@@ -299,16 +294,15 @@ std::vector<LiveTensor> tensors_at(const Trace& trace, Id op) {
 }
 
 std::string_view spell(MemoryPart part) {
-  const auto* const named =
-      std::ranges::find(kPartNames, part, [](const auto& row) { return row.first; });
-  return named == kPartNames.end() ? "" : named->second;
+  const auto* const found = std::ranges::find(kMemoryParts, part);
+  return found == kMemoryParts.end() ? "" : kPartNames.at(found - kMemoryParts.begin());
 }
 
 std::string spell_parts(const MemoryUse& use) {
   std::vector<std::string> parts;
-  for (const auto& [part, name] : kPartNames) {
+  for (const MemoryPart part : kMemoryParts) {
     if (use.*part > 0) {
-      parts.push_back(fmt::format("{} {}", name, spell_bytes(use.*part)));
+      parts.push_back(fmt::format("{} {}", spell(part), spell_bytes(use.*part)));
     }
   }
   return fmt::format("{}", fmt::join(parts, ", "));

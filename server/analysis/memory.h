@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -26,6 +27,10 @@ struct MemoryUse {
 
 /// The part of `MemoryUse` that something counts towards; null for what takes no memory.
 using MemoryPart = std::int64_t MemoryUse::*;
+
+inline constexpr std::array<MemoryPart, 5> kMemoryParts = {
+    &MemoryUse::parameters, &MemoryUse::gradients, &MemoryUse::optimizer, &MemoryUse::activations,
+    &MemoryUse::buffers};
 
 struct LiveTensor {
   Id value = kNone;  ///< The first on its storage.

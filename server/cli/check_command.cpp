@@ -6,6 +6,7 @@
 #include "server/cli/destination.h"
 #include "server/cli/estimate/chrome_trace.h"
 #include "server/cli/output/output.h"
+#include "server/cli/since.h"
 #include "server/cli/target_options.h"
 #include "server/cli/validate_command.h"
 #include "server/workspace/suggestion.h"
@@ -63,6 +64,11 @@ class CheckCommand : public Command {
                               .help = "Save the estimated timeline of the step, for Perfetto",
                               .value = &chrome_trace_,
                               .value_name = "FILE"});
+    syntax.options.push_back(
+        {.name = "--since",
+         .help = "List what has changed in collectives, memory and time since this Git commit",
+         .value = &since_,
+         .value_name = "REVISION"});
     targets_.add_to(syntax);
     return syntax;
   }
@@ -76,6 +82,8 @@ class CheckCommand : public Command {
       }
       std::optional<BaselineGate> gate;
       if (!baseline_.empty()) gate.emplace(baseline_, update_baseline_);
+      std::optional<Since> since;
+      if (!since_.empty()) since.emplace(since_, targets);
 
       Stages stages;
       if (export_) stages.exported.emplace();
@@ -84,6 +92,7 @@ class CheckCommand : public Command {
       if (validate_) {
         for (TargetOutcome& target : targets) add_validation(target, *stages.validation, strict_);
       }
+      if (since) since->apply(targets, targets_);
       outcome.targets = std::move(targets);
       if (gate) gate->apply(outcome);
       if (!chrome_trace_.empty()) write_chrome_trace(outcome, chrome_trace_);
@@ -98,6 +107,7 @@ class CheckCommand : public Command {
   bool strict_ = false;
   bool export_ = false;
   std::string baseline_;
+  std::string since_;
   bool update_baseline_ = false;
   std::string chrome_trace_;
 };

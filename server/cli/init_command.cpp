@@ -7,7 +7,8 @@
 #include "server/cli/command.h"
 #include "server/cli/output/escape.h"
 #include "server/cli/terminal.h"
-#include "server/workspace/new_target.h"
+#include "server/workspace/candidate_scripts.h"
+#include "server/workspace/target_edits.h"
 
 namespace shardlens::cli {
 namespace {

@@ -10,6 +10,7 @@
 #include "server/cli/command.h"
 #include "server/trace/capture.h"
 #include "server/workspace/configuration.h"
+#include "server/workspace/inputs.h"
 
 namespace shardlens::cli {
 
@@ -26,6 +27,7 @@ struct TargetOutcome {
   ConfiguredTarget configured;
   std::filesystem::path root;  ///< Its project's folder.
   std::filesystem::path python;
+  std::optional<Buffers> sources;  ///< Texts to run in place of these files.
   Capture capture;
   Analysis analysis;
   std::optional<Validation> validation;

@@ -142,6 +142,7 @@ void TargetOptions::capture(std::vector<TargetOutcome>& targets,
   std::vector<CaptureRequest> requests;
   for (const TargetOutcome& target : targets) {
     requests.push_back({target.configured.target, target.python, stages.at(requests.size())});
+    requests.back().sources = target.sources;
     requests.back().target.name = target.name;
     requests.back().stages.dynamo &= needs_dynamo(target.configured.settings);
   }

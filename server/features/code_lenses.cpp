@@ -31,7 +31,7 @@ Id lens_range(const Trace& trace, Id module, const std::string& file) {
   return range;
 }
 
-std::string communication_title(const ModuleCost& cost) {
+CostLens communication_lens(const ModuleCost& cost) {
   Traffic total;
   std::map<std::string, std::map<Phase, std::int64_t>> axes;
   for (const AxisTraffic& row : cost.communication) {
@@ -47,11 +47,14 @@ std::string communication_title(const ModuleCost& cost) {
     parts.push_back(fmt::format("{}: {}", axis, fmt::join(amounts, ", ")));
   }
   parts.push_back("about " + spell_seconds(total.seconds));
-  return fmt::format("{}", fmt::join(parts, " · "));
+  return {fmt::format("{} move{} {}", count_of(total.count, "collective"),
+                      total.count == 1 ? "s" : "", spell_bytes(total.moved)),
+          fmt::format("{}", fmt::join(parts, " · "))};
 }
 
-std::string memory_title(const MemoryUse& use, std::string_view prefix) {
-  return fmt::format("{}{} on each rank: {}", prefix, spell_bytes(use.total()), spell_parts(use));
+CostLens memory_lens(const MemoryUse& use, std::string_view prefix, int rank) {
+  const std::string title = fmt::format("{}{} on rank {}", prefix, spell_bytes(use.total()), rank);
+  return {title, fmt::format("{}: {}", title, spell_parts(use))};
 }
 
 }  // namespace
@@ -104,20 +107,21 @@ std::vector<ModuleCost> module_costs(const Trace& trace, const Analysis& analysi
   return result;
 }
 
-std::vector<std::string> lens_titles(const ModuleCost& cost) {
-  std::vector<std::string> titles;
+std::vector<CostLens> cost_lenses(const ModuleCost& cost, int rank) {
+  std::vector<CostLens> lenses;
   if (!cost.communication.empty()) {
-    titles.push_back(communication_title(cost));
+    lenses.push_back(communication_lens(cost));
   }
   if (cost.peak.total() > 0) {
-    titles.push_back(memory_title(cost.peak, "peak "));
+    lenses.push_back(memory_lens(cost.peak, "peak ", rank));
   } else if (cost.memory.total() > 0) {
-    titles.push_back(memory_title(cost.memory, ""));
+    lenses.push_back(memory_lens(cost.memory, "", rank));
   }
-  if (cost.instances > 1 && !titles.empty()) {
-    titles.front().insert(0, fmt::format("{} instances · ", cost.instances));
+  if (cost.instances > 1 && !lenses.empty()) {
+    lenses.front().title.insert(0, fmt::format("all {}: ", cost.instances));
+    lenses.front().detail.insert(0, fmt::format("{} instances · ", cost.instances));
   }
-  return titles;
+  return lenses;
 }
 
 }  // namespace shardlens

@@ -18,12 +18,17 @@ struct ModuleCost {
   MemoryUse peak;  ///< Of the whole rank, for a root module; else empty.
 };
 
-/// The costs of the modules whose `forward` stands in `file`, by position. `analysis` is that of
-/// the capture whose rank 0 is `trace`.
+/// The costs of the modules whose `forward` stands in `file`, by position. `analysis` holds the
+/// measures of the rank of `trace`.
 std::vector<ModuleCost> module_costs(const Trace& trace, const Analysis& analysis,
                                      const Settings& settings, const std::string& file);
 
-/// The titles of the lenses to show above the module: its communication, if any, and its memory.
-std::vector<std::string> lens_titles(const ModuleCost& cost);
+struct CostLens {
+  std::string title;   ///< A few words.
+  std::string detail;  ///< By axis, or by kind of tensor.
+};
+
+/// The lenses to show above the module: its communication, if any, and its memory.
+std::vector<CostLens> cost_lenses(const ModuleCost& cost, int rank);
 
 }  // namespace shardlens

@@ -24,6 +24,17 @@ std::string spell_share(const estimate::Share& share, const std::string& time,
   return fmt::format("{}", fmt::join(parts, "; "));
 }
 
+std::string spell_by_phase(const estimate::Share& share, const Estimate& whole) {
+  std::vector<std::string> times;
+  for (const auto& [seconds, phase] : {std::pair{share.forward, Phase::kForward},
+                                       {share.backward, Phase::kBackward},
+                                       {share.optimizer, Phase::kOptimizer}}) {
+    if (seconds > 0) times.push_back(fmt::format("{} {}", spell_seconds(seconds), spell(phase)));
+  }
+  return fmt::format("estimate for {}: {}", whole.hardware.name,
+                     spell_share(share, fmt::format("{}", fmt::join(times, ", ")), whole));
+}
+
 }  // namespace
 
 std::string expression_estimate(const Estimate& estimate, int rank, const Location& expression) {
@@ -31,15 +42,7 @@ std::string expression_estimate(const Estimate& estimate, int rank, const Locati
   if (of_rank == estimate.ranks.end()) return {};
   const auto found = of_rank->second.shares.expressions.find(expression);
   if (found == of_rank->second.shares.expressions.end()) return {};
-  const estimate::Share& share = found->second;
-  std::vector<std::string> times;
-  for (const auto& [seconds, phase] : {std::pair{share.forward, Phase::kForward},
-                                       {share.backward, Phase::kBackward},
-                                       {share.optimizer, Phase::kOptimizer}}) {
-    if (seconds > 0) times.push_back(fmt::format("{} {}", spell_seconds(seconds), spell(phase)));
-  }
-  return fmt::format("estimate for {}: {}", estimate.hardware.name,
-                     spell_share(share, fmt::format("{}", fmt::join(times, ", ")), estimate));
+  return spell_by_phase(found->second, estimate);
 }
 
 std::vector<EstimateLens> estimate_lenses(const Estimate& estimate, int rank,
@@ -49,16 +52,17 @@ std::vector<EstimateLens> estimate_lenses(const Estimate& estimate, int rank,
   std::vector<EstimateLens> lenses;
   for (const auto& [location, module] : of_rank->second.shares.modules) {
     if (location.file != file) continue;
+    const estimate::Share& share = module.share;
     if (module.is_top_level) {
-      lenses.push_back(
-          {location, fmt::format("estimate for {}: {} a step, {} {} reserved",
-                                 estimate.hardware.name, spell_seconds(estimate.step_seconds),
-                                 estimate.reservation().fits ? "fits with" : "does not fit with",
-                                 spell_bytes(estimate.reservation().reserved))});
-    } else if (module.share.seconds() > 0 || module.share.held > 0) {
-      lenses.push_back(
-          {location, "estimate: " + spell_share(module.share, spell_seconds(module.share.seconds()),
-                                                estimate)});
+      lenses.push_back({location,
+                        fmt::format("estimate for {}: {} a step, {}", estimate.hardware.name,
+                                    spell_seconds(estimate.step_seconds),
+                                    estimate.reservation().fits ? "fits" : "does not fit"),
+                        fmt::format("{}; {}", spell_speed(estimate), spell_fit(estimate))});
+    } else if (share.seconds() > 0 || share.held > 0) {
+      lenses.push_back({location,
+                        "estimate: " + spell_share(share, spell_seconds(share.seconds()), estimate),
+                        spell_by_phase(share, estimate)});
     }
   }
   return lenses;

@@ -17,7 +17,8 @@ std::string expression_estimate(const Estimate& estimate, int rank, const Locati
 
 struct EstimateLens {
   Location location;  ///< A module's `def forward` line.
-  std::string title;
+  std::string title;  ///< A few words.
+  std::string detail;
 };
 
 /// For the modules of a file, by position. That of a top-level module tells the whole step.

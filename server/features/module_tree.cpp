@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
+#include <tuple>
 #include <utility>
 
 #include <fmt/format.h>
@@ -17,11 +19,21 @@ void find_state(const Trace& trace, Entries& entries) {
   const auto axes = [&](Id role) {
     return trace.type_of(trace.roles[role].value).placements.size();
   };
+  std::set<std::pair<Id, std::string>> flattened;
+  for (FlatParameter& parameter : flat_parameters(trace)) {
+    if (flattened.emplace(parameter.module, parameter.name).second) {
+      entries[parameter.module].flat.push_back(std::move(parameter));
+    }
+  }
+  const auto is_flattened = [&](const Role& role) {
+    return !flattened.empty() &&
+           (own_name(role) == "_flat_param" || flattened.contains({role.module, own_name(role)}));
+  };
   std::map<std::pair<Id, std::string>, std::size_t> places;
   for (Id id = 0; std::cmp_less(id, trace.roles.size()); ++id) {
     const Role& role = trace.roles[id];
     const bool is_state = role.kind == Role::Kind::kParameter || role.kind == Role::Kind::kBuffer;
-    if (!is_state || role.module == kNone) continue;
+    if (!is_state || role.module == kNone || is_flattened(role)) continue;
     std::vector<Id>& state = entries[role.module].state;
     const auto [place, is_new] = places.try_emplace({role.module, own_name(role)}, state.size());
     if (is_new) {
@@ -60,10 +72,29 @@ std::string describe_contents(const Trace& trace, const Entries& entries, Id mod
     text += fmt::format("\n{} {} {}", own_name(trace.roles[id]), spell_shape(type),
                         spell_placements_on_axes(trace, type));
   }
+  for (const FlatParameter& flat : entries[module].flat) {
+    text +=
+        fmt::format("\n{} {} {} {}", flat.name, spell_shape(flat.type), flat.offset, flat.shard);
+  }
   for (const Id child : entries[module].children) {
     text += fmt::format("\n{} {}", entries[child].name, entries[child].likeness);
   }
   return text;
+}
+
+void count_flat_parameters(const Trace& trace, Entries& entries) {
+  std::set<std::tuple<Id, int, std::int64_t>> counted;
+  for (Id owner = 0; std::cmp_less(owner, entries.size()); ++owner) {
+    for (const FlatParameter& flat : entries[owner].flat) {
+      const std::int64_t local_bytes = flat.local_bytes(trace);
+      for (Id module = owner;
+           module != kNone && counted.emplace(module, flat.unit, flat.offset).second;
+           module = trace.modules[module].parent) {
+        entries[module].local_bytes += local_bytes;
+        entries[module].global_bytes += flat.type.bytes();
+      }
+    }
+  }
 }
 
 /// "2" before "10"; other names keep the order in which they were met.
@@ -93,6 +124,7 @@ ModuleTree::ModuleTree(const Trace& trace) : entries_(trace.modules.size()) {
   }
   find_state(trace, entries_);
   find_ranges(trace, entries_);
+  count_flat_parameters(trace, entries_);
 
   const std::vector<Id> order = top_down(roots_, entries_);
   std::map<std::string, int> likenesses;

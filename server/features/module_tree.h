@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "server/features/flat_parameters.h"
 #include "server/trace/trace.h"
 
 namespace shardlens {
@@ -17,6 +18,7 @@ class ModuleTree {
     /// Its own parameters and buffers, as positions in `Trace::roles`. Of the forms that a
     /// parameter takes, it is the one that is kept between steps, not FSDP's gathered copy.
     std::vector<Id> state;
+    std::vector<FlatParameter> flat;  ///< Its parameters under FSDP1, which `state` leaves out.
     /// Equal for modules of the same class whose children and state have the same names and types.
     int likeness = -1;
     Id range = kNone;  ///< Where the user's code defines, made or used it.

@@ -32,7 +32,8 @@ ParameterFacts describe_parameter(const Trace& trace, const Role& role) {
 
 bool is_mere_wrapper(const ModuleTree& tree, Id module) {
   const ModuleTree::Entry& entry = tree[module];
-  return entry.state.empty() && entry.children.size() == 1 && tree[entry.children[0]].name.empty();
+  return entry.state.empty() && entry.flat.empty() && entry.children.size() == 1 &&
+         tree[entry.children[0]].name.empty();
 }
 
 bool has_all_axes_of(const Mesh& whole, const Mesh& part) {
@@ -65,7 +66,7 @@ Overview overview_of(const ExpressionIndex& index) {
     while (is_mere_wrapper(index.modules(), root)) root = index.modules()[root].children.front();
     // Leaves out losses and activations that the script keeps beside its model.
     const ModuleTree::Entry& entry = index.modules()[root];
-    if (!entry.state.empty() || !entry.children.empty()) {
+    if (!entry.state.empty() || !entry.flat.empty() || !entry.children.empty()) {
       overview.modules.push_back(describe_module(index, root));
     }
   }
@@ -82,6 +83,14 @@ ModuleNode describe_module(const ExpressionIndex& index, Id module) {
                   .location = trace.location_of_range(entry.range),
                   .local_bytes = entry.local_bytes,
                   .global_bytes = entry.global_bytes};
+  for (const FlatParameter& flat : entry.flat) {
+    node.parameters.push_back(
+        {.name = flat.name,
+         .type = flat.type,
+         .placements = "flat shards on " + spell_group(trace.groups[flat.group]),
+         .local_bytes = flat.local_bytes(trace),
+         .flat = flat});
+  }
   for (const Id role : entry.state) {
     node.parameters.push_back(describe_parameter(trace, trace.roles[role]));
   }

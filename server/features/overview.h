@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,9 +14,10 @@ struct ParameterFacts {
   std::string name;  ///< From the module that lists it: "weight".
   bool buffer = false;
   TensorType type;
-  Mesh mesh;                     ///< Of a DTensor.
-  std::string placements;        ///< "S(0) on dp, S(1) on tp"; empty for a plain tensor.
-  std::int64_t local_bytes = 0;  ///< On the traced rank.
+  Mesh mesh;                          ///< Of a DTensor.
+  std::string placements;             ///< "S(0) on dp, S(1) on tp"; empty for a plain tensor.
+  std::int64_t local_bytes = 0;       ///< On the traced rank.
+  std::optional<FlatParameter> flat;  ///< Under FSDP1. Its type is then a plain tensor's.
 };
 
 /// A module, or a run of numbered siblings that are alike, such as the layers of a model.

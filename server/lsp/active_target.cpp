@@ -30,17 +30,26 @@ void ActiveTarget::configure(ConfiguredTarget configured, std::filesystem::path 
   configured_ = std::move(configured);
   python_ = std::move(python);
   if (other_run) {
-    if (rank_ >= target().world_size) rank_ = 0;
+    if (rank_ >= target().world_size) turn_to(0);
     outdate_results();
     on_busy(true);
     services_.captures.set_target(key_, {.target = target(), .python = python_});
   } else if (other_settings && (newest_verdict_ || !judging_.idle())) {
+    viewed_trace_.reset();
+    prepare_view();
     prepare_verdict();
   }
 }
 
+void ActiveTarget::turn_to(int rank) {
+  if (std::exchange(rank_, rank) == rank) return;
+  free_in_background(services_.loops, std::exchange(views_, {}));
+  viewed_trace_.reset();
+  ++revision_;
+}
+
 void ActiveTarget::select_rank(int rank) {
-  rank_ = rank;
+  turn_to(rank);
   need_rank(rank);
   prepare_view();
   services_.on_change();
@@ -130,9 +139,10 @@ void ActiveTarget::prepare_view() {
   if (viewed_generation_ == generation_ && viewed_trace_.lock() == found->second) return;
   viewed_generation_ = generation_;
   viewed_trace_ = found->second;
-  viewing_.submit([this, trace = found->second, generation = generation_] {
-    return [this, view = std::make_shared<const TraceView>(trace, generation)]() mutable {
-      if (view->provenance.generation != set_aside_generation_) {
+  viewing_.submit([this, trace = found->second, generation = generation_,
+                   settings = configured_.settings] {
+    return [this, view = std::make_shared<const TraceView>(trace, generation, settings)]() mutable {
+      if (view->provenance.generation != set_aside_generation_ && view->trace->rank == rank_) {
         auto replaced = views_.newest_first();
         views_.accept(std::move(view));
         free_in_background(services_.loops, std::move(replaced));
@@ -159,6 +169,7 @@ void ActiveTarget::prepare_verdict() {
 
 void ActiveTarget::accept(std::shared_ptr<const Verdict> verdict) {
   findings_.accept(*verdict);
+  if (verdict->finished) ++revision_;
   const bool had_finished_run =
       fullest_verdict_ && fullest_verdict_->ending == Trace::Ending::kFinished;
   if (verdict->ending == Trace::Ending::kFinished ||
@@ -168,6 +179,11 @@ void ActiveTarget::accept(std::shared_ptr<const Verdict> verdict) {
   }
   newest_verdict_ = std::move(verdict);
   services_.on_change();
+}
+
+const RankMap& ActiveTarget::ranks() const {
+  static const RankMap kUnknown;
+  return newest_verdict_ ? newest_verdict_->ranks : kUnknown;
 }
 
 std::set<std::string> ActiveTarget::files() const {

@@ -52,7 +52,11 @@ class ActiveTarget {
 
   [[nodiscard]] const std::string& key() const { return key_; }
   [[nodiscard]] const Target& target() const { return configured_.target; }
+  [[nodiscard]] const Settings& settings() const { return configured_.settings; }
+  [[nodiscard]] const std::filesystem::path& python() const { return python_; }
+  /// The chosen one. No view is ever of another.
   [[nodiscard]] int rank() const { return rank_; }
+  [[nodiscard]] const RankMap& ranks() const;
   /// Nothing runs or waits, and all updates have been worked in.
   [[nodiscard]] bool idle() const { return !busy_ && viewing_.idle() && judging_.idle(); }
   /// Idle, and no edit is still on its way to start a capture.
@@ -85,6 +89,7 @@ class ActiveTarget {
   [[nodiscard]] bool is_outdated() const;
 
  private:
+  void turn_to(int rank);
   void prepare_view();
   void prepare_verdict();
   void accept(std::shared_ptr<const Verdict> verdict);

@@ -37,6 +37,7 @@ ClientCapabilities read_capabilities(const Json& capabilities) {
       .refreshes_tokens = has("/workspace/semanticTokens/refreshSupport"),
       .virtual_documents = has("/workspace/textDocumentContent"),
       .command_links = has("/experimental/commandLinks"),
+      .tells_focus = has("/experimental/didFocus"),
       .extensions = has("/experimental/shardlens"),
   };
   // The list is in the client's order of preference.

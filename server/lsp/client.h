@@ -27,7 +27,8 @@ struct ClientCapabilities {
   bool refreshes_tokens = false;
   bool virtual_documents = false;
   bool command_links = false;
-  bool extensions = false;  ///< It was written for shardlens.
+  bool tells_focus = false;  ///< It sends `shardlens/didFocus`.
+  bool extensions = false;   ///< It was written for shardlens.
 };
 
 /// docs/lsp.md describes them.

@@ -45,13 +45,13 @@ GeneratedDocuments::~GeneratedDocuments() {
   if (!folder_.empty()) fs::remove_all(folder_, ignored);
 }
 
-std::string GeneratedDocuments::name_for(const std::string& target_key, const std::string& title) {
+std::string GeneratedDocuments::name_for(const std::string& kind, const std::string& title) {
   std::string safe = title.substr(title.size() - std::min(title.size(), kMaxTitleBytes));
   for (char& byte : safe) {
     if (std::isalnum(static_cast<unsigned char>(byte)) == 0 && byte != '.' && byte != '-')
       byte = '_';
   }
-  return fmt::format("{}/{}", target_key, safe);
+  return fmt::format("{}/{}", kind, safe);
 }
 
 void GeneratedDocuments::set(const std::string& name, std::string text) {

@@ -13,7 +13,7 @@ namespace shardlens::lsp {
 
 /// Texts that the server makes for the client to open: virtual documents for a client that can
 /// fetch them, else read-only files in a folder of the cache that goes with this object. A name is
-/// a relative path made by `name_for`.
+/// a relative path made by `name_for`, and means the same to the next server.
 class GeneratedDocuments {
  public:
   GeneratedDocuments(Connection& connection, const ClientCapabilities& client)
@@ -22,8 +22,8 @@ class GeneratedDocuments {
   GeneratedDocuments(const GeneratedDocuments&) = delete;
   GeneratedDocuments& operator=(const GeneratedDocuments&) = delete;
 
-  /// "KEY/TITLE", where the title keeps only characters that are harmless in a file name.
-  static std::string name_for(const std::string& target_key, const std::string& title);
+  /// "KIND/TITLE", where the title keeps only characters that are harmless in a file name.
+  static std::string name_for(const std::string& kind, const std::string& title);
 
   /// Creates or changes a document, and tells the client of a change. Throws RpcError.
   void set(const std::string& name, std::string text);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "server/features/graph/graph_document.h"
+#include "server/lsp/graph_names.h"
 #include "server/lsp/session.h"
 
 namespace shardlens::lsp {
@@ -18,8 +19,9 @@ struct PrintedGraph {
   Provenance provenance;
 };
 
-/// The graphs that the client has asked for, each printed again, in the background, when its target
-/// has a newer trace. Their names are those of `GeneratedDocuments`.
+/// The graphs that the client has asked for, each printed again, in the background, when the
+/// current target has a newer trace, or another target or rank is chosen.
+/// Their names are those of `GeneratedDocuments`.
 class GraphDocuments {
  public:
   /// Gets the graph's name, and the graph or why there is none.
@@ -27,8 +29,9 @@ class GraphDocuments {
                                     const std::string& error)>;
 
   /// `waiter` is called once, by a later `advance`.
-  void request(Session& session, const ActiveTarget& target, const GraphOptions& options,
-               Waiter waiter);
+  void request(Session& session, const GraphChoice& choice, Waiter waiter);
+  /// Takes over a graph that an earlier server made, if `name` is one and this server has not.
+  void adopt(Session& session, const std::string& name);
   /// Call it after each change.
   void advance(Session& session);
 
@@ -38,11 +41,18 @@ class GraphDocuments {
   [[nodiscard]] const PrintedGraph* find(const std::string& name) const;
 
  private:
+  struct Subject {
+    std::string target_key;  ///< Empty when no target is captured.
+    int rank = 0;
+
+    bool operator==(const Subject&) const = default;
+  };
+
   struct Entry {
     explicit Entry(Loops& loops) : printing(loops) {}
 
-    std::string target_key;
-    GraphOptions options;
+    GraphChoice choice;
+    std::optional<Subject> subject;
     bool closed = false;
     std::shared_ptr<const PrintedGraph> printed;
     std::string error;
@@ -52,6 +62,7 @@ class GraphDocuments {
     LatestJob printing;
   };
 
+  static void follow(Session& session, const std::string& name, Entry& entry);
   static void refresh(Session& session, const std::string& name, Entry& entry,
                       ActiveTarget& target);
   static void print(Session& session, const std::string& name, Entry& entry, Capture capture,

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "server/lsp/editor_wording.h"
 #include "server/workspace/files.h"
 #include "server/workspace/trust.h"
 
@@ -105,7 +106,7 @@ bool Projects::is_trusted(const Project& project, const std::function<void()>& o
 
 std::string message_of(const CaptureFailure& failure) {
   if (failure.help.empty()) return fmt::format("shardlens: {}", failure.message);
-  return fmt::format("shardlens: {}\nhelp: {}", failure.message, failure.help);
+  return fmt::format("shardlens: {}\nhelp: {}", failure.message, help_in_editor(failure.help));
 }
 
 }  // namespace shardlens::lsp

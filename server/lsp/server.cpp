@@ -15,9 +15,10 @@ constexpr std::chrono::milliseconds kDiskInterval{1000};
 Routes all_routes() {
   Routes routes;
   // The status comes last, so that a client which sees "current" has all else already.
-  for (const auto add : {add_synchronization, add_hover, add_diagnostics, add_inlay_hints,
-                         add_code_actions, add_code_lenses, add_overview, add_graph, add_output,
-                         add_target_commands, add_validation, add_status}) {
+  for (const auto add :
+       {add_synchronization, add_hover, add_diagnostics, add_inlay_hints, add_code_actions,
+        add_code_lenses, add_overview, add_graph, add_evidence, add_estimate, add_comparison,
+        add_output, add_target_commands, add_validation, add_status}) {
     add(routes);
   }
   return routes;
@@ -110,6 +111,9 @@ void Server::execute_command(const Json& params, Reply& reply) {
   // Lua writes an empty table as an array.
   if (argument.empty()) argument = Json::object();
   argument["workDoneToken"] = params.value("workDoneToken", Json());
+  if (argument.value("textDocument", Json()).is_object()) {
+    session_.targets.follow(session_.path_in(argument));
+  }
   command->second(session_, argument, reply);
 }
 

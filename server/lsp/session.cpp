@@ -14,6 +14,7 @@ Session::Session(Loops& loops, Connection::Writer writer,
       projects(connection, settings, sources),
       targets(projects, settings, {loops, *captures, sources, [this] { changed(); }}),
       generated(connection, client),
+      listings(generated),
       disk(loops, [this](const std::string& path) { file_changed(path); }),
       on_change_(std::move(on_change)) {}
 
@@ -22,6 +23,10 @@ Scheduler::Callbacks Session::capture_callbacks() {
       .on_update =
           [this](CaptureUpdate update) {
             const std::string key = update.key;
+            loops.main.post([this, key, capture = update.capture] {
+              const auto found = side_captures.find(key);
+              if (found != side_captures.end()) found->second(capture);
+            });
             with_target(key, [update = std::move(update)](ActiveTarget& target) mutable {
               target.on_update(std::move(update));
             });

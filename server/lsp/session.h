@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -10,6 +11,7 @@
 #include "server/lsp/connection.h"
 #include "server/lsp/disk_watcher.h"
 #include "server/lsp/generated_documents.h"
+#include "server/lsp/listings.h"
 #include "server/lsp/targets.h"
 
 namespace shardlens::lsp {
@@ -48,6 +50,9 @@ class Session {
   Projects projects;
   Targets targets;
   GeneratedDocuments generated;
+  Listings listings;
+  /// Who gets the updates of captures that are no target's, by their keys.
+  std::map<std::string, std::function<void(Capture)>> side_captures;
   DiskWatcher disk;
 
  private:

@@ -28,7 +28,8 @@ std::vector<KnownTarget> list_targets(const std::vector<Project>& projects) {
       if (!taken.insert(name).second) name = configuration.root / plain;
       known.push_back({.id = target_id(configuration, configured.target),
                        .name = name,
-                       .configured = configured});
+                       .configured = configured,
+                       .configuration_file = configuration.file});
     }
   }
   return known;
@@ -38,6 +39,15 @@ std::vector<KnownTarget> list_targets(const std::vector<Project>& projects) {
 
 std::string target_id(const Configuration& configuration, const Target& target) {
   return fmt::format("{}:{}", configuration.file.string(), target.name);
+}
+
+Targets::Targets(Projects& projects, const ClientSettings& settings,
+                 ActiveTarget::Services services)
+    : projects_(projects), settings_(settings), services_(std::move(services)) {
+  for (const Choice& choice : recall_choices()) {
+    chosen_.push_back(choice.target);
+    ranks_.emplace(choice.target, choice.rank);
+  }
 }
 
 void Targets::reconcile() {
@@ -61,11 +71,27 @@ void Targets::reconcile() {
 
   const KnownTarget* was = current();
   if (was == nullptr || (was->trusted && !was->failure && !active_.contains(current_))) {
-    const auto first = std::ranges::find_if(
-        known_, [&](const KnownTarget& known) { return active_.contains(known.id); });
-    if (!known_.empty()) current_ = (first != known_.end() ? *first : known_.front()).id;
+    find_current();
   }
+  settle_focus();
   services_.on_change();
+}
+
+void Targets::find_current() {
+  if (known_.empty()) return;
+  for (const Choice& choice : recall_choices()) {
+    if (!active_.contains(choice.target)) continue;
+    // An editor that comes back to the same file has not turned away from this choice.
+    if (focused_.empty() || focused_ == choice.file) {
+      focused_ = choice.file;
+      focus_settled_ = true;
+    }
+    current_ = choice.target;
+    return;
+  }
+  const auto first = std::ranges::find_if(
+      known_, [&](const KnownTarget& known) { return active_.contains(known.id); });
+  current_ = (first != known_.end() ? *first : known_.front()).id;
 }
 
 std::vector<KnownTarget*> Targets::wanted_among(std::vector<KnownTarget*> targets) const {
@@ -94,7 +120,11 @@ bool Targets::keep_active(KnownTarget& known, const Configuration& configuration
     return false;
   }
   std::unique_ptr<ActiveTarget>& target = active_[known.id];
-  if (!target) target = std::make_unique<ActiveTarget>(std::to_string(++started_), services_);
+  if (!target) {
+    target = std::make_unique<ActiveTarget>(std::to_string(++started_), services_);
+    const int rank = ranks_[known.id];
+    if (rank < known.configured.target.world_size) target->select_rank(rank);
+  }
   target->configure(known.configured, python.path);
   return true;
 }
@@ -103,14 +133,55 @@ void Targets::select(std::string id) {
   current_ = std::move(id);
   std::erase(chosen_, current_);
   chosen_.insert(chosen_.begin(), current_);
+  focus_settled_ = true;
+  remember_current();
   reconcile();
 }
 
-void Targets::follow(const std::string& path) {
-  const ActiveTarget* target = running(path);
-  for (const auto& [id, active] : active_) {
-    if (active.get() == target) current_ = id;
+void Targets::select_rank(int rank) {
+  ranks_[current_] = rank;
+  remember_current();
+  active_.at(current_)->select_rank(rank);
+}
+
+void Targets::focus(const std::string& path) {
+  if (path == focused_) return;
+  focused_ = path;
+  focus_settled_ = false;
+  settle_focus();
+}
+
+void Targets::settle_focus() {
+  if (focus_settled_) return;
+  const std::vector<ActiveTarget*> targets = active();
+  const auto starts_it = std::ranges::find_if(
+      targets, [&](const ActiveTarget* target) { return target->target().script == focused_; });
+  const ActiveTarget* target = starts_it != targets.end() ? *starts_it : running(focused_);
+  // A script may be about to be opened, and the current target about to import the file.
+  const ActiveTarget* now = active_current();
+  const bool may_import_it =
+      now != nullptr && now != target && !now->idle() && now->fullest_verdict() == nullptr;
+  if (target == nullptr || (starts_it == targets.end() && (is_script(focused_) || may_import_it))) {
+    return;
   }
+  focus_settled_ = true;
+  make_current(target);
+}
+
+void Targets::follow(const std::string& path) { make_current(running(path)); }
+
+void Targets::make_current(const ActiveTarget* target) {
+  for (const auto& [id, active] : active_) {
+    if (active.get() != target || id == current_) continue;
+    current_ = id;
+    remember_current();
+    services_.on_change();
+  }
+}
+
+void Targets::remember_current() const {
+  const auto rank = ranks_.find(current_);
+  remember_choice({current_, rank == ranks_.end() ? 0 : rank->second, focused_});
 }
 
 void Targets::stop_all() {

@@ -2,11 +2,13 @@
 
 #include <utility>
 
+#include "server/features/rank_costs.h"
 #include "server/syntax/fingerprint.h"
 
 namespace shardlens::lsp {
 
-TraceView::TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation)
+TraceView::TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation,
+                     const Settings& settings)
     : trace(std::move(source)),
       index(trace),
       provenance{.generation = generation},
@@ -18,12 +20,16 @@ TraceView::TraceView(std::shared_ptr<const Trace> source, std::uint64_t generati
                              RanFile{file->document, syntax::fingerprint(file->document)});
     hints[source_file.path] = inlay_hints(index, source_file.path);
   }
+  if (trace->ending == Trace::Ending::kNotYet) return;
+  Analysis analysis = measure_rank(*trace, settings);
+  for (const SourceFile& file : trace->files) {
+    costs[file.path] = module_costs(*trace, analysis, settings, file.path);
+  }
+  figures = figures_of(*trace, analysis);
+  collectives = std::move(analysis.collectives);
 }
 
 void TraceViews::accept(std::shared_ptr<const TraceView> view) {
-  if (const TraceView* old = fullest(); old != nullptr && old->trace->rank != view->trace->rank) {
-    *this = {};
-  }
   if (view->trace->ending == Trace::Ending::kNotYet) {
     partial_ = std::move(view);
     return;

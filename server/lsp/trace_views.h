@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "server/features/changes.h"
+#include "server/features/code_lenses.h"
 #include "server/features/inlay_hints.h"
 #include "server/features/overview.h"
 #include "server/lsp/provenance.h"
@@ -14,13 +16,18 @@ namespace shardlens::lsp {
 
 /// One rank's trace, prepared so that no request has to pass over it. Build it in the background.
 struct TraceView {
-  TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation);
+  TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation,
+            const Settings& settings);
 
   std::shared_ptr<const Trace> trace;
   ExpressionIndex index;
   Provenance provenance;
   std::map<std::string, std::vector<InlayHint>> hints;  ///< By file.
   Overview overview;
+  /// These three are empty until the run has ended.
+  std::vector<CollectiveSummary> collectives;
+  std::map<std::string, std::vector<ModuleCost>> costs;  ///< By file.
+  RunFigures figures;
 };
 
 /// The traces that answer requests: the newest, and older ones for places that it has not reached.

@@ -39,9 +39,9 @@ Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& 
   Analysis analysis = analyze(capture, settings);
   Verdict verdict{
       .diagnostics = analysis.diagnostics,
-      .collectives = analysis.collectives,
       .variations = std::move(analysis.variations),
       .estimate = analysis.estimate,
+      .ranks = map_ranks(capture),
       .trouble = trouble_of(capture),
       .dynamo_ended = capture.dynamo && capture.dynamo->ending != Trace::Ending::kNotYet,
       .finished = capture.finished,
@@ -60,11 +60,7 @@ Verdict judge(const Capture& capture, std::uint64_t generation, const Settings& 
   for (const auto& [rank, trace] : capture.ranks) {
     if (trace->ending == Trace::Ending::kNotYet) continue;
     verdict.ended_ranks.insert(rank);
-    if (rank != 0) continue;
-    verdict.ending = trace->ending;
-    for (const SourceFile& file : trace->files) {
-      verdict.costs[file.path] = module_costs(*trace, analysis, settings, file.path);
-    }
+    if (rank == 0) verdict.ending = trace->ending;
   }
   return verdict;
 }

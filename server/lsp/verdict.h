@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <set>
 #include <string>
@@ -9,7 +8,7 @@
 #include <vector>
 
 #include "server/analysis/analysis.h"
-#include "server/features/code_lenses.h"
+#include "server/features/rank_map.h"
 #include "server/lsp/provenance.h"
 
 namespace shardlens::lsp {
@@ -22,10 +21,9 @@ struct Verdict {
   std::shared_ptr<const Provenance> provenance;
   /// The findings, then the capture's failures.
   std::vector<Diagnostic> diagnostics;
-  std::vector<CollectiveSummary> collectives;
   Variations variations;
-  std::map<std::string, std::vector<ModuleCost>> costs;  ///< By file.
   std::shared_ptr<const Estimate> estimate;  ///< Null until all ranks have run a whole step.
+  RankMap ranks;
   /// One line on why the script did not reach its end; empty if it did, or still may.
   std::string trouble;
 

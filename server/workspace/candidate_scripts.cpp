@@ -1,3 +1,5 @@
+#include "server/workspace/candidate_scripts.h"
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -7,7 +9,6 @@
 #include <utility>
 
 #include "server/workspace/files.h"
-#include "server/workspace/new_target.h"
 
 namespace shardlens {
 

@@ -8,6 +8,7 @@
 #include <variant>
 #include <vector>
 
+#include "server/workspace/inputs.h"
 #include "server/workspace/target.h"
 
 namespace shardlens {
@@ -47,6 +48,8 @@ struct CaptureRequest {
   Target target;
   std::filesystem::path python;  ///< From `find_interpreter`.
   Stages stages;
+  /// Texts to run in place of these files. With them, the editor's buffers do not count.
+  std::optional<Buffers> sources;
 
   bool operator==(const CaptureRequest&) const = default;
 };

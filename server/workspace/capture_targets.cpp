@@ -25,9 +25,9 @@ std::vector<Capture> capture_targets(std::span<const CaptureRequest> requests,
     });
   };
   for (const CaptureRequest& request : requests) {
-    running.push_back(
-        std::make_unique<StagedCapture>(pool, cache, request, Buffers(), StagedCapture::Options{},
-                                        StagedCapture::Events{stop_when_done, on_progress}));
+    running.push_back(std::make_unique<StagedCapture>(
+        pool, cache, request, request.sources.value_or(Buffers()), StagedCapture::Options{},
+        StagedCapture::Events{stop_when_done, on_progress}));
     running.back()->proceed(request.stages);
   }
   stop_when_done();

@@ -40,7 +40,7 @@ void LiveTarget::source_changed(const std::string& path) {
   const auto holds_it = [&](const auto& root) { return is_within(path, root); };
   const bool may_be_read = path.ends_with(".py") && !is_installed(path) &&
                            std::ranges::any_of(request_->target.roots, holds_it);
-  if (sources_.has_changed(path, editor_.buffers) || (is_watched && !capture_) ||
+  if (sources_.has_changed(path, buffers()) || (is_watched && !capture_) ||
       (retry_on_edit_ && !is_watched && may_be_read)) {
     outdate(debounce_for(cost_));
   }
@@ -50,7 +50,7 @@ void LiveTarget::check_disk() {
   if (!capture_) return;
   disk_changed_ = true;
   const auto source_differs = [&](const std::string& path) {
-    return sources_.has_changed(path, editor_.buffers);
+    return sources_.has_changed(path, buffers());
   };
   const auto data_differs = [&](const Input* input) {
     return input->kind != Input::Kind::kSource && !is_current(*input);
@@ -107,13 +107,13 @@ void LiveTarget::start() {
   generation_ = ++editor_.generation;
   versions_ = editor_.versions;
   if (!request_->target.script.empty()) expected_.insert(request_->target.script.string());
-  sources_ = WatchedSources(expected_, editor_.buffers);
+  sources_ = WatchedSources(expected_, buffers());
   retry_on_edit_ = disk_changed_ = false;
   const auto on_progress = [this](const Progress& progress) {
     if (editor_.callbacks.on_progress) editor_.callbacks.on_progress(key_, progress);
   };
   capture_ = std::make_unique<StagedCapture>(
-      editor_.launcher, editor_.cache, *request_, editor_.buffers,
+      editor_.launcher, editor_.cache, *request_, buffers(),
       StagedCapture::Options{.read_cache = std::exchange(next_reads_cache_, true),
                              .publish_marks = true},
       StagedCapture::Events{[this] { publish(); }, on_progress});
@@ -129,7 +129,7 @@ void LiveTarget::publish() {
 
   // A file that turns out to be read may have been edited meanwhile.
   const auto has_changed = [&](const std::string& path) {
-    return sources_.has_changed(path, editor_.buffers);
+    return sources_.has_changed(path, buffers());
   };
   bool outdated = std::ranges::any_of(sources_.learn(capture), has_changed);
   const auto is_unsure = [](const Input* input) {
@@ -158,6 +158,10 @@ void LiveTarget::publish() {
   const bool finished = capture.finished;
   if (editor_.callbacks.on_update) editor_.callbacks.on_update(std::move(update));
   if (finished) set_busy(false);
+}
+
+const Buffers& LiveTarget::buffers() const {
+  return request_->sources ? *request_->sources : editor_.buffers;
 }
 
 void LiveTarget::set_busy(bool busy) {

@@ -52,6 +52,7 @@ class LiveTarget {
   void start();
   void publish();
   void set_busy(bool busy);
+  [[nodiscard]] const Buffers& buffers() const;
 
   EditorState& editor_;
   std::string key_;

@@ -4,7 +4,7 @@ import contextlib
 
 import pynvim
 
-from editors.tools import eventually, place_of, showing
+from editors.tools import SCRIPT, eventually, place_of, showing
 from support.program import REPOSITORY
 
 INIT = """
@@ -91,8 +91,11 @@ class Neovim:
     def line(self):
         return self.api.current.line
 
-    def go_to(self, text):
-        self.api.call("cursor", *place_of(text))
+    def text(self, buffer=None):
+        return "\n".join(buffer or self.api.current.buffer)
+
+    def go_to(self, text, script=SCRIPT):
+        self.api.call("cursor", *place_of(text, script))
 
     def hover(self, text):
         """Presses K, and returns what opens; empty if nothing does."""
@@ -106,4 +109,4 @@ class Neovim:
         """Back to the script as it is on disk, alone and captured."""
         self.api.exec_lua(CLOSE_FLOATS + "_G.notices = {}")
         self.run("silent! tabonly | silent only | buffer train.py | silent undo 0")
-        showing(self.status, "up to date")
+        showing(self.status, "train, rank 0: up to date")

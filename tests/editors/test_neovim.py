@@ -1,5 +1,6 @@
 """The plugin in the newest and the oldest Neovim, against the real server and torch."""
 
+import re
 import shlex
 import sys
 import tomllib
@@ -7,8 +8,23 @@ import tomllib
 import pytest
 
 from editors.neovim import Neovim
-from editors.tools import SCRIPT, eventually, new_project, own_cache, place_of, showing, tool
+from editors.tools import (
+    PIPELINE,
+    SCRIPT,
+    add_pipeline,
+    eventually,
+    new_project,
+    own_cache,
+    place_of,
+    showing,
+    tool,
+)
 from support.program import PROGRAM
+
+# Capturing a pipeline takes long, so the usual suite does it in one Neovim.
+mostly_on_the_newest = pytest.mark.parametrize(
+    "session", ["editors", pytest.param("oldest-neovim", marks=pytest.mark.slow)], indirect=True
+)
 
 
 def new_environment(folder):
@@ -44,6 +60,17 @@ def nvim(session):
     yield session
     assert session.lua("vim.v.errmsg") == ""
     assert (session.project / "train.py").read_text() == SCRIPT.read_text()
+
+
+@pytest.fixture
+def staged(nvim):
+    """In the pipeline's buffer, at rank 0."""
+    add_pipeline(nvim.project)
+    nvim.run("edit pipeline.py")
+    showing(nvim.status, "stages, rank")
+    nvim.run("Shardlens rank 0")
+    showing(nvim.status, "stages, rank 0 (stage 0, pp=0 dp=0): up to date")
+    return nvim
 
 
 def test_the_script_is_saved_as_a_target(nvim):
@@ -114,6 +141,44 @@ def test_jumps_between_source_and_graph(nvim):
     assert nvim.api.current.window.cursor[0] == place_of("gelu")[0]
     assert "gelu_backward" in jump_from_source()
     assert len(nvim.api.windows) == 2
+
+
+def test_a_second_jump_crosses_from_the_forward_part_to_the_backward(nvim):
+    nvim.run("Shardlens graph forward")
+    showing(nvim.text, "forward graph of train")
+    for op in ("aten.gelu(", "gelu_backward"):
+        nvim.run("wincmd p")
+        nvim.go_to("gelu")
+        nvim.run("Shardlens jump")
+        showing(nvim.line, op)
+    assert "backward graph of train" in nvim.text()
+
+
+def test_an_edit_is_compared_with_the_last_commit(nvim):
+    nvim.run("Shardlens changes")
+    assert "Start" in showing(nvim.text, "collectives: as before")
+    changes = nvim.api.current.buffer
+    nvim.run("wincmd p | %s/HIDDEN = 32/HIDDEN = 48/")
+    showing(lambda: nvim.text(changes), "gradients: 2.1 KiB -> 3.2 KiB (+1 KiB)")
+    showing(lambda: nvim.text(changes), "estimated step on h100: ")
+
+
+def test_the_estimate_leads_to_its_costliest_line(nvim):
+    nvim.run("Shardlens estimate")
+    assert "fits: " in showing(nvim.text, "estimate for h100: ")
+    nvim.api.call("search", r"costliest lines:\n\zs")
+    line = int(re.search(r"train\.py:(\d+)", nvim.line())[1])
+    nvim.keys("<CR>")
+    eventually(nvim.filetype, lambda filetype: filetype == "python")
+    assert nvim.api.call("line", ".") == line
+
+
+@mostly_on_the_newest
+def test_settings_are_compared_in_a_terminal(nvim):
+    nvim.run("Shardlens compare --vary a=$HOME,; -- {a}")
+    table = showing(nvim.text, "Best: a=")
+    assert "  $HOME " in table and "  ; " in table
+    nvim.run("bdelete!")
 
 
 def test_the_graph_is_highlighted_folds_and_follows_edits(nvim):
@@ -206,3 +271,70 @@ def test_restart_and_health(nvim):
     nvim.run("checkhealth shardlens")
     report = showing(lambda: "\n".join(nvim.api.current.buffer), "up to date")
     assert "ERROR" not in report
+
+
+@mostly_on_the_newest
+def test_commands_act_on_the_target_of_the_current_buffer(staged):
+    nvim = staged
+    nvim.run("Shardlens graph")
+    showing(nvim.text, "graph of stages, rank 0")
+    graph = nvim.api.current.buffer
+    nvim.run("wincmd p | buffer train.py | Shardlens validate")
+    showing(nvim.status, "train, rank 0: validating")
+    nvim.run("Shardlens cancel")
+    showing(lambda: nvim.text(graph), "graph of train, rank 0")
+
+
+@mostly_on_the_newest
+def test_every_view_follows_the_rank_and_outlasts_a_restart(staged):
+    nvim = staged
+
+    def collectives():
+        return str(nvim.api.call("getqflist", {"title": 0, "items": 0}))
+
+    nvim.run("Shardlens graph")
+    showing(nvim.text, "graph of stages, rank 0")
+    graph = nvim.api.current.buffer
+    nvim.run("wincmd p | Shardlens collectives")
+    showing(nvim.filetype, "qf")
+    assert "all_reduce on dp" not in showing(collectives, "collectives of stages, rank 0")
+    nvim.run("wincmd p | Shardlens rank stage=1 dp=1")
+    showing(nvim.status, "stages, rank 3 (stage 1, pp=1 dp=1): up to date")
+    showing(lambda: nvim.text(graph), "graph of stages, rank 3")
+    assert "all_reduce on dp" in showing(collectives, "collectives of stages, rank 3")
+    showing(nvim.screen, "on rank 3")
+
+    nvim.run("Shardlens restart")
+    showing(nvim.status, "stages, rank 3 (stage 1, pp=1 dp=1): up to date")
+    nvim.run("Shardlens rank dp=0")
+    showing(lambda: nvim.text(graph), "graph of stages, rank 2")
+    nvim.run("Shardlens rank tp=1")
+    showing(nvim.notices, "the mesh has no axis `tp`; it has pp, dp")
+
+
+@pytest.mark.slow
+def test_a_target_with_a_typo_is_edited_and_removed_and_its_hang_is_drawn(staged):
+    nvim = staged
+    configuration = nvim.project / "shardlens.toml"
+    before = configuration.read_text()
+    nvim.run("Shardlens add 4 --hnag")
+    showing(nvim.status, "pipeline, rank 0: failed")
+    assert "--world-size" not in showing(lambda: str(nvim.lua("vim.diagnostic.get(0)")), "edit the")
+    nvim.api.exec_lua("_G.typed = '4 --hang'")
+    nvim.run("Shardlens edit")
+    showing(nvim.status, "up to date")
+
+    nvim.run("Shardlens hang")
+    assert "waits in all_reduce on world" in showing(nvim.text, "rank 1 (stage 0)")
+    nvim.api.call("search", "■ waits in barrier")
+    nvim.keys("<CR>")
+    showing(nvim.line, "dist.barrier()")
+
+    nvim.run("Shardlens evidence")
+    showing(nvim.line, "dist.all_reduce(torch.ones(1))")
+    nvim.run("lnext")
+    assert "dist.barrier()" in nvim.line()
+
+    nvim.run("Shardlens delete pipeline")
+    showing(nvim.status, "stages, rank 0")
+    assert configuration.read_text() == before

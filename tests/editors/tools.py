@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from support.program import REPOSITORY
+from support.program import REPOSITORY, commit_all
 
 TOOLS = REPOSITORY / "build" / "tools"
 SCRIPT = Path(__file__).parent / "project" / "train.py"
+PIPELINE = SCRIPT.with_name("pipeline.py")
 PATIENCE = 180  # Seconds, for a capture on a busy machine.
 
 
@@ -24,11 +25,18 @@ def tool(name, environment="editors"):
 
 
 def new_project(folder):
-    """A folder with the script and no configuration."""
-    folder.mkdir()
-    (folder / ".git").mkdir()
-    shutil.copy(SCRIPT, folder)
+    """A checkout with the scripts and no configuration."""
+    shutil.copytree(SCRIPT.parent, folder)
+    commit_all(folder, "Start")
     return folder
+
+
+def add_pipeline(project):
+    """Makes the second script a target: two stages, each on two ranks."""
+    configuration = project / "shardlens.toml"
+    table = '\n[[target]]\nname = "stages"\nscript = "pipeline.py"\nworld-size = 4\n'
+    if table not in configuration.read_text():
+        configuration.write_text(configuration.read_text() + table)
 
 
 def own_cache(folder):

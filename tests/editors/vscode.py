@@ -119,6 +119,8 @@ class VsCode:
         self.page = page
         self.project = project
         self.status = page.locator('[id="shardlens.shardlens.status"]')
+        self.place = page.locator('[id="shardlens.shardlens.place"]')
+        self.beside = page.locator(".editor-group-container .editor-instance").nth(1)
         self.picker = page.locator(".quick-input-widget")
         self.active_tab = page.locator(".editor-group-container.active .tab.active")
         self.source = page.locator(".editor-group-container .editor-instance").first
@@ -143,17 +145,35 @@ class VsCode:
         self.type_in_picker(">" + title)
         self.pick(title)
 
+    def show_side_view(self, name):
+        tab = self.page.locator(".activitybar").get_by_role("tab", name=name)
+        if tab.get_attribute("aria-expanded") != "true":
+            tab.click()
+
+    def turn_to(self, name):
+        self.page.locator(".tab").get_by_text(name, exact=True).first.click()
+
     def open(self, name):
+        self.show_side_view("Explorer")
         self.page.locator(".explorer-item").get_by_text(name, exact=True).dblclick()
         expect(self.active_tab).to_contain_text(name)
 
-    def click_lens(self, title):
-        """Until it has its command, a lens is drawn as plain text."""
-        self.source.locator(".codelens-decoration a").filter(has_text=title).click()
+    def reload(self):
+        self.page.evaluate("window.isOld = true")
+        self.command("Developer: Reload Window")
+        self.page.wait_for_function("!window.isOld")
 
-    def go_to(self, text, script=SCRIPT):
+    def lens(self, title):
+        """Until it has its command, a lens is drawn as plain text."""
+        return self.source.locator(".codelens-decoration a").filter(has_text=title)
+
+    def click_lens(self, title):
+        self.lens(title).click()
+
+    def go_to(self, text, script=SCRIPT, lines_added=0):
         line, column = place_of(text, script)
-        self.page.locator(".tab").get_by_text(script.name, exact=True).first.click()
+        line += lines_added
+        self.turn_to(script.name)
         self.page.keyboard.press("Control+g")
         self.answer(f":{line}:{column}")
         self.expect_cursor(line)
@@ -186,9 +206,9 @@ class VsCode:
     def reset(self):
         """Back to the script as it is on disk, alone and captured."""
         self.page.keyboard.press("Escape")
-        self.page.locator(".tab").get_by_text(SCRIPT.name, exact=True).first.click()
+        self.turn_to(SCRIPT.name)
         if self.page.locator(".tab.dirty").count():
             self.command("File: Revert File")
         if self.page.locator(".editor-group-container").count() > 1:
             self.command("View: Close Editors in Other Groups")
-        expect(self.status).to_contain_text("up to date")
+        expect(self.status).to_contain_text(re.compile("train, rank .: up to date"))

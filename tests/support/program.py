@@ -51,6 +51,15 @@ def write_targets(folder, targets):
     (folder / "shardlens.toml").write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 
+def commit_all(folder, subject):
+    """Makes the folder a Git checkout if it is none, whatever the developer's own settings are."""
+    own = {k: v for k, v in os.environ.items() if not k.startswith("GIT_")}
+    own |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    author = ["-c", "user.name=Test", "-c", "user.email=test@example.org"]
+    for words in (["init", "-q"], ["add", "."], [*author, "commit", "-q", "-m", subject]):
+        subprocess.run(["git", *words], cwd=folder, env=own, check=True, capture_output=True)
+
+
 @dataclass
 class Checked:
     """One target's share of `--format json`."""

@@ -25,6 +25,7 @@ from shardlens.record import escapes, estimate_facts, machinery, set_up_facts
 from shardlens.record.boundaries import Boundaries
 from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
+from shardlens.record.flat_parameters import follow_flat_parameters
 from shardlens.record.opaque import Opaque
 from shardlens.record.parallel_schedules import follow_pipelines, follow_ring_attention
 from shardlens.record.probes import Probes
@@ -86,6 +87,7 @@ class Session:
         follow_ddp(details, recorder)
         follow_traced_graphs(details, recorder)
         machinery.follow_fsdp(details, recorder)
+        follow_flat_parameters(details, recorder)
         machinery.follow_regions(details, recorder)
         set_up_facts.follow_plans(details, recorder)
         self._pytree = set_up_facts.PytreeRegistrations(details, recorder)

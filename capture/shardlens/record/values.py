@@ -128,6 +128,9 @@ class Values:
         if self._digests:
             self._writer.write("digest", value.id, fingerprint(state), True)
 
+    def type_without_strides(self, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
+        return self._plain_type((dtype, shape, (0,) * len(shape)))
+
     def _of_plain(self, tensor: torch.Tensor, made_up: bool | None) -> Value:
         if type(tensor) is AsyncCollectiveTensor:
             tensor = tensor.elem
@@ -137,7 +140,7 @@ class Values:
         except (RuntimeError, ValueError):
             # Sparse and nested tensors, and the parameters of lazy modules.
             size = () if is_lazy(tensor) or tensor.is_nested else tensor.shape
-            type_id = self._plain_type((tensor.dtype, size, (0,) * len(size)))
+            type_id = self.type_without_strides(tensor.dtype, size)
             return self._define(type_id, self._new_storage(0, False, False, True), 0, NONE)
         storage = self._storages.get(untyped._cdata)
         is_constant = storage is None and made_up is None

@@ -9,6 +9,7 @@ import {
   WorkDoneProgress,
 } from "vscode-languageclient/node";
 
+import { showGenerated } from "./command";
 import type { Place } from "./protocol";
 import { inert } from "./text";
 
@@ -26,7 +27,16 @@ export class Client extends LanguageClient {
         initializationOptions: settings,
         outputChannel: log,
         revealOutputChannelOn: RevealOutputChannelOn.Never,
-        middleware: { provideHover: withCommandLinks },
+        middleware: {
+          provideHover: withCommandLinks,
+          provideCodeLenses: withTooltips,
+          window: {
+            showDocument: async ({ uri }) => {
+              await showGenerated(vscode.Uri.parse(uri));
+              return { success: true };
+            },
+          },
+        },
       },
     );
   }
@@ -44,7 +54,7 @@ export class Client extends LanguageClient {
 
   protected override fillInitializeParams(params: InitializeParams): void {
     super.fillInitializeParams(params);
-    params.capabilities.experimental = { shardlens: true, commandLinks: true };
+    params.capabilities.experimental = { shardlens: true, commandLinks: true, didFocus: true };
     Object.assign(params.capabilities.workspace ?? {}, { textDocumentContent: {} });
   }
 
@@ -61,6 +71,15 @@ export function placeOf(document: vscode.TextDocument, position: vscode.Position
     position: { line: position.line, character: position.character },
   };
 }
+
+const withTooltips: Middleware["provideCodeLenses"] = async (document, token, next) => {
+  const lenses = await next(document, token);
+  for (const lens of lenses ?? []) {
+    if (lens.command)
+      lens.command.tooltip = (lens as { data?: { tooltip?: string } }).data?.tooltip;
+  }
+  return lenses;
+};
 
 const withCommandLinks: Middleware["provideHover"] = async (document, position, token, next) => {
   const hover = await next(document, position, token);

@@ -18,8 +18,22 @@ export function toRange({ start, end }: Range): vscode.Range {
   return new vscode.Range(start.line, start.character, end.line, end.character);
 }
 
+/** Opens a document of the server beside the source, in the group that has one already. */
+export function showGenerated(
+  uri: vscode.Uri,
+  selection?: vscode.Range,
+): Thenable<vscode.TextEditor> {
+  const other = vscode.window.visibleTextEditors.find(
+    ({ document }) => document.uri.scheme === "shardlens",
+  );
+  return vscode.window.showTextDocument(uri, {
+    viewColumn: other?.viewColumn ?? vscode.ViewColumn.Beside,
+    selection,
+  });
+}
+
 /** Goes to the user's code, in the group that shows it, and never on top of a graph. */
-export async function showSource(location: Location): Promise<void> {
+export async function showSource(location: Location, preserveFocus = false): Promise<void> {
   const uri = vscode.Uri.parse(location.uri);
   const editors = vscode.window.visibleTextEditors;
   const beside =
@@ -28,5 +42,6 @@ export async function showSource(location: Location): Promise<void> {
   await vscode.window.showTextDocument(uri, {
     viewColumn: beside?.viewColumn ?? vscode.ViewColumn.One,
     selection: toRange(location.range),
+    preserveFocus,
   });
 }

@@ -1,9 +1,13 @@
 import * as vscode from "vscode";
 
 import { command } from "./command";
+import { registerDocuments } from "./documents";
 import { onInterpreterChange } from "./environment";
+import { registerEstimates } from "./estimates";
+import { registerEvidence } from "./evidence";
 import { registerGraph } from "./graph";
 import { registerOverview } from "./overview";
+import { registerRanks } from "./ranks";
 import { Server } from "./server";
 import { registerShardPanel } from "./shard_panel";
 import { registerStatusBar } from "./status_bar";
@@ -17,7 +21,11 @@ export function activate(context: vscode.ExtensionContext): void {
     server.log,
     ...registerStatusBar(server),
     ...registerTargets(server),
+    registerRanks(server),
+    ...registerDocuments(server, context.workspaceState),
     ...registerGraph(server),
+    registerEvidence(server),
+    ...registerEstimates(server),
     ...registerOverview(server),
     ...registerShardPanel(server, context),
     command("restart", () => server.restart()),

@@ -1,66 +1,47 @@
-// The documents that the server writes, and the ways between the graph and the source.
+// The graph beside the source, and the way from an expression to its nodes.
 
 import * as vscode from "vscode";
-import type { Location } from "vscode-languageclient";
 
 import { placeOf } from "./client";
-import { command, showSource, toRange } from "./command";
+import { command, showGenerated, toRange } from "./command";
 import type { Graph, GraphOptions, Place } from "./protocol";
 import type { Server } from "./server";
 
-const VIEWS: { label: string; description: string; options: GraphOptions }[] = [
-  {
-    label: "DTensor level",
-    description: "ops as written",
-    options: { level: "dtensor", pass: undefined },
+/** For each option its values, the default first, each with a label and a description. */
+const VIEWS = {
+  level: {
+    dtensor: ["DTensor level", "ops as written"],
+    local: ["Local level", "one rank's ops and collectives"],
   },
-  {
-    label: "Local level",
-    description: "one rank's ops and collectives",
-    options: { level: "local" },
+  part: {
+    joint: ["Joint", "forward and backward"],
+    forward: ["Forward", "that part alone"],
+    backward: ["Backward", "that part alone"],
   },
-  { label: "Joint", description: "forward and backward", options: { part: "joint" } },
-  { label: "Forward", description: "that part alone", options: { part: "forward" } },
-  { label: "Backward", description: "that part alone", options: { part: "backward" } },
-  { label: "No pass", description: "as captured", options: { pass: undefined } },
-  {
-    label: "Bucket pass",
-    description: "merge collectives",
-    options: { pass: "bucket", level: "local" },
+  pass: {
+    none: ["No pass", "as captured"],
+    bucket: ["Bucket pass", "merge collectives"],
+    prefetch: ["Prefetch pass", "start collectives early"],
   },
-  {
-    label: "Prefetch pass",
-    description: "start collectives early",
-    options: { pass: "prefetch", level: "local" },
+  source: {
+    recorded: ["Recorded", "from the eager run"],
+    exported: ["Exported", "traced by Dynamo and AOTAutograd"],
   },
-  { label: "Recorded", description: "from the eager run", options: { source: "recorded" } },
-  {
-    label: "Exported",
-    description: "traced by Dynamo and AOTAutograd",
-    options: { source: "exported" },
-  },
-];
+};
 
 export function registerGraph(server: Server): vscode.Disposable[] {
   const graphs = new Graphs(server);
   return [
     graphs.highlight,
-    vscode.workspace.registerTextDocumentContentProvider("shardlens", {
-      onDidChange: server.onDocumentChange,
-      provideTextDocumentContent: async (uri) => {
-        const params = { uri: uri.toString() };
-        return (await server.request<{ text: string }>("workspace/textDocumentContent", params))
-          .text;
-      },
-    }),
     server.onDocumentChange((uri) => {
-      editorOf(uri)?.setDecorations(graphs.highlight, []);
+      const editor = visibleGraph();
+      if (editor?.document.uri.path === uri.path) editor.setDecorations(graphs.highlight, []);
     }),
-    command("openGraph", (params?: GraphOptions & Partial<Place>) => graphs.open(params)),
+    command("openGraph", (params?: GraphOptions & Partial<Place>) =>
+      graphs.open(params?.textDocument ? params : { part: "joint", ...params }),
+    ),
     command("selectGraph", () => graphs.select()),
     command("showInGraph", () => graphs.showCursor()),
-    command("showInSource", () => showInSource(server)),
-    command("openOutput", () => server.execute("shardlens.openOutput")),
   ];
 }
 
@@ -71,27 +52,22 @@ class Graphs {
     overviewRulerColor: new vscode.ThemeColor("editorOverviewRuler.findMatchForeground"),
     overviewRulerLane: vscode.OverviewRulerLane.Center,
   });
-  private options: GraphOptions = { level: "dtensor", part: "joint", source: "recorded" };
+  private lastUri: string | undefined;
 
   constructor(private readonly server: Server) {}
 
   /** With a place, marks its nodes and goes to the first; asked again, goes to the next phase's. */
-  async open(params: GraphOptions & Partial<Place> = {}): Promise<Graph> {
+  async open(params: GraphOptions & Partial<Place>): Promise<Graph> {
     const graph = await vscode.window.withProgress(
       { location: vscode.ProgressLocation.Window, title: "shardlens: preparing the graph" },
-      () => this.server.request<Graph>("shardlens/graph", { ...this.options, ...params }),
+      () => this.server.request<Graph>("shardlens/graph", { ...params, from: this.inView() }),
     );
-    const uri = vscode.Uri.parse(graph.uri);
-    const cursorLine = editorOf(uri)?.selection.active.line;
-    const shownPhase = graph.nodes.find(({ range }) => range.start.line === cursorLine)?.phase;
-    const node = graph.nodes.find(({ phase }) => phase !== shownPhase) ?? graph.nodes[0];
-    const other = vscode.window.visibleTextEditors.find(
-      ({ document }) => document.languageId === "shardlens",
+    this.lastUri = graph.uri;
+    const start = graph.selection?.start;
+    const editor = await showGenerated(
+      vscode.Uri.parse(graph.uri),
+      start && toRange({ start, end: start }),
     );
-    const editor = await vscode.window.showTextDocument(uri, {
-      viewColumn: other?.viewColumn ?? vscode.ViewColumn.Beside,
-      selection: node && toRange({ start: node.range.start, end: node.range.start }),
-    });
     editor.setDecorations(
       this.highlight,
       graph.nodes.map(({ range }) => toRange(range)),
@@ -109,35 +85,36 @@ class Graphs {
   }
 
   async select(): Promise<void> {
-    const entries = (options: GraphOptions) =>
-      Object.entries(options) as [keyof GraphOptions, string | undefined][];
-    const items = VIEWS.flatMap((view, index) => {
-      const [key, value] = entries(view.options)[0] ?? [];
-      const current = key && this.options[key] === value;
-      const item = { ...view, iconPath: new vscode.ThemeIcon(current ? "check" : "blank") };
-      const startsGroup = key !== entries(VIEWS[index - 1]?.options ?? {})[0]?.[0];
-      const heading = { label: key ?? "", kind: vscode.QuickPickItemKind.Separator, options: {} };
-      return startsGroup ? [heading, item] : [item];
+    // A graph's name has a word for each option that is not the default.
+    const words = this.inView()?.textDocument.uri.split(/[./]/) ?? [];
+    const items = Object.entries(VIEWS).flatMap(([option, values]) => {
+      const names = Object.keys(values);
+      const current = names.find((name) => words.includes(name)) ?? names[0];
+      return [
+        { label: option, kind: vscode.QuickPickItemKind.Separator, options: {} },
+        ...Object.entries<string[]>(values).map(([name, [label = "", description]]) => ({
+          label,
+          description,
+          iconPath: new vscode.ThemeIcon(name === current ? "check" : "blank"),
+          options: { [option]: name },
+        })),
+      ];
     });
     const choice = await vscode.window.showQuickPick(items, { title: "Graph to show" });
-    if (!choice) return;
-    // A choice is kept only if the server can show it.
-    await this.open(choice.options);
-    Object.assign(this.options, choice.options);
+    if (choice) await this.open(choice.options);
+  }
+
+  /** The graph whose options the next one keeps: the one in sight, else the last one. */
+  private inView() {
+    const editor = visibleGraph();
+    if (editor) return placeOf(editor.document, editor.selection.active);
+    return this.lastUri ? { textDocument: { uri: this.lastUri } } : undefined;
   }
 }
 
-async function showInSource(server: Server): Promise<void> {
-  const editor = vscode.window.activeTextEditor;
-  if (!editor) return;
-  const place = placeOf(editor.document, editor.selection.active);
-  const location = await server.request<Location | null>("textDocument/definition", place);
-  if (location) await showSource(location);
-  else vscode.window.setStatusBarMessage("shardlens: no code of yours is behind this line", 5000);
-}
-
-function editorOf(uri: vscode.Uri): vscode.TextEditor | undefined {
-  return vscode.window.visibleTextEditors.find(
-    ({ document }) => document.uri.toString() === uri.toString(),
+function visibleGraph(): vscode.TextEditor | undefined {
+  return [vscode.window.activeTextEditor, ...vscode.window.visibleTextEditors].find(
+    (editor) =>
+      editor?.document.uri.scheme === "shardlens" && editor.document.uri.path.startsWith("/graph/"),
   );
 }

@@ -1,6 +1,7 @@
 // The side view: mesh, modules and collectives.
 
 import * as vscode from "vscode";
+import type { Location } from "vscode-languageclient";
 
 import { command, showSource } from "./command";
 import { collectiveRows, meshRow, moduleRow, type Row } from "./overview_items";
@@ -10,7 +11,7 @@ import type { Server } from "./server";
 export function registerOverview(server: Server): vscode.Disposable[] {
   const mesh = new Tree("shardlens.mesh", "The script made no device mesh.");
   const modules = new Tree("shardlens.modules", "The script made no modules.");
-  const collectives = new Tree("shardlens.collectives", "The script ran no collectives.");
+  const collectives = new Tree("shardlens.collectives", "This rank ran no collectives.");
   const trees = [mesh, modules, collectives];
 
   let latest = 0;
@@ -22,19 +23,19 @@ export function registerOverview(server: Server): vscode.Disposable[] {
       ? await server.request<Overview | null>("shardlens/overview").catch(() => null)
       : null;
     if (turn !== latest) return;
-    mesh.show(overview?.meshes.map((one) => meshRow(one, rank)));
+    mesh.show(overview?.meshes.map((one) => meshRow(one, overview.rank)));
     modules.show(overview?.modules.map((root) => moduleRow(root)));
     collectives.show(overview ? collectiveRows(overview.collectives) : undefined);
     if (target && !overview) mesh.view.message = message;
-    mesh.view.description = target ?? undefined;
-    modules.view.description = overview?.stale ? "stale" : `rank ${rank}`;
-    collectives.view.description = overview?.stale ? "stale" : "by size";
+    mesh.view.description = overview?.target ?? target ?? undefined;
+    const subject = `rank ${overview?.rank ?? rank}${overview?.stale ? ", stale" : ""}`;
+    modules.view.description = collectives.view.description = subject;
   };
 
   return [
     ...trees.flatMap(({ view }) => [view, view.onDidChangeVisibility(refresh)]),
     server.onStatus(refresh),
-    command("showLocation", showSource),
+    command("showLocation", (location: Location) => showSource(location)),
   ];
 }
 

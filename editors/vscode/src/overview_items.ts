@@ -1,11 +1,10 @@
 // The rows of the side view.
 
-import * as path from "node:path";
 import * as vscode from "vscode";
 import type { Location } from "vscode-languageclient";
 
 import type { Collective, Mesh, Module, Parameter, ShardsParams } from "./protocol";
-import { product, spellBytes, spellShape } from "./text";
+import { product, spellBytes, spellLine, spellShape } from "./text";
 
 export interface Row extends vscode.TreeItem {
   children?: Row[];
@@ -79,9 +78,7 @@ export function collectiveRows(collectives: Collective[]): Row[] {
 
 function collectiveRow(collective: Collective): Row {
   const { kind, axis, phase, implicit, module, count, bytes, location } = collective;
-  const line =
-    location &&
-    `${path.basename(vscode.Uri.parse(location.uri).path)}:${location.range.start.line + 1}`;
+  const line = location && spellLine(location);
   const icon = { forward: "arrow-right", backward: "arrow-left" }[phase] ?? "circle-small";
   return {
     label: `${spellBytes(count * bytes)} ${kind} on ${axis}`,

@@ -7,8 +7,11 @@ export interface Status {
   message: string;
   target: string | null;
   rank: number;
+  place: string;
   ranks: number[];
-  targets: { name: string; script: string | null; worldSize: number }[];
+  places: string[];
+  axes: { name: string; size: number }[];
+  targets: { name: string; script: string | null; worldSize: number; args: string[] }[];
   files: string[];
 }
 
@@ -20,16 +23,25 @@ export interface Place {
 export interface GraphOptions {
   level?: "dtensor" | "local";
   part?: "joint" | "forward" | "backward";
-  pass?: "bucket" | "prefetch";
+  pass?: "none" | "bucket" | "prefetch";
   source?: "auto" | "exported" | "recorded";
 }
 
 export interface Graph {
   uri: string;
   nodes: { range: Range; phase: string }[];
+  selection: Range | null;
+}
+
+export interface Evidence {
+  rule: string;
+  message: string;
+  steps: { location: Location; message: string }[];
 }
 
 export interface Overview {
+  target: string;
+  rank: number;
   stale: boolean;
   meshes: Mesh[];
   modules: Module[];
@@ -97,11 +109,20 @@ export interface Piece {
 export type ShardsParams = Place | { module: string; parameter: string };
 
 export interface Shards {
+  target: string;
+  rank: number;
   stale: boolean;
   tensors: Tensor[];
 }
 
 export interface Validation {
+  target: string;
   passed: boolean;
   summary: string;
+}
+
+export interface CommandLine {
+  program: string;
+  args: string[];
+  cwd: string;
 }

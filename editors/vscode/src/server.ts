@@ -15,8 +15,11 @@ export class Server {
 
   private readonly statusChanged = new vscode.EventEmitter<Status>();
   private readonly documentChanged = new vscode.EventEmitter<vscode.Uri>();
+  private readonly started = new vscode.EventEmitter<void>();
+  /** A new process runs, which knows nothing of the editors and documents in view. */
+  readonly onStart = this.started.event;
   readonly onStatus = this.statusChanged.event;
-  /** A graph, or the script's output, has a new text. */
+  /** One of the server's documents has a new text. */
   readonly onDocumentChange = this.documentChanged.event;
 
   private client: Client | undefined;
@@ -73,10 +76,16 @@ export class Server {
     });
   }
 
+  /** Does nothing while no server runs. */
+  async notify(method: string, params: object): Promise<void> {
+    await this.starting;
+    if (this.client?.isRunning()) await this.client.sendNotification(method, params);
+  }
+
   async sendSettings(): Promise<void> {
     await this.starting;
     if (!this.client?.isRunning()) return;
-    await this.client.sendNotification("workspace/didChangeConfiguration", {
+    await this.notify("workspace/didChangeConfiguration", {
       settings: { shardlens: await settings() },
     });
   }
@@ -94,6 +103,7 @@ export class Server {
       this.listenTo(client);
       await client.start();
       this.client = client;
+      this.started.fire();
       this.setStatus(await client.sendRequest<Status>("shardlens/status"));
     } catch (error) {
       const message = `cannot run the server (${messageOf(error).trim()}). Name one in the setting shardlens.path.`;
@@ -117,6 +127,7 @@ export class Server {
       } else if (newState === State.Running) {
         // After a crash, the language client starts the server with the settings of its first start.
         void this.sendSettings();
+        this.started.fire();
       }
     });
   }
@@ -136,5 +147,16 @@ async function settings() {
 }
 
 function statusWithoutServer(state: Status["state"], message: string): Status {
-  return { state, message, target: null, rank: 0, ranks: [], targets: [], files: [] };
+  return {
+    state,
+    message,
+    target: null,
+    rank: 0,
+    place: "",
+    ranks: [],
+    places: [],
+    axes: [],
+    targets: [],
+    files: [],
+  };
 }

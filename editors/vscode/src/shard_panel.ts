@@ -3,7 +3,7 @@ import * as vscode from "vscode";
 import { placeOf } from "./client";
 import { command } from "./command";
 import type { Row } from "./overview_items";
-import type { Shards, ShardsParams } from "./protocol";
+import type { Place, Shards, ShardsParams } from "./protocol";
 import type { Server } from "./server";
 import { shardPage } from "./shard_picture";
 
@@ -14,7 +14,7 @@ export function registerShardPanel(
 ): vscode.Disposable[] {
   const styleSheet = vscode.Uri.joinPath(context.extensionUri, "media", "shards.css");
   let panel: vscode.WebviewPanel | undefined;
-  let shown: { params: ShardsParams; shards: Shards; style: string } | undefined;
+  let shown: { params: ShardsParams; shards: Shards; style: string; offset?: number } | undefined;
 
   const createPanel = () => {
     const created = vscode.window.createWebviewPanel(
@@ -29,17 +29,33 @@ export function registerShardPanel(
 
   const show = async (subject?: ShardsParams | Row) => {
     const params = paramsFor(subject);
+    const offset =
+      "position" in params
+        ? documentOf(params)?.offsetAt(
+            new vscode.Position(params.position.line, params.position.character),
+          )
+        : undefined;
     const shards = await server.request<Shards | null>("shardlens/shards", params);
     if (!shards?.tensors[0]) {
       void vscode.window.showInformationMessage("shardlens: there is no DTensor at the cursor");
       return;
     }
     const style = new TextDecoder().decode(await vscode.workspace.fs.readFile(styleSheet));
-    shown = { params, shards, style };
+    shown = { params, shards, style, offset };
     panel ??= createPanel();
     panel.title = `Shards of ${shards.tensors[0].name}`;
     panel.webview.html = shardPage(shards, style);
     panel.reveal(undefined, true);
+  };
+
+  /** Keeps the place on its expression. */
+  const move = ({ document, contentChanges }: vscode.TextDocumentChangeEvent) => {
+    if (shown?.offset === undefined || !("position" in shown.params)) return;
+    if (documentOf(shown.params) !== document) return;
+    for (const { rangeOffset, rangeLength, text } of contentChanges) {
+      if (rangeOffset + rangeLength <= shown.offset) shown.offset += text.length - rangeLength;
+    }
+    shown.params = placeOf(document, document.positionAt(shown.offset));
   };
 
   /** After an edit, another expression may stand at the place. */
@@ -58,8 +74,15 @@ export function registerShardPanel(
   return [
     command("showShards", show),
     server.onStatus(refresh),
+    vscode.workspace.onDidChangeTextDocument(move),
     new vscode.Disposable(() => void panel?.dispose()),
   ];
+}
+
+function documentOf({ textDocument }: Place): vscode.TextDocument | undefined {
+  // A hover's link has lost the escapes of its URI.
+  const wanted = vscode.Uri.parse(textDocument.uri).toString();
+  return vscode.workspace.textDocuments.find(({ uri }) => uri.toString() === wanted);
 }
 
 /** From a hover's link or a row of the side view; a menu passes the document's URI. */

@@ -19,13 +19,14 @@ interface Cut extends Dimension {
   index: number;
 }
 
-export function shardPage({ stale, tensors }: Shards, style: string): string {
+export function shardPage({ target, rank, stale, tensors }: Shards, style: string): string {
   return `<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <style>${style}</style></head><body>
 ${stale ? `<p class="stale">Stale: the code has changed since it ran.</p>` : ""}
 ${tensors.map((tensor) => (tensor.mesh ? section(tensor, tensor.mesh) : "")).join("<hr>")}
+<p class="note">In bold: rank ${rank} of ${escape(target)}.</p>
 </body></html>`;
 }
 
@@ -143,7 +144,7 @@ function rankTable(tensor: Tensor, mesh: Mesh, cuts: Cut[]): string {
   });
   const axes = mesh.names.map((name) => `<th>${escape(name)}</th>`).join("");
   return `<table class="ranks"><tr>${axes}<th>holds</th><th>local</th><th>size</th></tr>
-${rows.join("")}</table><p class="note">In bold: the rank that hovers show.</p>`;
+${rows.join("")}</table>`;
 }
 
 function rankRow(tensor: Tensor, cuts: Cut[], coordinate: number[], isShownRank: boolean): string {

@@ -16,12 +16,20 @@ const STATES: Record<Status["state"], { icon: string; words: string }> = {
   failed: { icon: "error", words: "failed" },
 };
 
+/** VS Code cuts a long item at its end, where the rank and the state stand. */
+const LONGEST_NAME = 24;
+
 const MENU = [
   { label: "Capture again", command: "shardlens.capture" },
   { label: "Choose target...", command: "shardlens.selectTarget" },
+  { label: "Edit target...", command: "shardlens.editTarget" },
+  { label: "Remove target...", command: "shardlens.removeTarget" },
   { label: "Choose rank...", command: "shardlens.selectRank" },
   { label: "Open joint graph", command: "shardlens.openGraph" },
   { label: "Validate", command: "shardlens.validate" },
+  { label: "Show the estimate", command: "shardlens.openEstimate" },
+  { label: "Compare settings...", command: "shardlens.compareSettings" },
+  { label: "Compare with the last commit", command: "shardlens.compareWithCommit" },
   { label: "Show script's output", command: "shardlens.openOutput" },
   { label: "Toggle inlay hints", command: "shardlens.toggleInlayHints" },
   { label: "Restart server", command: "shardlens.restart" },
@@ -32,11 +40,20 @@ export function registerStatusBar(server: Server): vscode.Disposable[] {
   const item = vscode.window.createStatusBarItem("status", vscode.StatusBarAlignment.Left);
   item.name = "shardlens";
   item.command = "shardlens.showMenu";
+  const placeItem = vscode.window.createStatusBarItem("place", vscode.StatusBarAlignment.Left, -1);
+  placeItem.name = "shardlens: the rank's place";
+  placeItem.command = "shardlens.selectRank";
+  placeItem.tooltip = "shardlens: choose another rank";
   const update = () => {
-    const { state, target, rank, message } = server.status;
-    const subject = target ? `${inert(target)}, rank ${rank}` : "shardlens";
+    const { state, target, rank, place, message } = server.status;
+    placeItem.text = inert(place);
+    if (place) placeItem.show();
+    else placeItem.hide();
+    const name =
+      target && target.length > LONGEST_NAME ? `…${target.slice(1 - LONGEST_NAME)}` : target;
+    const subject = name ? `${inert(name)}, rank ${rank}` : "shardlens";
     item.text = `$(${STATES[state].icon}) ${subject}: ${STATES[state].words}`;
-    item.tooltip = `shardlens: ${message}`;
+    item.tooltip = `shardlens: ${target ? `${target}: ` : ""}${message}`;
     item.backgroundColor =
       state === "failed" ? new vscode.ThemeColor("statusBarItem.errorBackground") : undefined;
     const document = vscode.window.activeTextEditor?.document;
@@ -46,6 +63,7 @@ export function registerStatusBar(server: Server): vscode.Disposable[] {
   };
   return [
     item,
+    placeItem,
     server.onStatus(update),
     vscode.window.onDidChangeActiveTextEditor(update),
     command("showMenu", () => showMenu(server.status)),

@@ -1,4 +1,4 @@
-// Adding and choosing what is captured.
+// Adding, changing and choosing what is captured.
 
 import * as path from "node:path";
 import * as vscode from "vscode";
@@ -6,16 +6,24 @@ import * as vscode from "vscode";
 import { command } from "./command";
 import type { Status, Validation } from "./protocol";
 import type { Server } from "./server";
-import { inert } from "./text";
+import { inert, quoted, splitWords } from "./text";
 
 export function registerTargets(server: Server): vscode.Disposable[] {
   const lensesChanged = new vscode.EventEmitter<void>();
   let known = "";
+  const tellFocus = () => {
+    const document = vscode.window.activeTextEditor?.document;
+    if (document?.languageId !== "python") return;
+    void server.notify("shardlens/didFocus", { textDocument: { uri: document.uri.toString() } });
+  };
   return [
     command("addTarget", () => addTarget(server)),
     command("capture", () => server.execute("shardlens.capture")),
     command("selectTarget", () => selectTarget(server)),
-    command("selectRank", () => selectRank(server)),
+    command("editTarget", () => editTarget(server)),
+    command("removeTarget", () => removeTarget(server)),
+    vscode.window.onDidChangeActiveTextEditor(tellFocus),
+    server.onStart(tellFocus),
     command("validate", (options?: object) => validate(server, options)),
     server.onStatus(({ files, targets }) => {
       const now = JSON.stringify([files, targets, vscode.workspace.isTrusted]);
@@ -59,67 +67,82 @@ async function addTarget(server: Server): Promise<void> {
   if (document?.uri.scheme !== "file") {
     throw new Error("open the saved script that you start with torchrun, and try again");
   }
+  const run = await askHowToRun(
+    `Capture ${path.basename(document.fileName)}`,
+    /--nproc[-_]per[-_]node[= ](\d+)/.exec(document.getText())?.[1] ?? "8",
+  );
+  if (run) await server.execute("shardlens.addTarget", { uri: document.uri.toString(), ...run });
+}
+
+async function editTarget(server: Server): Promise<void> {
+  const { name, worldSize, args } = await currentTarget(server);
+  const run = await askHowToRun(`Edit ${inert(name)}`, [worldSize, ...args.map(quoted)].join(" "));
+  if (run) await server.execute("shardlens.editTarget", { target: name, ...run });
+}
+
+async function removeTarget(server: Server): Promise<void> {
+  const current = await currentTarget(server);
+  const others = server.status.targets.filter(({ name }) => name !== current.name);
+  const target = await pickTarget(
+    [current, ...others],
+    current.name,
+    "Target to remove from the configuration",
+  );
+  if (target) await server.execute("shardlens.removeTarget", { target });
+}
+
+/** Asked for, since the last notification may be from before the user turned to this editor. */
+export async function currentTarget(server: Server): Promise<Status["targets"][number]> {
+  const { targets, target, message } = await server.request<Status>("shardlens/status");
+  const current = targets.find(({ name }) => name === target);
+  if (!current) throw new Error(message);
+  return current;
+}
+
+async function askHowToRun(title: string, value: string) {
   const answer = await vscode.window.showInputBox({
-    title: `Capture ${path.basename(document.fileName)}`,
+    title,
     prompt: "The world size: how many ranks to simulate. Arguments for the script may follow.",
-    value: /--nproc[-_]per[-_]node[= ](\d+)/.exec(document.getText())?.[1] ?? "8",
+    value,
     validateInput: (text) =>
       /^\s*[1-9]\d*(\s|$)/.test(text) ? undefined : "Start with a number, as in: 8 --size tiny",
   });
-  if (answer === undefined) return;
+  if (answer === undefined) return undefined;
   const [worldSize, ...args] = splitWords(answer);
-  await server.execute("shardlens.addTarget", {
-    uri: document.uri.toString(),
-    worldSize: Number(worldSize),
-    args,
-  });
-}
-
-/** Quotes keep a word with spaces together. */
-function splitWords(text: string): string[] {
-  const words = text.match(/(?:"[^"]*"|'[^']*'|\S)+/g) ?? [];
-  return words.map((word) => word.replace(/"([^"]*)"|'([^']*)'/g, "$1$2"));
+  return { worldSize: Number(worldSize), args };
 }
 
 async function selectTarget(server: Server): Promise<void> {
   const { targets, target: current } = server.status;
   if (targets.length === 0) return addTarget(server);
-  const choice = await vscode.window.showQuickPick(
-    targets.map(({ name, worldSize }) => ({
-      name,
-      label: inert(name),
-      description: `world size ${worldSize}${name === current ? ", shown now" : ""}`,
-    })),
-    { title: "Target to show" },
-  );
-  if (choice) await server.execute("shardlens.selectTarget", { target: choice.name });
+  const target = await pickTarget(targets, current, "Target to show");
+  if (target) await server.execute("shardlens.selectTarget", { target });
 }
 
-async function selectRank(server: Server): Promise<void> {
-  const { targets, target, rank, message } = server.status;
-  const worldSize = targets.find(({ name }) => name === target)?.worldSize;
-  if (worldSize === undefined) throw new Error(message);
-  const answer = await vscode.window.showInputBox({
-    title: "Rank to show in hovers, hints and graphs",
-    prompt: `From 0 to ${worldSize - 1}.`,
-    value: String(rank),
-    validateInput: (text) =>
-      /^\d+$/.test(text) && Number(text) < worldSize
-        ? undefined
-        : `The ranks are 0 to ${worldSize - 1}.`,
-  });
-  if (answer !== undefined) await server.execute("shardlens.selectRank", { rank: Number(answer) });
+async function pickTarget(targets: Status["targets"], current: string | null, title: string) {
+  const items = targets.map(({ name, worldSize, args }) => ({
+    name,
+    label: inert(name),
+    description: inert(
+      [`world size ${worldSize}`, args.map(quoted).join(" "), name === current && "shown now"]
+        .filter(Boolean)
+        .join(", "),
+    ),
+  }));
+  return (await vscode.window.showQuickPick(items, { title }))?.name;
 }
 
 /** A key binding may pass `backend` and `device`. */
 async function validate(server: Server, options: object = {}): Promise<void> {
-  const title = `Validating ${inert(server.status.target ?? "")}`;
+  const title = `Validating ${inert((await currentTarget(server)).name)}`;
   const result = await server.executeWithProgress<Validation>(title, "shardlens.validate", options);
   if (!result) return;
   const show = result.passed
     ? vscode.window.showInformationMessage
     : vscode.window.showWarningMessage;
-  void show(`shardlens: ${inert(result.summary)}`, "Details").then((details) => {
-    if (details) server.log.show(true);
-  });
+  void show(`shardlens: ${inert(`${result.target}: ${result.summary}`)}`, "Details").then(
+    (details) => {
+      if (details) server.log.show(true);
+    },
+  );
 }

@@ -7,46 +7,26 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "server/analysis/collectives.h"
 #include "server/analysis/evidence.h"
 #include "server/analysis/hangs/disagreements.h"
+#include "server/analysis/hangs/lanes.h"
 #include "server/analysis/hangs/meetings.h"
 #include "server/analysis/hangs/reservations.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/validation/run_failure.h"
-#include "server/analysis/variance/explanation.h"
 #include "server/analysis/wording.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::rules {
 namespace {
 
-using Side = Disagreement::Side;
+using hangs::collective_of;
+using hangs::place_of;
+using hangs::Side;
+using hangs::spell_call;
+using hangs::spell_stand;
 
 constexpr std::size_t kStandsShown = 8;
-
-const Collective& collective_of(const Side& side) {
-  return *side.trace->calls[side.trace->ops[side.op].call].collective;
-}
-
-Location place_of(const Side& side) { return location_of_op(*side.trace, side.op); }
-
-std::string spell_call(const Side& side) {
-  const CollectiveSummary call = summarize_collective(*side.trace, side.op);
-  return fmt::format("{} on `{}`", spell(call.kind), call.axis);
-}
-
-/// With the other end of a message, and the tag where that decides what it meets.
-std::string spell_stand(const Side& side) {
-  const Collective& call = collective_of(side);
-  if (!hangs::is_message(call)) {
-    return spell_call(side);
-  }
-  return fmt::format("{} {} {}{}", spell(call.kind),
-                     call.kind == CollectiveKind::kSend ? "to" : "from",
-                     call.peer < 0 ? "any rank" : fmt::format("rank {}", call.peer),
-                     call.tag == 0 || call.nccl ? "" : fmt::format(" with tag {}", call.tag));
-}
 
 std::string contrast_splits(const Disagreement& found) {
   const Collective& sender = collective_of(found.first);
@@ -183,14 +163,15 @@ void find_collective_mismatch(const Evidence& evidence, Findings& findings) {
       continue;
     }
     const int other = found.second.trace->rank;
-    const bool hangs = found.kind <= Disagreement::Kind::kCycle;
+    const bool waits = found.kind <= Disagreement::Kind::kCycle;
     Diagnostic diagnostic{.severity = Severity::kError,
                           .message = headline(found),
                           .location = place_of(found.first),
-                          .label = hangs ? fmt::format("rank {} stands here", trace.rank)
+                          .label = waits ? fmt::format("rank {} stands here", trace.rank)
                                          : "this hangs, crashes or mixes up data",
                           .help = {way_out(found)},
-                          .ranks = {trace.rank, other}};
+                          .ranks = {trace.rank, other},
+                          .lanes = hangs::lanes_of(found)};
     if (found.second.op != kNone) {
       relate(diagnostic, place_of(found.second),
              fmt::format("rank {} stands here, in {}", other, spell_stand(found.second)));
@@ -211,7 +192,11 @@ void find_collective_mismatch(const Evidence& evidence, Findings& findings) {
   // With all numbers real, ranks can part where the recorded ones do not.
   const auto& validated = evidence.capture().validation;
   if (auto found = validated ? validation::mismatch_of(*validated) : std::nullopt) {
-    std::erase_if(findings, [&](const Diagnostic& own) { return own.location == found->location; });
+    const auto own = std::ranges::find(findings, found->location, &Diagnostic::location);
+    if (own != findings.end()) {
+      found->lanes = std::move(own->lanes);
+      findings.erase(own);
+    }
     findings.push_back(std::move(*found));
   }
 }

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "server/analysis/evidence.h"
+#include "server/analysis/failures.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/wording.h"
 
@@ -59,6 +60,26 @@ bool also_recorded(const Evidence& evidence, const Trace& dynamo, const Fact& en
   });
 }
 
+/// Dynamo cannot trace a call that is simply wrong, and then gives up on the functions around it.
+/// Such a fact only repeats the exception that ended a rank.
+bool repeats_exception(const Evidence& evidence, const Trace& dynamo, const Fact& fact) {
+  const Location place = dynamo.location_of_frame(fact.frame);
+  return std::ranges::any_of(evidence.failures(), [&](const Failure& failure) {
+    const Trace& trace = *failure.trace;
+    for (Id frame = failure.fact->frame; frame != kNone; frame = trace.frames[frame].caller) {
+      const Location raised = trace.location_of_frame(frame);
+      const bool is_there =
+          fact.kind == "frame_skipped"
+              ? raised.file == place.file && trace.frames[frame].function == fact.text("function")
+              : raised == place;
+      if (is_there) {
+        return true;
+      }
+    }
+    return false;
+  });
+}
+
 void find_graph_break(const Evidence& evidence, Findings& findings) {
   if (!evidence.capture().dynamo) {
     return;
@@ -67,7 +88,8 @@ void find_graph_break(const Evidence& evidence, Findings& findings) {
   const bool script_failed =
       std::ranges::count(evidence.ranks(), Trace::Ending::kRaised, &Trace::ending) > 0;
   for (const Fact& fact : trace.facts) {
-    if (script_failed && fact.flag("raises")) {
+    if (script_failed && (fact.flag("raises") ||
+                          (fact.kind != "limit" && repeats_exception(evidence, trace, fact)))) {
       continue;
     }
     if (fact.kind == "graph_break") {

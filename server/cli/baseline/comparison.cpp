@@ -1,35 +1,21 @@
 #include "server/cli/baseline/comparison.h"
 
 #include <algorithm>
-#include <sstream>
 
 #include <fmt/format.h>
 
 #include "server/analysis/wording.h"
-#include "server/cli/baseline/difference.h"
 #include "server/cli/output/escape.h"
+#include "server/features/difference.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::cli {
 namespace {
 
-constexpr std::size_t kMaxCodeBytes = 80;
 constexpr std::string_view kGraphBreak = "graph-break";
 
 Site site_of(const Location& location, const Places& places) {
-  const auto [begin, end] = location.range;
-  const LineIndex& lines = places.lines(location.file);
-  std::string code;
-  for (int number = begin.line; number <= end.line && code.size() < kMaxCodeBytes; ++number) {
-    std::string_view line = lines.line(number);
-    if (number == end.line) line = line.substr(0, end.column);
-    if (number == begin.line) line.remove_prefix(std::min<std::size_t>(begin.column, line.size()));
-    std::istringstream words{std::string(line)};
-    for (std::string word; code.size() < kMaxCodeBytes && words >> word && word[0] != '#';) {
-      const bool joined = code.empty() || code.ends_with('(') || word.starts_with(')');
-      code += joined ? word : ' ' + word;
-    }
-  }
+  const std::string code = code_at(places.lines(location.file), location.range);
   // An installed package lies elsewhere on each machine.
   const std::filesystem::path file = places.path(location.file);
   return {printable((file.is_absolute() ? file.filename() : file).string()), printable(code)};

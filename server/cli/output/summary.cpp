@@ -9,7 +9,7 @@
 
 #include "server/analysis/rule.h"
 #include "server/analysis/wording.h"
-#include "server/cli/estimate/estimate_summary.h"
+#include "server/cli/estimate/summary_lines.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::cli {
@@ -25,19 +25,6 @@ const Mesh* main_mesh(const Trace& trace) {
 }
 
 }  // namespace
-
-std::string spell_ranks(std::span<const int> ranks) {
-  std::vector<std::string> runs;
-  for (std::size_t first = 0; first < ranks.size();) {
-    std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    if (last == first + 1) last = first;
-    runs.push_back(first == last ? fmt::to_string(ranks[first])
-                                 : fmt::format("{}-{}", ranks[first], ranks[last]));
-    first = last + 1;
-  }
-  return fmt::format("{}", fmt::join(runs, ", "));
-}
 
 std::vector<int> recorded_ranks(const Capture& capture) {
   std::vector<int> ranks;

@@ -1,18 +1,16 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "server/cli/outcome.h"
 #include "server/cli/output/places.h"
+#include "server/features/rank_map.h"
 
 /// Wording that several formats share. All of it is plain text, not yet escaped.
 namespace shardlens::cli {
 
-/// "0-3, 8".
-std::string spell_ranks(std::span<const int> ranks);
 std::vector<int> recorded_ranks(const Capture& capture);
 
 /// "8 ranks (dp=2, tp=4), torch 2.14.1, recorded ranks 0-7".

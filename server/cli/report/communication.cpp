@@ -1,30 +1,58 @@
+#include <map>
+#include <string>
+#include <tuple>
+
 #include <nlohmann/json.hpp>
 
 #include "server/cli/report/sections.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::cli {
+namespace {
 
-nlohmann::json communication_data(const TargetOutcome& target, const Places& places) {
+auto row_key(const CollectiveSummary& call) {
+  return std::tuple(call.location, call.kind, call.axis, call.phase, call.implicit, call.bytes,
+                    call.agent);
+}
+
+/// For each row of the steps, its calls in each module, by the module's own name.
+auto calls_by_module(const Trace& trace) {
+  std::map<decltype(row_key({})), std::map<std::string, int>> calls;
+  for (Id op = 0, end = end_of_training(trace); op < end; ++op) {
+    if (!trace.calls[trace.ops[op].call].collective || trace.ops[op].failed) continue;
+    const CollectiveSummary call = summarize_collective(trace, op);
+    ++calls[row_key(call)][call.module];
+  }
+  return calls;
+}
+
+}  // namespace
+
+nlohmann::json communication_data(const ShownRank& rank) {
+  auto by_module = calls_by_module(rank.index.trace());
   nlohmann::json rows = nlohmann::json::array();
-  for (const CollectiveSummary& collective : target.analysis.collectives) {
-    const Traffic traffic = traffic_of(collective, target.configured.settings);
-    rows.push_back({{"phase", spell_time(collective)},
-                    {"in_step", collective.is_in_step()},
+  Traffic outside;
+  for (const CollectiveSummary& collective : rank.measures.collectives) {
+    const Traffic traffic = traffic_of(collective, rank.target.configured.settings);
+    if (!collective.is_in_step()) {
+      outside += traffic;
+      continue;
+    }
+    rows.push_back({{"phase", spell(collective.phase)},
                     {"axis", collective.axis},
                     {"ranks", collective.group_size},
                     {"kind", spell(collective.kind)},
                     {"implicit", collective.implicit},
                     {"module", collective.module},
+                    {"modules", by_module[row_key(collective)]},
                     {"agent", collective.agent},
-                    {"place", place_data(collective.location, places)},
+                    {"place", place_data(collective.location, rank.places)},
                     {"each", collective.bytes},
                     {"count", traffic.count},
-                    {"bytes", traffic.bytes},
                     {"moved", traffic.moved},
                     {"seconds", traffic.seconds}});
   }
-  return {{"steps", target.analysis.cost.steps}, {"rows", rows}};
+  return {{"rows", rows}, {"outside", {{"count", outside.count}, {"moved", outside.moved}}}};
 }
 
 }  // namespace shardlens::cli

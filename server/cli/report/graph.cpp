@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <set>
 
 #include <fmt/format.h>
@@ -18,13 +19,21 @@ using nlohmann::json;
 
 /// What a browser lays out without a pause.
 constexpr std::size_t kMaxBoxes = 250;
-constexpr std::size_t kMaxColumns = 6;
+constexpr int kMaxColumnsOfAPhase = 24;
 constexpr std::size_t kMaxTensors = 12;
 
 class DiagramWriter {
  public:
-  DiagramWriter(const graph::Graph& graph, const Places& places)
+  DiagramWriter(const graph::Graph& graph,
+                const std::map<Scope, std::vector<DiagramColumn>>& diagrams, const Places& places)
       : graph_(graph), trace_(*graph.trace), places_(places) {
+    std::map<std::string, int> uses = {{"", 1}};
+    for (const auto& [scope, columns] : diagrams) {
+      if (scope == kWholeStep) continue;
+      const std::string title = title_of(scope);
+      const int use = ++uses[title];
+      keys_[scope] = use == 1 ? title : fmt::format("{} ({})", title, use);
+    }
     for (const graph::Port& port : graph.inputs) {
       if (port.role == Role::Kind::kParameter || port.role == Role::Kind::kBuffer) {
         state_.insert(port.tensor);
@@ -36,24 +45,45 @@ class DiagramWriter {
     }
   }
 
-  static std::string key_of(Scope scope) {
-    if (scope == kWholeStep) return "step";
-    return fmt::format("{}{}", is_module(scope) ? "module" : "region", scope.second);
+  /// Its name, which links show; empty for the whole step.
+  [[nodiscard]] std::string key_of(Scope scope) const {
+    return scope == kWholeStep ? "" : keys_.at(scope);
   }
 
+  /// Columns that do the same, as micro-batches do, are shown once.
   [[nodiscard]] json diagram(Scope scope, const std::vector<DiagramColumn>& columns) const {
-    json data = {{"title", title_of(scope)}, {"columns", json::array()}, {"hidden", 0}};
+    json shown = json::array();
+    std::map<json, std::size_t> alike;
+    std::map<Phase, int> of_phase;
+    int hidden = 0;
     for (const DiagramColumn& column : columns) {
-      if (data["columns"].size() < kMaxColumns) {
-        data["columns"].push_back(column_data(column, title_of(scope) + '.'));
+      json data = column_data(column, title_of(scope) + '.');
+      json likeness = likeness_of(data);
+      if (const auto known = alike.find(likeness); known != alike.end()) {
+        json& repeats = shown[known->second]["repeats"];
+        repeats = repeats.get<int>() + 1;
+      } else if (++of_phase[column.phase] > kMaxColumnsOfAPhase) {
+        ++hidden;
       } else {
-        data["hidden"] = columns.size() - kMaxColumns;
+        alike.emplace(std::move(likeness), shown.size());
+        shown.push_back(std::move(data));
       }
     }
-    return data;
+    return {
+        {"key", key_of(scope)}, {"title", title_of(scope)}, {"columns", shown}, {"hidden", hidden}};
   }
 
  private:
+  /// A column without the names of its tensors.
+  static json likeness_of(json column) {
+    for (json& box : column["boxes"]) {
+      for (const char* list : {"inputs", "outputs", "outside"}) {
+        for (json& tensor : box[list]) tensor.erase("name");
+      }
+    }
+    return column;
+  }
+
   static bool is_module(Scope scope) { return scope.first == graph::Section::Kind::kModule; }
 
   [[nodiscard]] std::string title_of(Scope scope) const {
@@ -85,7 +115,7 @@ class DiagramWriter {
     std::vector<std::string> collectives;
     for (const Id op : node.collectives) {
       const Collective& collective = graph_.collective(op);
-      collectives.push_back(fmt::format("{} on {}, {}", spell(collective.kind),
+      collectives.push_back(fmt::format("{} on {} of {}", spell(collective.kind),
                                         spell_group(trace_.groups[collective.group]),
                                         spell_bytes(collective.bytes)));
     }
@@ -100,18 +130,18 @@ class DiagramWriter {
 
   [[nodiscard]] json scope_data(const DiagramBox& box, const std::string& prefix) const {
     const auto [first, last] = std::ranges::minmax(box.scopes);
-    graph::Totals totals;
+    Traffic total;
     for (const Id node : box.nodes) {
-      const graph::Totals own = graph::totals_of(graph_, node, node + 1);
-      totals = {totals.nodes + 1, totals.collectives + own.collectives, totals.bytes + own.bytes};
+      for (const Id op : graph_.nodes[node].collectives)
+        total += traffic_of(summarize_collective(trace_, op), {});
     }
     std::vector<Id> operands;
     std::ranges::copy_if(box.outside, std::back_inserter(operands),
                          [&](Id tensor) { return !state_.contains(tensor); });
     json traffic = json::array();
-    if (totals.collectives > 0) {
-      traffic.push_back(fmt::format("{}, {}", count_of(totals.collectives, "collective"),
-                                    spell_bytes(totals.bytes)));
+    if (total.count > 0) {
+      traffic.push_back(fmt::format("{}, {} moved", count_of(total.count, "collective"),
+                                    spell_bytes(total.moved)));
     }
     const auto name = [&](Scope scope) {
       const std::string title = title_of(scope);
@@ -122,7 +152,7 @@ class DiagramWriter {
         {"detail",
          fmt::format("{}, {}",
                      is_module(first) ? trace_.modules[first.second].class_name : "region",
-                     count_of(totals.nodes, "op"))},
+                     count_of(std::ssize(box.nodes), "op"))},
         {"traffic", traffic},
         {"outside", tensors(operands)},
         {"repeats", box.scopes.size()},
@@ -137,29 +167,32 @@ class DiagramWriter {
       boxes.push_back(box.scopes.empty() ? node_data(box) : scope_data(box, prefix));
       boxes.back()["sources"] = box.sources;
     }
-    return {
-        {"phase", spell(column.phase)}, {"boxes", boxes}, {"hidden", column.boxes.size() - shown}};
+    return {{"phase", spell(column.phase)},
+            {"repeats", 1},
+            {"boxes", boxes},
+            {"hidden", column.boxes.size() - shown}};
   }
 
   const graph::Graph& graph_;
   const Trace& trace_;
   const Places& places_;
+  std::map<Scope, std::string> keys_;
   std::set<Id> state_;  ///< Parameters and buffers, which a module's box does not list.
 };
 
 }  // namespace
 
-json graph_data(const TargetOutcome& target, const Places& places) {
+json graph_data(const ShownRank& rank) {
   try {
-    const GraphView view = view_graph(target.capture, {.source = GraphSource::kRecorded});
-    const DiagramWriter writer(view.graph, places);
-    json diagrams = json::object();
-    for (const auto& [scope, columns] : build_diagrams(view.graph)) {
-      diagrams[DiagramWriter::key_of(scope)] = writer.diagram(scope, columns);
-    }
-    return {{"notes", view.notes}, {"diagrams", diagrams}};
+    const GraphView view = view_graph(
+        rank.target.capture, {.source = GraphSource::kRecorded, .rank = rank.index.trace().rank});
+    const auto diagrams = build_diagrams(view.graph);
+    const DiagramWriter writer(view.graph, diagrams, rank.places);
+    json list = json::array();
+    for (const auto& [scope, columns] : diagrams) list.push_back(writer.diagram(scope, columns));
+    return {{"notes", view.notes}, {"diagrams", list}};
   } catch (const GraphUnavailable& error) {
-    return {{"notes", {error.what()}}, {"diagrams", json::object()}};
+    return {{"notes", {error.what()}}, {"diagrams", json::array()}};
   }
 }
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <nlohmann/json.hpp>
 
 #include "server/cli/report/sections.h"
@@ -14,15 +16,28 @@ nlohmann::json sample_data(const MemorySample& sample) {
 
 }  // namespace
 
-nlohmann::json memory_data(const TargetOutcome& target, const Places& places) {
-  const Memory& memory = target.analysis.memory;
+nlohmann::json memory_data(const ShownRank& rank) {
+  const Memory& memory = rank.measures.memory;
   nlohmann::json samples = nlohmann::json::array();
   for (const MemorySample& sample : memory.timeline) samples.push_back(sample_data(sample));
-  return {{"kinds", {"parameters", "optimizer state", "gradients", "activations", "buffers"}},
-          {"samples", samples},
+  return {{"samples", samples},
           {"peak", sample_data(memory.peak)},
-          {"peakPlace", place_data(memory.peak_location, places)},
-          {"budget", target.configured.settings.memory_budget}};
+          {"peakPlace", place_data(memory.peak_location, rank.places)},
+          {"budget", rank.target.configured.settings.memory_budget}};
+}
+
+nlohmann::json figures_data(const Analysis& measures) {
+  MemorySample highest;
+  for (const MemorySample& sample : measures.memory.timeline) {
+    for (const MemoryPart part : kMemoryParts) {
+      highest.use.*part = std::max(highest.use.*part, sample.use.*part);
+    }
+  }
+  return {{"peak", sample_data(measures.memory.peak)["bytes"]},
+          {"highest", sample_data(highest)["bytes"]},
+          {"steps", measures.cost.steps},
+          {"count", measures.cost.total.count},
+          {"moved", measures.cost.total.moved}};
 }
 
 }  // namespace shardlens::cli

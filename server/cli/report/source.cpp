@@ -34,30 +34,23 @@ json hovers_of(const ExpressionIndex& index, const Variations& variations, const
   return hovers;
 }
 
-json file_data(const ExpressionIndex& index, const Variations& variations, const std::string& path,
-               const Places& places) {
-  const LineIndex& lines = places.lines(path);
-  json data = {{"path", places.path(path)},
-               {"lines", json::array()},
-               {"hints", json::array()},
-               {"hovers", json::array()}};
-  for (int number = 1; number <= lines.line_count(); ++number) {
-    data["lines"].push_back(lines.line(number));
-  }
-  if (!index.file(path)) return data;
-  data["hovers"] = hovers_of(index, variations, path, places);
-  for (const InlayHint& hint : inlay_hints(index, path)) {
+json marks_data(const ShownRank& rank, const std::string& path) {
+  const LineIndex& lines = rank.places.lines(path);
+  json hints = json::array();
+  for (const InlayHint& hint : inlay_hints(rank.index, path)) {
     const Point end = hint.range.end;
-    data["hints"].push_back({{"line", end.line},
-                             {"column", lines.position(end, PositionEncoding::kUtf16).character},
-                             {"label", render_label(hint)}});
+    hints.push_back({{"line", end.line},
+                     {"column", lines.position(end, PositionEncoding::kUtf16).character},
+                     {"label", render_label(hint)}});
   }
-  return data;
+  return {{"path", rank.places.path(path)},
+          {"hints", hints},
+          {"hovers", hovers_of(rank.index, rank.target.analysis.variations, path, rank.places)}};
 }
 
 }  // namespace
 
-json source_data(const TargetOutcome& target, const ExpressionIndex& index, const Places& places) {
+json files_data(const TargetOutcome& target, const Places& places) {
   // Only files that ran: a configuration can hold secrets in `env`.
   std::set<std::string> paths;
   for (const auto& [rank, trace] : target.capture.ranks) {
@@ -65,8 +58,20 @@ json source_data(const TargetOutcome& target, const ExpressionIndex& index, cons
   }
   json files = json::array();
   for (const std::string& path : paths) {
-    files.insert(path == target.capture.script ? files.begin() : files.end(),
-                 file_data(index, target.analysis.variations, path, places));
+    const LineIndex& lines = places.lines(path);
+    json file = {{"path", places.path(path)}, {"lines", json::array()}};
+    for (int number = 1; number <= lines.line_count(); ++number) {
+      file["lines"].push_back(lines.line(number));
+    }
+    files.insert(path == target.capture.script ? files.begin() : files.end(), std::move(file));
+  }
+  return files;
+}
+
+json source_data(const ShownRank& rank) {
+  json files = json::array();
+  for (const SourceFile& file : rank.index.trace().files) {
+    if (rank.index.file(file.path) != nullptr) files.push_back(marks_data(rank, file.path));
   }
   return files;
 }

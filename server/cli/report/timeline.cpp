@@ -5,7 +5,6 @@
 
 #include "server/analysis/estimate/estimate.h"
 #include "server/analysis/wording.h"
-#include "server/cli/estimate/estimate_summary.h"
 #include "server/cli/report/sections.h"
 #include "server/features/timeline_lanes.h"
 #include "server/trace/notation.h"
@@ -15,7 +14,6 @@ namespace {
 
 /// Neighbouring spans of one phase are one bar, up to this share of the step.
 constexpr double kWidestJoinedBar = 1.0 / 300;
-constexpr std::size_t kMostTimelineRanks = 16;
 
 /// A bar is named after its longest span.
 nlohmann::json bars_data(const Trace& trace, std::span<const estimate::Span> spans, double step,
@@ -50,24 +48,17 @@ nlohmann::json bars_data(const Trace& trace, std::span<const estimate::Span> spa
 
 }  // namespace
 
-nlohmann::json timeline_data(const TargetOutcome& target, const Places& places) {
-  const Estimate* result = target.analysis.estimate.get();
+nlohmann::json timeline_data(const ShownRank& rank) {
+  const Estimate* result = rank.target.analysis.estimate.get();
   if (result == nullptr) return nullptr;
-  nlohmann::json ranks = nlohmann::json::array();
-  for (const auto& [number, rank] : result->ranks) {
-    if (ranks.size() == kMostTimelineRanks) break;
-    const Trace& trace = *target.capture.ranks.at(number);
-    nlohmann::json lanes = nlohmann::json::array();
-    for (const TimelineLane& lane : lanes_of(trace, rank.timeline)) {
-      lanes.push_back({{"name", lane.name},
-                       {"bars", bars_data(trace, lane.spans, result->step_seconds, places)}});
-    }
-    ranks.push_back({{"number", number}, {"exposed", rank.exposed_seconds}, {"lanes", lanes}});
+  const Trace& trace = rank.index.trace();
+  const RankEstimate& own = result->ranks.at(trace.rank);
+  nlohmann::json lanes = nlohmann::json::array();
+  for (const TimelineLane& lane : lanes_of(trace, own.timeline)) {
+    lanes.push_back({{"name", lane.name},
+                     {"bars", bars_data(trace, lane.spans, result->step_seconds, rank.places)}});
   }
-  return {{"summary", describe_estimate(target, &places)},
-          {"seconds", result->step_seconds},
-          {"ranks", ranks},
-          {"omitted", result->ranks.size() - ranks.size()}};
+  return {{"seconds", result->step_seconds}, {"exposed", own.exposed_seconds}, {"lanes", lanes}};
 }
 
 }  // namespace shardlens::cli

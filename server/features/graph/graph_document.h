@@ -87,9 +87,16 @@ struct GraphNodeLink {
 };
 
 /// The forward and backward nodes of the innermost expression around a point of the user's code
-/// that has any, else those of the point's line; in the document's order.
+/// that has any, else those of the point's line; in the document's order. A point at an end of the
+/// code behind the document's line `from`, where a jump from that line lands, means that code.
 std::vector<GraphNodeLink> nodes_of_source(const GraphDocument& document, const std::string& file,
-                                           Point point);
+                                           Point point, int from = 0);
+
+/// The node to go to: the first, or if the line `from` is in one of them, the first of the next
+/// phase. Set-up comes last. Null without nodes.
+const GraphNodeLink* next_node(const std::vector<GraphNodeLink>& nodes, int from);
+/// The node that holds a line of the document, or null.
+const GraphNodeLink* node_at(const std::vector<GraphNodeLink>& nodes, int line);
 
 /// A unified diff of two ranks' documents, with their notes in place of their headers, or a line
 /// that says that they are the same.

@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <array>
 #include <iterator>
 #include <set>
 
@@ -53,9 +55,14 @@ std::optional<Location> source_of_line(const GraphDocument& document, int line) 
 }
 
 std::vector<GraphNodeLink> nodes_of_source(const GraphDocument& document, const std::string& file,
-                                           Point point) {
+                                           Point point, int from) {
   const Trace& trace = *document.view.graph.trace;
-  const std::set<Id> ranges = ranges_meant(trace, ranges_with_nodes(document, file), point);
+  const std::optional<Location> behind = source_of_line(document, from);
+  const bool came_from_it = behind && behind->file == file &&
+                            (behind->range.begin == point || behind->range.end == point);
+  const std::set<Id> ranges = came_from_it
+                                  ? std::set{document.lines[from - 1].source}
+                                  : ranges_meant(trace, ranges_with_nodes(document, file), point);
   std::vector<GraphNodeLink> links;
   const GraphLine* previous = nullptr;
   for (int number = 1; number <= std::ssize(document.lines); ++number) {
@@ -79,6 +86,27 @@ std::vector<GraphNodeLink> nodes_of_source(const GraphDocument& document, const 
     }
   }
   return links;
+}
+
+const GraphNodeLink* node_at(const std::vector<GraphNodeLink>& nodes, int line) {
+  const auto found = std::ranges::find_if(nodes, [&](const GraphNodeLink& node) {
+    return node.range.begin.line <= line && line <= node.range.end.line;
+  });
+  return found == nodes.end() ? nullptr : &*found;
+}
+
+const GraphNodeLink* next_node(const std::vector<GraphNodeLink>& nodes, int from) {
+  std::array order = {Phase::kForward, Phase::kBackward, Phase::kOptimizer, Phase::kSetup};
+  if (const GraphNodeLink* shown = node_at(nodes, from)) {
+    std::ranges::rotate(order, std::next(std::ranges::find(order, shown->phase)));
+  }
+  for (const Phase phase : order) {
+    const auto found = std::ranges::find(nodes, phase, &GraphNodeLink::phase);
+    if (found != nodes.end()) {
+      return &*found;
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace shardlens

@@ -8,7 +8,7 @@
 
 #include "server/lsp/handlers/diagnostics.h"
 #include "server/lsp/routes.h"
-#include "server/workspace/new_target.h"
+#include "server/workspace/candidate_scripts.h"
 
 namespace shardlens::lsp {
 namespace {
@@ -64,6 +64,8 @@ void add_commands(const Session& session, const std::string& path, const Positio
                   Json& actions) {
   const auto add = [&](const std::string& title, std::string_view name,
                        Json argument = Json::object()) {
+    // The command is then about this file's target.
+    argument["textDocument"]["uri"] = session.sources.uri_of(path);
     Json command = command_json("shardlens: " + title, name, std::move(argument));
     if (session.client.code_action_literals) {
       command = {{"title", command["title"]}, {"kind", kCommandAction}, {"command", command}};
@@ -74,11 +76,13 @@ void add_commands(const Session& session, const std::string& path, const Positio
   const OpenDocument* open = session.sources.document(path);
   if (open == nullptr) return;
   if (session.targets.running(path) != nullptr) {
-    Json here = {{"textDocument", {{"uri", open->uri}}}, {"position", range.start}};
+    Json here = {{"position", range.start}};
     add("show in the graph", "shardlens.openGraph", here);
     here["level"] = "local";
     add("show in the local graph", "shardlens.openGraph", here);
     add("validate", "shardlens.validate");
+    add("show the estimate", "shardlens.openEstimate");
+    add("compare with the last commit", "shardlens.compareWithCommit");
     add("capture again", "shardlens.capture");
     add("show the script's output", "shardlens.openOutput");
     add("choose the rank", "shardlens.selectRank");

@@ -7,6 +7,7 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "server/lsp/editor_wording.h"
 #include "server/lsp/routes.h"
 
 namespace shardlens::lsp {
@@ -170,7 +171,7 @@ Json diagnostic_json(const Session& session, const PlacedFinding& placed) {
                              place->range.start.line + 1, related.message);
     }
   }
-  for (const std::string& help : diagnostic.help) message += "\nhelp: " + help;
+  for (const std::string& help : diagnostic.help) message += "\nhelp: " + help_in_editor(help);
   if (!diagnostic.url.empty() && session.client.code_description) {
     json["codeDescription"]["href"] = diagnostic.url;
   } else if (!diagnostic.url.empty()) {

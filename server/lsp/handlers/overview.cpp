@@ -79,14 +79,13 @@ Json modules_json(const Session& session, const Provenance& provenance,
   return result;
 }
 
-Json collectives_json(const Session& session, const Verdict* verdict) {
+Json collectives_json(const Session& session, const TraceView& view) {
   Json result = Json::array();
-  if (verdict == nullptr) return result;
-  std::vector<CollectiveSummary> rows = verdict->collectives;
+  std::vector<CollectiveSummary> rows = view.collectives;
   std::ranges::stable_sort(rows, std::greater(),
                            [](const CollectiveSummary& row) { return row.count * row.bytes; });
   for (const CollectiveSummary& row : rows) {
-    const std::optional<Place> place = session.sources.place(*verdict->provenance, row.location);
+    const std::optional<Place> place = session.sources.place(view.provenance, row.location);
     result.push_back({{"kind", spell(row.kind)},
                       {"axis", row.axis},
                       {"phase", spell_time(row)},
@@ -110,10 +109,12 @@ Json overview(Session& session, const Json& /*params*/) {
   const ActiveTarget& target = session.current_target();
   Json meshes = Json::array();
   for (const Mesh& mesh : view->overview.meshes) meshes.push_back(mesh_json(mesh));
-  return {{"stale", target.is_outdated(view->provenance)},
+  return {{"target", session.targets.current()->name},
+          {"rank", target.rank()},
+          {"stale", target.is_outdated(view->provenance)},
           {"meshes", std::move(meshes)},
           {"modules", modules_json(session, view->provenance, view->overview.modules)},
-          {"collectives", collectives_json(session, target.fullest_verdict())}};
+          {"collectives", collectives_json(session, *view)}};
 }
 
 void add_parameter(const std::string& owner, const ParameterFacts& parameter, Json& tensors) {
@@ -135,6 +136,7 @@ void find_parameter(const std::vector<ModuleNode>& modules, const std::string& p
 Json shards(Session& session, const Json& params) {
   Json tensors = Json::array();
   bool stale = false;
+  const ActiveTarget* target = session.targets.active_current();
   if (params.contains("parameter")) {
     const TraceView* view = current_view(session);
     if (view == nullptr) return nullptr;
@@ -142,6 +144,7 @@ Json shards(Session& session, const Json& params) {
     find_parameter(view->overview.modules, params.at("module"), params.at("parameter"), tensors);
   } else if (const std::optional<FoundHover> found = find_hover(session, params)) {
     stale = found->stale;
+    target = session.targets.running(session.path_in(params));
     for (const TensorFacts& tensor : found->hover.tensors) {
       const std::string name = found->hover.expression + tensor.label;
       if (tensor.type.is_dtensor()) {
@@ -152,7 +155,10 @@ Json shards(Session& session, const Json& params) {
     }
   }
   if (tensors.empty()) return nullptr;
-  return {{"stale", stale}, {"tensors", std::move(tensors)}};
+  return {{"target", target->target().name},
+          {"rank", target->rank()},
+          {"stale", stale},
+          {"tensors", std::move(tensors)}};
 }
 
 }  // namespace

@@ -48,20 +48,31 @@ State state_of(const Session& session) {
 
 Json status(Session& session, const Json& /*params*/) {
   const State state = state_of(session);
-  Json json = {
-      {"state", state.name},    {"message", state.message}, {"target", nullptr},     {"rank", 0},
-      {"ranks", Json::array()}, {"targets", Json::array()}, {"files", Json::array()}};
+  Json json = {{"state", state.name},     {"message", state.message},
+               {"target", nullptr},       {"rank", 0},
+               {"ranks", Json::array()},  {"targets", Json::array()},
+               {"files", Json::array()},  {"place", ""},
+               {"places", Json::array()}, {"axes", Json::array()}};
   if (const KnownTarget* known = session.targets.current()) json["target"] = known->name;
   if (const ActiveTarget* target = session.targets.active_current()) {
     json["rank"] = target->rank();
-    for (const auto& [rank, trace] : target->capture().ranks) json["ranks"].push_back(rank);
+    json["place"] = target->ranks().describe(target->rank());
+    for (const auto& [rank, trace] : target->capture().ranks) {
+      json["ranks"].push_back(rank);
+      json["places"].push_back(target->ranks().describe(rank));
+    }
+    for (const RankAxis& axis : target->ranks().axes) {
+      json["axes"].push_back({{"name", axis.name}, {"size", axis.size}});
+    }
   }
   for (const KnownTarget& known : session.targets.known()) {
     const Target& target = known.configured.target;
     const Json script =
         target.script.empty() ? Json() : Json(session.sources.uri_of(target.script));
-    json["targets"].push_back(
-        {{"name", known.name}, {"script", script}, {"worldSize", target.world_size}});
+    json["targets"].push_back({{"name", known.name},
+                               {"script", script},
+                               {"worldSize", target.world_size},
+                               {"args", target.args}});
   }
   std::set<std::string> files;
   for (const ActiveTarget* target : session.targets.active()) files.merge(target->files());

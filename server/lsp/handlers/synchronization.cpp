@@ -40,7 +40,11 @@ void did_open(Session& session, const Json& params) {
                {document.at("uri"), version_in(document),
                 std::make_shared<SourceText>(document.at("text").get<std::string>())});
   session.reload();
-  session.targets.follow(path);
+  if (!session.client.tells_focus) session.targets.follow(path);
+}
+
+void did_focus(Session& session, const Json& params) {
+  if (const std::string path = session.path_in(params); !path.empty()) session.targets.focus(path);
 }
 
 void did_change(Session& session, const Json& params) {
@@ -57,7 +61,8 @@ void did_change(Session& session, const Json& params) {
   }
   document.version = version_in(params.at("textDocument"));
   set_document(session, path, document);
-  session.targets.follow(path);
+  if (!session.client.tells_focus || path == session.targets.focused())
+    session.targets.follow(path);
 }
 
 void did_close(Session& session, const Json& params) {
@@ -106,6 +111,7 @@ void did_change_configuration(Session& session, const Json& params) {
 void add_synchronization(Routes& routes) {
   routes.notifications.insert({
       {"textDocument/didOpen", did_open},
+      {"shardlens/didFocus", did_focus},
       {"textDocument/didChange", did_change},
       {"textDocument/didSave", did_save},
       {"textDocument/didClose", did_close},
@@ -113,6 +119,7 @@ void add_synchronization(Routes& routes) {
       {"workspace/didChangeWorkspaceFolders", did_change_workspace_folders},
       {"workspace/didChangeConfiguration", did_change_configuration},
   });
+  routes.publishers.emplace_back([](Session& session) { session.targets.settle_focus(); });
 }
 
 }  // namespace shardlens::lsp

@@ -1,8 +1,10 @@
-// Capturing again, adding a target, and choosing the target and the rank.
+// Capturing again, adding, changing and removing a target, and choosing the target and the rank.
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <set>
+#include <stdexcept>
 #include <utility>
 
 #include <fmt/format.h>
@@ -10,7 +12,8 @@
 
 #include "server/lsp/routes.h"
 #include "server/lsp/session.h"
-#include "server/workspace/new_target.h"
+#include "server/workspace/candidate_scripts.h"
+#include "server/workspace/target_edits.h"
 
 namespace shardlens::lsp {
 namespace {
@@ -38,6 +41,28 @@ std::vector<std::string> as_choices(const std::set<int>& numbers) {
   std::vector<std::string> choices;
   for (const int number : numbers) choices.push_back(std::to_string(number));
   return choices;
+}
+
+std::optional<std::vector<std::string>> args_in(const Json& argument) {
+  const Json given = argument.value("args", Json());
+  if (given.is_null()) return std::nullopt;
+  // Lua may write an empty list as an object.
+  return given.empty() ? std::vector<std::string>() : given.get<std::vector<std::string>>();
+}
+
+/// The current one for null. It is a copy, since a reload replaces them all.
+KnownTarget target_named(const Session& session, const Json& name) {
+  if (name.is_null()) {
+    if (const KnownTarget* current = session.targets.current()) return *current;
+    throw RpcError(RpcCode::kRequestFailed, "no target is configured");
+  }
+  const auto& known = session.targets.known();
+  const auto found = std::ranges::find(known, name.get<std::string>(), &KnownTarget::name);
+  if (found == known.end()) {
+    throw RpcError(RpcCode::kRequestFailed,
+                   fmt::format("no target is named `{}`", name.get<std::string>()));
+  }
+  return *found;
 }
 
 void capture(Session& session, const Json& /*argument*/, Reply& reply) {
@@ -73,9 +98,7 @@ void add_target(Session& session, const Json& argument, Reply& reply) {
   if (!fs::is_regular_file(script, error)) {
     throw RpcError(RpcCode::kRequestFailed, "save the script as a file before capturing it");
   }
-  const Json given = argument.value("args", Json());
-  const auto args =
-      given.empty() ? std::vector<std::string>() : given.get<std::vector<std::string>>();
+  const std::vector<std::string> args = args_in(argument).value_or(std::vector<std::string>());
   if (const std::optional<int> world_size = integer_in(argument, "worldSize", 1, kMaxWorldSize)) {
     save_target(session, script, *world_size, args);
     return reply.send(nullptr);
@@ -92,14 +115,26 @@ void add_target(Session& session, const Json& argument, Reply& reply) {
            });
 }
 
+void edit_target(Session& session, const Json& argument, Reply& reply) {
+  const KnownTarget known = target_named(session, argument.value("target", Json()));
+  const Target& target = known.configured.target;
+  change_target(known.configuration_file, target.name,
+                integer_in(argument, "worldSize", 1, kMaxWorldSize).value_or(target.world_size),
+                args_in(argument).value_or(target.args));
+  session.file_changed(known.configuration_file);
+  reply.send(nullptr);
+}
+
+void delete_target(Session& session, const Json& argument, Reply& reply) {
+  const KnownTarget known = target_named(session, argument.value("target", Json()));
+  remove_target(known.configuration_file, known.configured.target.name);
+  session.file_changed(known.configuration_file);
+  reply.send(nullptr);
+}
+
 void select_target(Session& session, const Json& argument, Reply& reply) {
   const auto select = [&session](const std::string& name) {
-    const auto& known = session.targets.known();
-    const auto found = std::ranges::find(known, name, &KnownTarget::name);
-    if (found == known.end()) {
-      throw RpcError(RpcCode::kRequestFailed, fmt::format("no target is named `{}`", name));
-    }
-    session.targets.select(found->id);
+    session.targets.select(target_named(session, name).id);
   };
   if (const Json name = argument.value("target", Json()); !name.is_null()) {
     select(name);
@@ -111,20 +146,47 @@ void select_target(Session& session, const Json& argument, Reply& reply) {
   ask_then(session, "Which target should shardlens show?", names, reply, select);
 }
 
+int rank_at(const ActiveTarget& target, const Json& positions) {
+  std::map<std::string, int> coordinate;
+  for (const auto& [axis, position] : positions.get<std::map<std::string, Json>>()) {
+    coordinate[axis] = integer_in(positions, axis, 0, kMaxWorldSize).value_or(0);
+  }
+  if (target.ranks().stages.empty()) {
+    throw RpcError(RpcCode::kRequestFailed, "the mesh is not known until the script has run");
+  }
+  try {
+    const int rank = target.ranks().rank_at(coordinate, target.rank());
+    if (rank < target.target().world_size) return rank;
+    throw std::invalid_argument("no rank stands there");
+  } catch (const std::invalid_argument& error) {
+    throw RpcError(RpcCode::kRequestFailed, error.what());
+  }
+}
+
 void select_rank(Session& session, const Json& argument, Reply& reply) {
-  ActiveTarget& target = session.current_target();
+  const ActiveTarget& target = session.current_target();
   const int last = target.target().world_size - 1;
-  if (const std::optional<int> rank = integer_in(argument, "rank", 0, last)) {
-    target.select_rank(*rank);
+  std::optional<int> chosen = integer_in(argument, "rank", 0, last);
+  if (const Json positions = argument.value("coordinate", Json()); !chosen && !positions.empty()) {
+    chosen = rank_at(target, positions);
+  }
+  if (chosen) {
+    session.targets.select_rank(*chosen);
     return reply.send(nullptr);
   }
   std::set<int> ranks = {0, last};
   for (const auto& [rank, trace] : target.capture().ranks) ranks.insert(rank);
-  ask_then(session, "Which rank should shardlens show?", as_choices(ranks), reply,
+  std::vector<std::string> choices;
+  for (const int rank : ranks) {
+    const std::string place = target.ranks().describe(rank);
+    choices.push_back(place.empty() ? std::to_string(rank) : fmt::format("{} ({})", rank, place));
+  }
+  ask_then(session, "Which rank should shardlens show?", choices, reply,
            [&session, key = target.key()](const std::string& answer) {
-             ActiveTarget* still = session.targets.with_key(key);
+             const ActiveTarget& still = session.current_target();
              const int rank = std::stoi(answer);
-             if (still != nullptr && rank < still->target().world_size) still->select_rank(rank);
+             if (still.key() == key && rank < still.target().world_size)
+               session.targets.select_rank(rank);
            });
 }
 
@@ -133,6 +195,8 @@ void select_rank(Session& session, const Json& argument, Reply& reply) {
 void add_target_commands(Routes& routes) {
   routes.commands.insert({{"shardlens.capture", capture},
                           {"shardlens.addTarget", add_target},
+                          {"shardlens.editTarget", edit_target},
+                          {"shardlens.removeTarget", delete_target},
                           {"shardlens.selectTarget", select_target},
                           {"shardlens.selectRank", select_rank}});
 }

@@ -22,15 +22,18 @@ class Validation {
  public:
   Validation(Session& session, const ActiveTarget& target, ValidateStage stage, const Json& token,
              Reply reply)
-      : session_(session), key_(target.key()), stage_(std::move(stage)), reply_(std::move(reply)) {
+      : session_(session),
+        key_(target.key()),
+        name_(session.targets.current()->name),
+        stage_(std::move(stage)),
+        reply_(std::move(reply)) {
     if (!token.is_null() || session.client.progress) {
       static int started = 0;
       const Json own_token = fmt::format("shardlens/validate/{}", ++started);
-      progress_.emplace(
-          session.connection, token.is_null() ? own_token : token,
-          WorkProgress::Options{.title = fmt::format("Validating {}", target.target().name),
-                                .cancellable = true,
-                                .create = token.is_null()});
+      progress_.emplace(session.connection, token.is_null() ? own_token : token,
+                        WorkProgress::Options{.title = fmt::format("Validating {}", name_),
+                                              .cancellable = true,
+                                              .create = token.is_null()});
     }
     reply_.on_cancel([this] { stop(); });
   }
@@ -92,18 +95,19 @@ class Validation {
     }
     const ValidationSummary summary = summarize_validation(*trace);
     const bool passed = summary.verdict == ValidationSummary::Verdict::kPassed;
-    session_.connection.log(MessageType::kInfo, fmt::format("{}\n{}", summary.headline,
+    session_.connection.log(MessageType::kInfo, fmt::format("{}: {}\n{}", name_, summary.headline,
                                                             fmt::join(summary.lines, "\n")));
     if (!session_.client.extensions) {
       session_.connection.show(passed ? MessageType::kInfo : MessageType::kWarning,
-                               "shardlens: " + summary.headline);
+                               fmt::format("shardlens: {}: {}", name_, summary.headline));
     }
     progress_.reset();
-    reply_.send({{"passed", passed}, {"summary", summary.headline}});
+    reply_.send({{"target", name_}, {"passed", passed}, {"summary", summary.headline}});
   }
 
   Session& session_;
   std::string key_;
+  std::string name_;
   ValidateStage stage_;
   Reply reply_;
   std::optional<WorkProgress> progress_;

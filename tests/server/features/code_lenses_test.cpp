@@ -23,10 +23,14 @@ TEST_CASE("a lens sums the instances of a module, and the root's shows the peak"
   const Analysis analysis = analyze(capture, {});
   const std::vector<ModuleCost> costs = module_costs(trace, analysis, {}, capture.script);
   REQUIRE(costs.size() == 2);
-  CHECK(lens_titles(costs[0]) ==
+  const std::vector<CostLens> lenses = cost_lenses(costs[0], 0);
+  REQUIRE(lenses.size() == 2);
+  CHECK(Lines{lenses[0].title, lenses[1].title} ==
+        Lines{"all 2: 2 collectives move 2 KiB", "6 KiB on rank 0"});
+  CHECK(Lines{lenses[0].detail, lenses[1].detail} ==
         Lines{"2 instances · 2 collectives a step · tp: 2 KiB forward · about 14 µs",
-              "6 KiB on each rank: parameters 2 KiB, activations 4 KiB"});
-  CHECK(lens_titles(costs[1]).back().starts_with("peak 6 KiB on each rank"));
+              "6 KiB on rank 0: parameters 2 KiB, activations 4 KiB"});
+  CHECK(cost_lenses(costs[1], 0).back().title == "peak 6 KiB on rank 0");
   CHECK(module_costs(trace, analysis, {}, "/p/other.py").empty());
 }
 

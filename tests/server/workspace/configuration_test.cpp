@@ -2,11 +2,12 @@
 
 #include <catch2/catch.hpp>
 
+#include "server/workspace/candidate_scripts.h"
 #include "server/workspace/files.h"
 #include "server/workspace/interpreter.h"
-#include "server/workspace/new_target.h"
 #include "server/workspace/program.h"
 #include "server/workspace/suggestion.h"
+#include "server/workspace/target_edits.h"
 #include "server/workspace/trust.h"
 #include "tests/support/temporary_folder.h"
 

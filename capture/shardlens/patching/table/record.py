@@ -98,6 +98,17 @@ FEATURES = [
         essential=True,
     ),
     Feature(
+        "the shards of FSDP1's parameters",
+        "the side view and the report show them as not distributed",
+        {
+            "torch.distributed.fsdp._flat_param": """FlatParamHandle.shard
+                FlatParameter._init_metadata/_param_infos FlatParameter._init_metadata/_shapes
+                FlatParameter._init_metadata/_shared_param_infos
+                FlatParameter._init_metadata/_numels_with_padding
+                FlatParameter._init_metadata/_is_padding_mask"""
+        },
+    ),
+    Feature(
         "attribution of DDP's collectives",
         "they count as the script's own, and parameters without a gradient go unnoticed",
         {

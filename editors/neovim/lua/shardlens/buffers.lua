@@ -57,4 +57,21 @@ function M.follow_status(client, bufnr)
   end
 end
 
+--- The server makes the target of the current buffer its current one.
+---@param client vim.lsp.Client
+function M.tell_focus(client)
+  if vim.bo.filetype == "python" and client.attached_buffers[vim.api.nvim_get_current_buf()] then
+    client:notify("shardlens/didFocus", { textDocument = { uri = vim.uri_from_bufnr(0) } })
+  end
+end
+
+function M.tell_focus_from_now_on()
+  vim.api.nvim_create_autocmd("BufEnter", {
+    group = vim.api.nvim_create_augroup("shardlens.focus", {}),
+    callback = function(event)
+      vim.tbl_map(M.tell_focus, vim.lsp.get_clients({ name = "shardlens", bufnr = event.buf }))
+    end,
+  })
+end
+
 return M

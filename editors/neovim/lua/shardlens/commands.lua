@@ -71,7 +71,8 @@ end
 --- Asks for the words that a command was not given, and runs it again.
 local function ask(name, client, prompt, default)
   vim.ui.input({ prompt = prompt, default = default }, function(answer)
-    local words = vim.split(answer or "", "%s+", { trimempty = true })
+    -- As on the command line, a backslash keeps a space in its word.
+    local words = vim.api.nvim_parse_cmd("Shardlens " .. (answer or ""), {}).args
     if #words > 0 then
       attempt(name, client, words, {})
     end
@@ -93,37 +94,88 @@ commands.add = {
   end,
 }
 
-commands.capture = {
-  run = function(client)
-    server.execute(client, "capture")
+commands.edit = {
+  run = function(client, words)
+    local status = status_of(client)
+    local target = vim.iter(status.targets):find(function(each)
+      return each.name == status.target
+    end)
+    if not target then
+      error("there is no target yet; make one with :Shardlens add", 0)
+    elseif #words == 0 then
+      local escaped = vim.tbl_map(function(word)
+        return vim.fn.escape(word, " \\")
+      end, target.args)
+      local now = table.concat({ target.worldSize, unpack(escaped) }, " ")
+      return ask("edit", client, "World size and arguments of " .. target.name .. ": ", now)
+    end
+    server.execute(client, "editTarget", {
+      worldSize = number_of(words[1], "world size"),
+      args = vim.list_slice(words, 2),
+    })
   end,
 }
 
-commands.target = {
-  complete = target_names,
-  run = function(client, words)
-    local function select(name)
-      return name and server.execute(client, "selectTarget", { target = name })
-    end
-    if #words > 0 then
-      select(table.concat(words, " "))
-    elseif #target_names(client) == 0 then
-      error("there is no target yet; make one with :Shardlens add", 0)
-    else
-      vim.ui.select(target_names(client), { prompt = "Target to show" }, select)
-    end
-  end,
-}
+for word, name in pairs({
+  capture = "capture",
+  changes = "compareWithCommit",
+  estimate = "openEstimate",
+  hang = "openHang",
+  output = "openOutput",
+}) do
+  commands[word] = {
+    run = function(client)
+      server.execute(client, name)
+    end,
+  }
+end
+
+--- A command on the target that its words name, or that the user then picks.
+local function on_target(name, prompt)
+  return {
+    complete = target_names,
+    run = function(client, words)
+      local function run(target)
+        return target and server.execute(client, name, { target = target })
+      end
+      if #words > 0 then
+        run(table.concat(words, " "))
+      elseif #target_names(client) == 0 then
+        error("there is no target yet; make one with :Shardlens add", 0)
+      else
+        vim.ui.select(target_names(client), { prompt = prompt }, run)
+      end
+    end,
+  }
+end
+
+commands.target = on_target("selectTarget", "Target to show")
+commands.delete = on_target("removeTarget", "Target to remove from the configuration")
 
 commands.rank = {
   complete = function(client)
-    return vim.tbl_map(tostring, status_of(client).ranks)
+    local status = status_of(client)
+    local words = vim.tbl_map(tostring, status.ranks)
+    for _, axis in ipairs(status.axes or {}) do
+      table.insert(words, axis.name .. "=")
+    end
+    return vim.startswith(status.place or "", "stage") and { "stage=", unpack(words) } or words
   end,
   run = function(client, words)
     if #words == 0 then
-      return ask("rank", client, "Rank to show: ")
+      return ask("rank", client, "Rank to show, or its place, as in stage=1 tp=2: ")
+    elseif #words == 1 and not words[1]:find("=") then
+      return server.execute(client, "selectRank", { rank = number_of(words[1], "rank") })
     end
-    server.execute(client, "selectRank", { rank = number_of(words[1], "rank") })
+    local coordinate = {}
+    for _, word in ipairs(words) do
+      local axis, position = word:match("^(.+)=(.*)$")
+      if not axis then
+        error(("'%s' is no place, such as stage=1 or tp=2"):format(word), 0)
+      end
+      coordinate[axis] = number_of(position, "position on " .. axis)
+    end
+    server.execute(client, "selectRank", { coordinate = coordinate })
   end,
 }
 
@@ -144,6 +196,21 @@ commands.jump = {
 
 commands.collectives = { run = require("shardlens.collectives").list }
 
+commands.evidence = { run = require("shardlens.evidence").list }
+
+commands.compare = {
+  run = function(client, words)
+    if #words == 0 then
+      return ask("compare", client, "What to vary, as in --vary tp=1,2 -- --tp {tp}: ")
+    end
+    server.request(client, "shardlens/compareCommandLine", nil, function(line)
+      vim.cmd("botright new")
+      local command = vim.list_extend({ line.program, unpack(line.args) }, words)
+      vim.fn.jobstart(command, { cwd = line.cwd, term = true })
+    end)
+  end,
+}
+
 commands.validate = {
   complete = function()
     return all_words(VALIDATE_WORDS)
@@ -154,12 +221,6 @@ commands.validate = {
 }
 
 commands.cancel = { run = validation.cancel }
-
-commands.output = {
-  run = function(client)
-    server.execute(client, "openOutput")
-  end,
-}
 
 commands.hints = {
   complete = function()
@@ -174,8 +235,7 @@ commands.hints = {
 commands.status = {
   run = function(client)
     local status = status_of(client)
-    local subject = status.target and ("%s, rank %d: "):format(status.target, status.rank)
-    server.notify((subject or "") .. status.message)
+    server.notify((status.target and server.subject_of(status) .. ": " or "") .. status.message)
   end,
 }
 

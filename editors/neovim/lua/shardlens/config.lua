@@ -61,6 +61,7 @@ local function on_status(_, status, context)
   for bufnr in pairs(client.attached_buffers) do
     buffers.follow_status(client, bufnr)
   end
+  require("shardlens.collectives").follow(client)
   vim.api.nvim_exec_autocmds(
     "User",
     { pattern = "ShardlensStatus", modeline = false, data = status }
@@ -109,7 +110,7 @@ return {
   filetypes = { "python" },
   root_dir = root_dir,
   capabilities = {
-    experimental = { shardlens = true },
+    experimental = { shardlens = true, didFocus = true },
     -- What Python servers use; Neovim does not like two encodings in one buffer.
     general = { positionEncodings = { "utf-16" } },
     workspace = { textDocumentContent = vim.empty_dict(), codeLens = { refreshSupport = true } },
@@ -121,6 +122,13 @@ return {
       require("shardlens.graph").open(client, command.arguments[1])
     end,
   },
-  on_init = keep_to_graphs,
-  on_attach = buffers.follow_status,
+  on_init = function(client)
+    keep_to_graphs(client)
+    buffers.tell_focus_from_now_on()
+    vim.schedule_wrap(require("shardlens.documents").adopt)(client)
+  end,
+  on_attach = function(client, bufnr)
+    buffers.follow_status(client, bufnr)
+    vim.schedule_wrap(buffers.tell_focus)(client)
+  end,
 }

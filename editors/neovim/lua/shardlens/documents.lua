@@ -1,4 +1,4 @@
--- Buffers for the documents that the server writes: graphs and the script's output.
+-- Buffers for the documents that the server writes: graphs, other views and the script's output.
 
 local server = require("shardlens.server")
 
@@ -6,7 +6,7 @@ local M = {}
 
 local READ_TIMEOUT_MS = 10000
 
-local function is_graph(uri)
+local function is_view(uri)
   return vim.endswith(uri, ".shardlens")
 end
 
@@ -35,13 +35,31 @@ function M.read(bufnr)
   local reply = client
     and client:request_sync("workspace/textDocumentContent", params, READ_TIMEOUT_MS, bufnr)
   local result = reply and reply.result
+  vim.b[bufnr].shardlens_root = client and client.root_dir
   vim.bo[bufnr].buftype = "nofile"
   vim.bo[bufnr].swapfile = false
   vim.bo[bufnr].undolevels = -1
   set_text(bufnr, result and result.text or "# Open this again with :Shardlens.")
-  if client and result and is_graph(uri) then
+  if client and result and is_view(uri) then
     vim.bo[bufnr].filetype = "shardlens"
     vim.lsp.buf_attach_client(bufnr, client.id)
+  end
+end
+
+--- Has a new server take over the buffers of the one that it replaces.
+---@param client vim.lsp.Client
+function M.adopt(client)
+  for _, bufnr in ipairs(vim.api.nvim_list_bufs()) do
+    local variables = vim.b[bufnr]
+    if
+      vim.api.nvim_buf_is_loaded(bufnr)
+      and vim.startswith(vim.api.nvim_buf_get_name(bufnr), "shardlens://")
+      and (variables.shardlens_root or client.root_dir) == client.root_dir
+      and variables.shardlens_client ~= client.id
+    then
+      variables.shardlens_client = client.id
+      M.read(bufnr)
+    end
   end
 end
 
@@ -75,7 +93,7 @@ function M.show(client_id, uri, modifiers)
   vim.b[bufnr].shardlens_client = client_id
   local window = vim.iter(vim.api.nvim_tabpage_list_wins(0)):find(function(candidate)
     local name = vim.api.nvim_buf_get_name(vim.api.nvim_win_get_buf(candidate))
-    return vim.startswith(name, "shardlens://") and is_graph(name) == is_graph(uri)
+    return vim.startswith(name, "shardlens://") and is_view(name) == is_view(uri)
   end)
   modifiers = modifiers or {}
   if modifiers.horizontal or modifiers.vertical or (modifiers.tab or -1) >= 0 then
@@ -83,7 +101,7 @@ function M.show(client_id, uri, modifiers)
   elseif window then
     vim.api.nvim_set_current_win(window)
   else
-    vim.cmd.split({ mods = { split = "belowright", vertical = is_graph(uri) } })
+    vim.cmd.split({ mods = { split = "belowright", vertical = is_view(uri) } })
   end
   local was_loaded = vim.api.nvim_buf_is_loaded(bufnr)
   vim.api.nvim_win_set_buf(0, bufnr)

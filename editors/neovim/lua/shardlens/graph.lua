@@ -8,22 +8,23 @@ local M = {}
 local namespace = vim.api.nvim_create_namespace("shardlens.nodes")
 vim.api.nvim_set_hl(0, "ShardlensNode", { link = "Visual", default = true })
 
---- The level, part, pass and source that were last asked for.
-local options = {}
+local last_uri
 
---- The first node; if the cursor already is on one, the first of another phase.
-local function next_node(nodes, line)
-  local shown = vim.iter(nodes):find(function(node)
-    return node.range.start.line == line
-  end)
-  return vim.iter(nodes):find(function(node)
-    return not shown or node.phase ~= shown.phase
-  end) or nodes[1]
+--- The graph whose options the next one keeps: the one in sight, else the last one.
+local function in_view()
+  for _, window in ipairs(vim.api.nvim_tabpage_list_wins(0)) do
+    local uri = vim.api.nvim_buf_get_name(vim.api.nvim_win_get_buf(window))
+    if uri:match("^shardlens:/+graph/") then
+      local line = vim.api.nvim_win_get_cursor(window)[1] - 1
+      return { textDocument = { uri = uri }, position = { line = line, character = 0 } }
+    end
+  end
+  return last_uri and { textDocument = { uri = last_uri } }
 end
 
-local function mark(bufnr, nodes)
+local function mark(bufnr, graph)
   vim.api.nvim_buf_clear_namespace(bufnr, namespace, 0, -1)
-  for _, node in ipairs(nodes) do
+  for _, node in ipairs(graph.nodes) do
     vim.api.nvim_buf_set_extmark(bufnr, namespace, node.range.start.line, 0, {
       end_row = node.range.start.line + 1,
       hl_group = "ShardlensNode",
@@ -32,16 +33,16 @@ local function mark(bufnr, nodes)
       invalidate = true,
     })
   end
-  local node = next_node(nodes, vim.fn.line(".") - 1)
-  if node then
-    vim.fn.cursor(node.range.start.line + 1, 1)
+  if graph.selection then
+    vim.fn.cursor(graph.selection.start.line + 1, 1)
     vim.cmd.normal({ "^zvzz", bang = true })
   end
 end
 
 local function show(client, params, modifiers, on_shown)
   server.request(client, "shardlens/graph", next(params) and params or nil, function(graph)
-    mark(documents.show(client.id, graph.uri, modifiers), graph.nodes)
+    last_uri = graph.uri
+    mark(documents.show(client.id, graph.uri, modifiers), graph)
     if on_shown then
       on_shown(graph)
     end
@@ -53,17 +54,15 @@ end
 ---@param modifiers? table
 ---@param on_shown? fun(graph: table)
 function M.open(client, params, modifiers, on_shown)
-  show(client, vim.tbl_extend("force", options, params), modifiers, on_shown)
+  show(client, vim.tbl_extend("force", params, { from = in_view() }), modifiers, on_shown)
 end
 
---- Opens the graph with these options, and keeps them for later jumps.
+--- Opens the graph with these options and otherwise the defaults.
 ---@param client vim.lsp.Client
 ---@param chosen table
 ---@param modifiers? table
 function M.choose(client, chosen, modifiers)
-  show(client, chosen, modifiers, function()
-    options = chosen
-  end)
+  show(client, chosen, modifiers)
 end
 
 local function go_to_source(client, location)

@@ -28,7 +28,7 @@ function M.statusline()
   if not status or status.state == "unconfigured" then
     return ""
   end
-  local subject = status.target and ("%s, rank %d"):format(status.target, status.rank)
+  local subject = status.target and server.subject_of(status)
   return ("%s: %s"):format(subject or "shardlens", WORDS[status.state] or status.state)
 end
 

@@ -12,6 +12,12 @@ function M.notify(message, level)
   vim.notify("shardlens: " .. message, level)
 end
 
+--- "train, rank 2 (stage 1, pp=1 dp=0)", for a status with a target.
+function M.subject_of(status)
+  local place = (status.place or "") ~= "" and (" (%s)"):format(status.place) or ""
+  return ("%s, rank %d%s"):format(status.target, status.rank, place)
+end
+
 ---@param bufnr integer
 ---@return vim.lsp.Client?
 function M.of_buffer(bufnr)

@@ -37,7 +37,10 @@ function M.start(client, options)
     if err then
       server.notify(err.message, vim.log.levels.ERROR)
     else
-      server.notify(result.summary, vim.log.levels[result.passed and "INFO" or "WARN"])
+      server.notify(
+        ("%s: %s"):format(result.target, result.summary),
+        vim.log.levels[result.passed and "INFO" or "WARN"]
+      )
     end
   end)
   running[client.id] = id

@@ -43,8 +43,12 @@ function countOf(count, noun) {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 }
 
+function total(numbers) {
+  return numbers.reduce((all, number) => all + number, 0);
+}
+
 function sum(items, field) {
-  return items.reduce((total, item) => total + item[field], 0);
+  return total(items.map((item) => item[field]));
 }
 
 function groupBy(items, keyOf) {
@@ -79,16 +83,27 @@ function table(columns, rows) {
     el("tbody", rows.map((row) => el("tr", row.map((cell, index) => el(`td${kind(index)}`, cell)))))));
 }
 
-/** The address of a tab of the current target, with that tab's own parameters. */
-function address(tab, parameters = {}) {
-  const target = new URLSearchParams(location.hash.slice(1)).get("target") ?? 0;
-  return `#${new URLSearchParams({ target, tab, ...parameters })}`;
+function placeLink(place, rank = view.rank?.number ?? 0) {
+  if (!place) return null;
+  const href = address("source", { rank, file: place.file, line: place.line });
+  return el("a.place", { href }, place.line ? `${place.file}:${place.line}` : place.file);
 }
 
-function placeLink(place) {
-  if (!place) return null;
-  const href = address("source", { file: place.file, line: place.line });
-  return el("a.place", { href }, place.line ? `${place.file}:${place.line}` : place.file);
+/** A field whose text stands in the address, so that a link or the way back keeps it. */
+function searchField(label, key, onChange, attributes = { type: "search" }) {
+  function oninput({ target }) {
+    view.parameters.set(key, target.value);
+    history.replaceState(null, "", address(view.tab, Object.fromEntries(view.parameters)));
+    onChange();
+  }
+  return el("input", attributes, { placeholder: label, "aria-label": label, value: view.parameters.get(key), oninput });
+}
+
+/** Whether a name has what the filter holds, which may be written as `named_parameters()` does. */
+function passesFilter(name) {
+  const wrappers = /(?<=^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(\.|$)/g;
+  const wanted = (view.parameters.get("filter") ?? "").trim().replace(wrappers, "");
+  return name.toLowerCase().includes(wanted.toLowerCase());
 }
 
 function showTooltip(event, ...content) {

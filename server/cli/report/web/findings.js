@@ -1,32 +1,48 @@
 // The first tab: the headline figures, what could not be checked, and the findings.
 
-function drawFindings(target) {
-  const clean = target.findings.length === 0 && target.failures.length === 0;
+function drawFindings({ target }) {
+  const isWhole = target.failures.length === 0 && !target.ranks.some((rank) => rank.stopped);
   return [
-    target.communication && headlineFigures(target),
+    target.ranks.length > 0 && headlineFigures(target, isWhole),
     target.failures.map((failure) => findingCard(target, failure)),
     target.findings.map((finding) => findingCard(target, finding)),
-    clean && el("p.empty", "No findings."),
+    stageTable(view),
+    isWhole && target.findings.length === 0 && el("p.empty", "No findings."),
   ];
 }
 
-function headlineFigures(target) {
-  const figure = (tab, value, caption, tone = "plain") =>
-    el(`a.figure.${tone}`, { href: address(tab) }, el("strong", value), el("span", caption));
+/** Each figure is that of the recorded rank on which it is worst. */
+function headlineFigures(target, isWhole) {
+  const figure = (href, value, caption, tone = "plain") =>
+    el(`a.figure.${tone}`, { href }, el("strong", value), el("span", caption));
+  const ofWorst = (tab, measure, spell, words) => {
+    const rank = worstRank(target, measure);
+    const isWorse = target.ranks.some((other) => measure(other) < measure(rank));
+    const who = `rank ${rank.number}${rank.stages && ` (${rank.stages})`}`;
+    return figure(address(tab, { rank: rank.number }), spell(measure(rank)),
+      `${words} ${isWorse ? `${who}, the highest` : target.ranks.length > 1 ? "each recorded rank" : who}`);
+  };
   const bySeverity = groupBy(target.findings, (finding) => finding.severity);
   const counts = [...bySeverity].map(([severity, findings]) => countOf(findings.length, severity));
-  const rows = trainingRows(target);
-  const peak = target.memory.peak.bytes.reduce((total, bytes) => total + bytes);
-  const verdict = target.failures.length
-    ? figure("findings", "Incomplete", counts.join(", ") || "not all was checked", "error")
-    : figure("findings", counts[0] ?? "Clean", counts.slice(1).join(", ") || "on the recorded ranks",
-        target.findings[0]?.severity ?? "clean");
+  const verdict = isWhole
+    ? figure(address("findings"), counts[0] ?? "Clean", counts.slice(1).join(", ") || "on the recorded ranks",
+        target.findings[0]?.severity ?? "clean")
+    : figure(address("findings"), target.failures.length ? "Incomplete" : "Stopped early", counts.join(", ") || "not all was checked", "error");
   return el("div.figures",
     verdict,
-    figure("communication", countOf(sum(rows, "count"), "collective"),
-      `in ${countOf(target.communication.steps, "step")}, set-up aside`),
-    figure("communication", spellBytes(sum(rows, "moved")), "moved by rank 0"),
-    figure("memory", spellBytes(peak), "peak memory on rank 0"));
+    ofWorst("communication", (rank) => rank.figures.count, (count) => countOf(count, "collective"),
+      `in ${countOf(target.ranks[0].figures.steps, "step")} on`),
+    ofWorst("communication", (rank) => rank.figures.moved, spellBytes, "moved by"),
+    ofWorst("memory", peakOf, spellBytes, "peak memory on"));
+}
+
+/** A hang: for the ranks that halt alike, their last calls and the one in which they wait. */
+function laneDiagram(lanes) {
+  const call = (kind, { message, place }, rank) =>
+    el(`div.call.${kind}`, el("span", kind === "waits" && "waits in ", prose(message)), placeLink(place, rank));
+  return el("div.lanes", lanes.map(({ ranks, passed, stand, waits }) => el("div.lane",
+    el("strong", nameRanks(ranks)),
+    el("div.track", passed.map((each) => call("passed", each, ranks[0])), call(waits ? "waits" : "leaves", stand, ranks[0])))));
 }
 
 function findingCard(target, finding) {
@@ -38,6 +54,7 @@ function findingCard(target, finding) {
       el("span.rule", finding.rule), placeLink(finding.place)),
     el("h3", prose(finding.message)),
     excerpt(target, finding),
+    finding.lanes.length > 0 && laneDiagram(finding.lanes),
     el("dl",
       finding.related.map((related) => footnote("also",
         [placeLink(related.place), " ", quotation(target, related.place), " ", prose(related.message)])),
@@ -48,7 +65,7 @@ function findingCard(target, finding) {
 }
 
 function fileAt(target, place) {
-  return place?.line && target.source?.find((each) => each.path === place.file);
+  return place?.line && part(target.files).find((each) => each.path === place.file);
 }
 
 /** The code of a place, as far as it stands on its first line. */

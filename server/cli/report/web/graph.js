@@ -2,28 +2,32 @@
 
 const BOX = { character: 7.3, line: 16, padding: 9, longest: 48 };
 
-function drawGraph({ graph }, parameters) {
-  const exists = (key) => Object.hasOwn(graph.diagrams, key);
-  const path = ["step", ...(parameters.get("path") ?? "").split("/").filter(exists)];
-  const diagram = graph.diagrams[path.at(-1)];
+function drawGraph({ rank, parameters, earlier }) {
+  const graph = part(rank.graph);
+  const paths = (graph.paths ??= pathsOf(graph.diagrams));
+  const wanted = parameters.get("module") ?? "";
+  const path = paths.get(wanted) ?? paths.get("");
+  const diagram = path?.at(-1);
   const notes = graph.notes.map((note) => el("p.banner", prose(note)));
   if (!diagram?.columns.length) return [notes, el("p.empty", "There is no graph to show.")];
 
-  const addressOf = (keys) => address("graph", { path: keys.slice(1).join("/") });
+  const open = (key) => address("graph", key ? { module: key } : {});
   const details = el("aside.card", { hidden: true });
-  const context = { details, open: (key) => addressOf([...path, key]) };
+  const cameFrom = paths.get(earlier?.get("module"))?.map(({ key }) => key) ?? [];
   const columns = el("div.columns", diagram.columns.map((column) =>
-    el("section", el("h2", column.phase), drawColumn(column, context),
+    el("section", el("h2", column.phase, column.repeats > 1 && ` ×${column.repeats}`), drawColumn(column, { details, open, cameFrom }),
       column.hidden > 0 && el("p.muted", prose(`and ${column.hidden} more; \`shardlens graph\` prints them all`)))));
-  const zoom = el("input", { type: "range", min: 30, max: 130, value: fittingZoom(diagram.columns), "aria-label": "Zoom", oninput: scale });
+  const zoom = el("input", { type: "range", min: 30, max: 130, value: diagram.zoom ?? fittingZoom(diagram.columns), "aria-label": "Zoom", oninput: scale });
   function scale() {
+    diagram.zoom = zoom.value;
     columns.style.setProperty("--zoom", zoom.value / 100);
   }
   scale();
   return [
     notes,
+    !paths.has(wanted) && el("p.banner", prose(`The graph of rank ${rank.number} has no diagram of \`${wanted}\`, so this is its whole step.`)),
     el("div.toolbar",
-      el("div.crumbs", path.map((key, index) => el("a", { href: addressOf(path.slice(0, index + 1)) }, graph.diagrams[key].title))),
+      el("div.crumbs", path.map(({ key, title }) => el("a", { href: open(key) }, title))),
       el("span.muted", diagram.hidden > 0 && `${countOf(diagram.hidden, "further run")} not shown. `,
         "Click a module to open it, an op for its tensors. Dashed boxes come from outside."),
       el("label.muted", "zoom ", zoom)),
@@ -31,10 +35,22 @@ function drawGraph({ graph }, parameters) {
   ];
 }
 
+/** For each diagram's key, the diagrams on the shortest way to it from the whole step. */
+function pathsOf(diagrams) {
+  const byKey = new Map(diagrams.map((diagram) => [diagram.key, diagram]));
+  const paths = new Map(byKey.has("") ? [["", [byKey.get("")]]] : []);
+  for (const path of paths.values()) {
+    for (const { opens } of path.at(-1).columns.flatMap((column) => column.boxes)) {
+      if (opens && !paths.has(opens)) paths.set(opens, [...path, byKey.get(opens)]);
+    }
+  }
+  return paths;
+}
+
 /** The percentage at which the columns fit the window, as far as their text stays legible. */
 function fittingZoom(columns) {
   const room = innerWidth - 100 - 34 * columns.length;
-  const width = columns.reduce((total, column) => total + extentOf(column.layout).width, 0);
+  const width = total(columns.map((column) => extentOf(column.layout).width));
   return Math.max(70, Math.min(100, Math.floor((100 * room) / width)));
 }
 
@@ -112,7 +128,7 @@ function drawColumn(column, context) {
     edges.map(({ path }) => path), boxes);
 }
 
-function drawBox({ box, lines, x, y, width, height }, { details, open }, handlers) {
+function drawBox({ box, lines, x, y, width, height }, { details, open, cameFrom }, handlers) {
   const frame = { width, height, rx: 6 };
   const content = [
     { transform: `translate(${x - width / 2} ${y - height / 2})`, ...handlers },
@@ -121,7 +137,7 @@ function drawBox({ box, lines, x, y, width, height }, { details, open }, handler
     lines.map(([kind, text], index) => svg(`text.${kind}`, { x: BOX.padding, y: (index + 1) * BOX.line + 1 }, text)),
   ];
   if (box.foreign) return svg("g.box.foreign", content);
-  if (box.opens) return svg("a.box.module", { href: open(box.opens) }, content);
+  if (box.opens) return svg(cameFrom.includes(box.opens) ? "a.box.module.visited" : "a.box.module", { href: open(box.opens) }, content);
   function select(event) {
     document.querySelector(".box.chosen")?.classList.remove("chosen");
     event.currentTarget.classList.add("chosen");

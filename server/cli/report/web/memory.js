@@ -1,26 +1,28 @@
-// Rank 0's live tensors over the run, as a stacked plot.
+// One rank's live tensors over the run, as a stacked plot.
 
 const PLOT = { width: 1100, height: 420, left: 72, right: 16, top: 34, bottom: 14 };
 
-function drawMemory({ memory }) {
-  const total = (sample) => sample.bytes.reduce((all, bytes) => all + bytes);
-  const peak = total(memory.peak);
-  if (memory.samples.length < 2 || peak === 0) return el("p.empty", "The run held no tensors to plot.");
+function drawMemory({ rank }) {
+  const memory = part(rank.memory);
+  const peak = total(memory.peak.bytes);
+  if (memory.samples.length < 2 || peak === 0) return [stageTable(view), el("p.empty", `Rank ${rank.number} held no tensors to plot.`)];
   return [
-    el("section.card", el("h2", "Live tensors on rank 0"), legend(memory.kinds), memoryPlot(memory, total),
+    stageTable(view),
+    el("section.card", el("h2", `Live tensors on ${nameOfRank(rank)}`), legend(MEMORY_KINDS), memoryPlot(memory),
       el("p.muted", "The horizontal axis is the order of ops, not time. " +
         "The allocator's cache, kernel workspaces and NCCL's buffers are not counted.")),
-    el("section.card.narrow",
+    el("section.card.narrow.peak",
       el("h2", `Peak: ${spellBytes(peak)} in ${memory.peak.phase} `, placeLink(memory.peakPlace)),
-      table(["kind", ">bytes", ">share"], memory.kinds.map((kind, index) => [
+      table(["kind", ">at the peak", ">share", ">at its highest"], MEMORY_KINDS.map((kind, index) => [
         kind, spellBytes(memory.peak.bytes[index]), `${Math.round((100 * memory.peak.bytes[index]) / peak)}%`,
+        spellBytes(rank.figures.highest[index]),
       ]))),
   ];
 }
 
-function memoryPlot({ samples, kinds, budget, peak }, total) {
+function memoryPlot({ samples, budget, peak }) {
   const { width, height, left, right, top, bottom } = PLOT;
-  const highest = Math.max(total(peak), budget) * 1.08;
+  const highest = Math.max(total(peak.bytes), budget) * 1.08;
   const x = (index) => left + ((width - left - right) * index) / samples.length;
   const y = (bytes) => height - bottom - ((height - top - bottom) * bytes) / highest;
 
@@ -30,9 +32,9 @@ function memoryPlot({ samples, kinds, budget, peak }, total) {
     svg("text.tick", { x: left - 8, y: y(step * tick) + 4, "text-anchor": "end" }, spellBytes(step * tick)),
   ]);
   // Each area reaches down to zero, and the lower kinds are painted over it.
-  const areas = kinds.map((_, kind) => {
+  const areas = MEMORY_KINDS.map((_, kind) => {
     const steps = samples.map((sample, index) =>
-      `V${y(total({ bytes: sample.bytes.slice(0, kind + 1) })).toFixed(1)}H${x(index + 1).toFixed(1)}`);
+      `V${y(total(sample.bytes.slice(0, kind + 1))).toFixed(1)}H${x(index + 1).toFixed(1)}`);
     return svg("path.area", { style: seriesStyle(kind), d: `M${left},${y(0)}${steps.join("")}V${y(0)}Z` });
   }).reverse();
   const starts = [...samples.keys()].filter((index) => samples[index].phase !== samples[index - 1]?.phase);
@@ -55,8 +57,8 @@ function memoryPlot({ samples, kinds, budget, peak }, total) {
     const sample = samples[index];
     cursor.setAttribute("transform", `translate(${x(index + 0.5)})`);
     cursor.removeAttribute("visibility");
-    showTooltip(event, [`${sample.phase}: ${spellBytes(total(sample))}`,
-      ...kinds.map((kind, each) => `${kind.padEnd(17)}${spellBytes(sample.bytes[each])}`)].join("\n"));
+    showTooltip(event, [`${sample.phase}: ${spellBytes(total(sample.bytes))}`,
+      ...MEMORY_KINDS.map((kind, each) => `${kind.padEnd(17)}${spellBytes(sample.bytes[each])}`)].join("\n"));
   }
   function leave() {
     cursor.setAttribute("visibility", "hidden");
@@ -64,5 +66,5 @@ function memoryPlot({ samples, kinds, budget, peak }, total) {
   }
   return svg("svg.plot",
     { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "Memory over the run", onmousemove: point, onmouseleave: leave },
-    grid, areas, phases, level(total(peak), "peak"), budget > 0 && level(budget, "budget"), cursor);
+    grid, areas, phases, level(total(peak.bytes), "peak"), budget > 0 && level(budget, "budget"), cursor);
 }

@@ -1,78 +1,75 @@
-// A picture of each parameter: which mesh coordinate holds which slice.
+// The parameters, and what any rank holds of each. shard_picture.js draws them.
 
 const MAX_PICTURES = 200;
 
-function drawShards({ shards }) {
-  const { parameters, meshes } = shards;
-  if (parameters.length === 0) return el("p.empty", "The run had no parameters.");
-  const search = el("input", { type: "search", placeholder: "Filter by name", "aria-label": "Filter by name", oninput: list });
+function drawShards({ target, rank, parameters }) {
   const cards = el("div.pictures");
+  const caption = el("span.muted");
   function list() {
-    const matching = parameters.filter(({ name }) => name.toLowerCase().includes(search.value.toLowerCase()));
-    cards.replaceChildren(...matching.slice(0, MAX_PICTURES).map(parameterCard));
+    const typed = parameters.get("holder") || String(rank.number);
+    const holder = /^\d+$/.test(typed) && Number(typed) < target.worldSize ? Number(typed) : undefined;
+    const recorded = holder !== undefined && recordedLike(view, holder);
+    const shards = recorded && part(recorded.shards);
+    const matching = shards ? shards.parameters.filter((each) => passesFilter(each.name) || namesOf(each.name).some(passesFilter)) : [];
+    caption.replaceChildren(!recorded ? "" : [
+      shards.meshes.length > 0 && `Mesh ${shards.meshes.join(", ")}.`,
+      `Numbers are ranks; the outlined slices are those of rank ${holder}${recorded.stages && ` (${recorded.stages})`}.`,
+    ].filter(Boolean).join(" "));
+    cards.replaceChildren(...matching.slice(0, MAX_PICTURES).map((each) => parameterCard(each, holder, recorded.number)));
     if (matching.length > MAX_PICTURES) cards.append(el("p.muted", `and ${matching.length - MAX_PICTURES} more`));
+    if (matching.length > 0) return;
+    cards.append(el("p.empty",
+      holder === undefined ? `The ranks are 0 to ${target.worldSize - 1}.`
+        : !recorded ? `No rank of the same stage as rank ${holder} was recorded.`
+        : shards.parameters.length === 0 ? `Rank ${holder} had no parameters.` : `Rank ${holder} has no parameter of that name.`));
   }
   list();
   return [
-    el("div.toolbar", search, el("span.muted",
-      meshes.length > 0 && `Mesh ${meshes.join(", ")}. `, "The outlined slices are those of the mesh's first rank.")),
+    el("div.toolbar", searchField("Filter by name", "filter", list),
+      el("label.muted", "rank ", searchField("Look up a rank", "holder", list, { type: "search", inputmode: "numeric", size: 14 })), caption),
     cards,
   ];
 }
 
-function parameterCard(parameter) {
-  const { name, repeats, shape, placements, localBytes, bytes, dimensions } = parameter;
+/** The names that "blocks.[0 to 31].norm.weight" stands for. */
+function namesOf(name) {
+  const run = /\[(\d+) to (\d+)\]/.exec(name);
+  if (!run) return [name];
+  return Array.from({ length: run[2] - run[1] + 1 }, (_, index) => name.replace(run[0], Number(run[1]) + index)).flatMap(namesOf);
+}
+
+/** The [begin, end) intervals of a dimension that are held at a coordinate on its axes. */
+function heldAt(parameter, { size, axes, pieces, flat }, coordinate) {
+  const index = axes.reduce((ordinal, axis, each) => ordinal * parameter.axes[axis].size + coordinate[each], 0);
+  if (!flat) return part(pieces)[index];
+  const [begin, end] = [index, index + 1].map((shard) => Math.max(0, Math.min(size, shard * flat.shard - flat.offset)));
+  return begin < end ? [[begin, end]] : [];
+}
+
+function spellIntervals(intervals) {
+  const spans = intervals.map(([begin, end]) => `${begin}:${end}`);
+  return (spans.length > 4 ? [...spans.slice(0, 2), "…", spans.at(-1)] : spans).join(" + ");
+}
+
+function parameterCard(parameter, holder, recorded) {
+  const { name, repeats, shape, placements, bytes, itemBytes, axes, dimensions } = parameter;
   const parts = name.split(".");
-  const empty = dimensions.filter((dimension) => dimension.empty > 0);
+  const positions = axes.map((axis) => (axis.stride ? positionOn(axis, holder) : holder === recorded ? axis.position : -1));
+  let holding = `Rank ${holder} holds all ${spellBytes(bytes)}`;
+  if (positions.includes(-1)) {
+    holding = `The place of rank ${holder} in this mesh is not known`;
+  } else if (dimensions.some((dimension) => dimension.axes.length > 0)) {
+    const held = dimensions.map((dimension) => heldAt(parameter, dimension, dimension.axes.map((axis) => positions[axis])));
+    const lengths = held.map((intervals) => total(intervals.map(([begin, end]) => end - begin)));
+    const slices = held.map((intervals, index) => (lengths[index] === dimensions[index].size ? ":" : spellIntervals(intervals)));
+    const local = lengths.reduce((product, length) => product * length, itemBytes);
+    holding = local === 0 ? `Rank ${holder} holds nothing of its ${spellBytes(bytes)}`
+      : [`Rank ${holder} holds `, el("code", `${dimensions[0].flat ? "flatten()" : ""}[${slices.join(", ")}]`), ", ", el("span.unbroken", `${spellBytes(local)} of ${spellBytes(bytes)}`)];
+  }
   return el("article.card.parameter",
     el("p.owner", parts.slice(0, -2).join(".")),
-    el("h3", el("code", parts.slice(-2).join(".")), el("span.hint", shape)),
+    el("h3", el("code", parts.slice(-2).join(".")), el("span.hint", shape), repeats > 1 && el("span.hint", `×${repeats}`)),
     el("p", placements || "not distributed"),
-    dimensions.length > 0 && shardPicture(dimensions),
-    el("p.muted", `${spellBytes(localBytes)} of ${spellBytes(bytes)} on rank 0`, repeats > 1 && `, ×${repeats}`,
-      empty.map((dimension) => `; ${countOf(dimension.empty, "shard")} of dimension ${dimension.number} empty`)));
-}
-
-/** The bands of a dimension with their share of a length; a gap is as wide as its neighbour. */
-function measureBands(dimension, length) {
-  const bands = dimension?.bands.length ? dimension.bands : [{ coordinate: [] }];
-  const weightOf = (band) => (band.hidden ? weightOf(bands[0]) : band.end - band.begin || 1);
-  const scale = length / bands.reduce((total, band) => total + weightOf(band), 0);
-  let at = 0;
-  return bands.map((band) => {
-    const size = weightOf(band) * scale;
-    at += size;
-    const holder = (band.coordinate ?? []).map((index, axis) => `${dimension.axes[axis]} ${index}`);
-    return { ...band, at: at - size, size, holder, slice: band.end ? `${band.begin}:${band.end}` : ":" };
-  });
-}
-
-function shardPicture(dimensions) {
-  const [down, across] = dimensions.length === 2 ? dimensions : [null, dimensions[0]];
-  const [left, top, width, height] = [down ? 20 : 2, 20, down ? 280 : 298, down ? 180 : 44];
-  const rows = measureBands(down, height);
-  const columns = measureBands(across, width);
-  const caption = (dimension) => `dim ${dimension.number}: ${dimension.size}` +
-    (dimension.axes.length ? ` over ${dimension.axes.join(", ")}` : "");
-
-  const cells = rows.flatMap((row) => columns.map((column) => {
-    const frame = { x: left + column.at, y: top + row.at, width: column.size, height: row.size };
-    const middle = { x: frame.x + frame.width / 2, y: frame.y + frame.height / 2 };
-    if (row.hidden || column.hidden) {
-      return svg("text.gap", middle, tip(`${row.hidden ?? column.hidden} more slices`), row.hidden ? "⋯" : "⋮");
-    }
-    const coordinate = [...row.coordinate, ...column.coordinate];
-    const holder = [...row.holder, ...column.holder].join(", ") || "every rank";
-    const fits = frame.height >= 12 && frame.width >= holder.length * 6 + 4;
-    return svg(coordinate.some((index) => index > 0) ? "g.cell" : "g.cell.first",
-      { style: seriesStyle(coordinate.at(-1) ?? 0) },
-      tip(`${holder} holds ${[down && `dim ${down.number} [${row.slice}]`, `dim ${across.number} [${column.slice}]`].filter(Boolean).join(", ")}`),
-      svg("rect", frame), fits && svg("text", middle, holder));
-  }));
-  // Last, so that no neighbour covers the outline.
-  cells.sort((one, other) => one.classList.contains("first") - other.classList.contains("first"));
-  return svg("svg.picture", { viewBox: `0 0 302 ${top + height + 2}`, role: "img", "aria-label": dimensions.map(caption).join("; ") },
-    svg("text.tick", { x: left + width / 2, y: 12, "text-anchor": "middle" }, caption(across)),
-    down && svg("text.tick", { transform: `translate(12 ${top + height / 2}) rotate(-90)`, "text-anchor": "middle" }, caption(down)),
-    cells);
+    dimensions.length > 0 && shardPicture(parameter, holder, positions),
+    el("p.muted.holding", holding));
 }

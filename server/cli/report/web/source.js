@@ -7,13 +7,14 @@ const PYTHON_TOKEN = new RegExp([
   /\b(?<literal>\d[\d_.]*(?:e-?\d+)?)/,
 ].map((pattern) => pattern.source).join("|"), "g");
 
-function drawSource(target, parameters) {
-  const file = target.source.find((each) => each.path === parameters.get("file")) ?? target.source[0];
+function drawSource({ target, rank, parameters }) {
+  const files = part(target.files);
+  const file = files.find((each) => each.path === parameters.get("file")) ?? files[0];
   if (!file) return el("p.empty", "None of your files ran.");
   const inFile = (item) => item.place?.file === file.path;
   const findings = target.findings.filter(inFile);
   const findingsEndingAt = groupBy(findings, (finding) => finding.place.endLine);
-  const trafficAt = groupBy(trainingRows(target).filter(inFile), (row) => row.place.line);
+  const trafficAt = groupBy(part(rank.communication).rows.filter(inFile), (row) => row.place.line);
 
   const lines = file.lines.map((_, index) => {
     const number = index + 1;
@@ -24,43 +25,45 @@ function drawSource(target, parameters) {
       el(`div.remark.${finding.severity}`, el("span.rule", finding.rule), " ", prose(finding.message)))];
   });
   return [
-    el("div.files", target.source.map((each) =>
+    el("div.files", files.map((each) =>
       el("a", { href: address("source", { file: each.path }), "aria-current": each === file && "page" }, each.path))),
-    el("p.muted", "Point at an expression to see its placements, local shape and gradient on rank 0."),
+    el("p.muted", `Point at an expression to see its placements, local shape and gradient on ${nameOfRank(rank)}.`),
     el("div.code.card", lines),
   ];
 }
 
 function trafficBadge(rows) {
   const details = rows.map((row) =>
-    `${row.phase}: ${row.count} × ${row.kind} on ${row.axis}, ${spellBytes(row.each)} each${row.implicit ? " (implicit)" : ""}`);
+    `${row.phase}: ${row.count} × ${row.kind} on ${row.axis}, each of ${spellBytes(row.each)}, ${spellBytes(row.moved)} moved${row.implicit ? " (implicit)" : ""}`);
   return el(rows.some((row) => row.implicit) ? "span.traffic.implicit" : "span.traffic", tip(details.join("\n")),
-    `⇄ ${countOf(sum(rows, "count"), "collective")}, ${spellBytes(sum(rows, "bytes"))}`);
+    `⇄ ${countOf(sum(rows, "count"), "collective")}, ${spellBytes(sum(rows, "moved"))} moved`);
 }
 
-/** For each line of a file, the tokens, hovers and hints on it. */
+/** For each line of a file, the tokens, hovers and hints on it, for the rank in view. */
 function marksOf(file) {
-  if (file.marks) return file.marks;
+  if (file.marks && file.marked === view.rank) return file.marks;
+  const seen = view.rank && part(view.rank.source).find(({ path }) => path === file.path);
+  file.marked = view.rank;
   file.marks = file.lines.map(() => ({ tokens: [], hovers: [], hints: [] }));
   let index = 0;
   let start = 0;
   for (const match of file.lines.join("\n").matchAll(PYTHON_TOKEN)) {
     const kind = Object.keys(match.groups).find((name) => match.groups[name]);
     let at = match.index;
-    for (const part of match[0].split("\n")) {
+    for (const text of match[0].split("\n")) {
       while (at > start + file.lines[index].length) start += file.lines[index++].length + 1;
-      file.marks[index].tokens.push({ from: at - start, to: at - start + part.length, kind });
-      at += part.length + 1;
+      file.marks[index].tokens.push({ from: at - start, to: at - start + text.length, kind });
+      at += text.length + 1;
     }
   }
   // The smallest first, so that the first one found at a column is the innermost.
   const extent = (hover) => (hover.endLine - hover.line) * 1e6 + hover.endColumn - hover.column;
-  for (const hover of [...file.hovers].sort((one, other) => extent(one) - extent(other))) {
+  for (const hover of [...(seen?.hovers ?? [])].sort((one, other) => extent(one) - extent(other))) {
     for (let number = hover.line; number <= hover.endLine; number++) {
       file.marks[number - 1]?.hovers.push({ ...partOnLine(hover, file, number), text: hover.text });
     }
   }
-  for (const hint of file.hints) file.marks[hint.line - 1]?.hints.push(hint);
+  for (const hint of seen?.hints ?? []) file.marks[hint.line - 1]?.hints.push(hint);
   return file.marks;
 }
 

@@ -3,20 +3,21 @@
 const TIMELINE = { width: 1100, left: 170, right: 30, top: 22, row: 22 };
 const TIMELINE_PHASES = ["forward", "backward", "optimizer"];
 
-function drawTimeline({ timeline }) {
-  if (!timeline) return el("p.empty", "There is no estimate, since no whole step ran.");
-  const [headline, ...details] = timeline.summary;
+/** The chosen rank, among one rank of each other stage. */
+function drawTimeline({ target, rank }) {
+  const [headline, ...details] = target.estimate;
+  if (!headline) return el("p.empty", "There is no estimate, since no whole step ran.");
+  const stages = groupBy(target.ranks, (each) => [each.stages, ...target.pipelineAxes.map((axis) => positionOn(axis, each.number))].join());
+  const shown = [...stages.values()].map((ranks) => (ranks.includes(rank) ? rank : ranks[0]));
   return [
     el("section.card", el("h2", headline), el("ul", details.map((line) => el("li", prose(line))))),
-    timeline.ranks.map((rank) => el("section.card",
-      el("h2", `Rank ${rank.number} `, el("span.muted", `${spellSeconds(rank.exposed)} of exposed communication, estimated`)),
-      legend(TIMELINE_PHASES), timelinePlot(rank, timeline.seconds))),
-    timeline.omitted > 0 &&
-      el("p.muted", prose(`\`shardlens check --chrome-trace\` also saves the other ${countOf(timeline.omitted, "rank")}.`)),
+    shown.map((each) => el("section.card",
+      el("h2", `The step of ${nameOfRank(each)} `, el("span.muted", `${spellSeconds(part(each.timeline).exposed)} of exposed communication, estimated`)),
+      legend(TIMELINE_PHASES), timelinePlot(each.number, part(each.timeline)))),
   ];
 }
 
-function timelinePlot({ number, lanes }, seconds) {
+function timelinePlot(number, { lanes, seconds }) {
   const { width, left, right, top, row } = TIMELINE;
   const height = top + row * lanes.length;
   const x = (time) => left + ((width - left - right) * time) / (seconds || 1);

@@ -27,12 +27,4 @@ struct CandidateScript {
 [[nodiscard]] std::optional<CandidateScript> as_candidate_script(
     const std::filesystem::path& script, std::string_view text);
 
-/// Adds a target at the end of the configuration's file, or of a new `shardlens.toml` in its root,
-/// and returns the configuration as it then is: the new target is its last, with a name that no
-/// other has. The rest of the file stays as it was, byte for byte. Throws SetupError, and has then
-/// changed nothing.
-[[nodiscard]] Configuration append_target(const Configuration& configuration,
-                                          const std::filesystem::path& script, int world_size,
-                                          const std::vector<std::string>& args = {});
-
 }  // namespace shardlens

@@ -1,10 +1,13 @@
-#include "server/cli/baseline/difference.h"
+#include "server/features/difference.h"
 
 #include <algorithm>
 #include <array>
+#include <sstream>
 
-namespace shardlens::cli {
+namespace shardlens {
 namespace {
+
+constexpr std::size_t kMaxCodeBytes = 80;
 
 using Calls = std::map<CollectiveKey, std::int64_t>;
 
@@ -61,6 +64,22 @@ Traffic traffic_of_calls(const CollectiveKey& key, std::int64_t count) {
 
 }  // namespace
 
+std::string code_at(const LineIndex& lines, const TextRange& range) {
+  const auto [begin, end] = range;
+  std::string code;
+  for (int number = begin.line; number <= end.line && code.size() < kMaxCodeBytes; ++number) {
+    std::string_view line = lines.line(number);
+    if (number == end.line) line = line.substr(0, end.column);
+    if (number == begin.line) line.remove_prefix(std::min<std::size_t>(begin.column, line.size()));
+    std::istringstream words{std::string(line)};
+    for (std::string word; code.size() < kMaxCodeBytes && words >> word && word[0] != '#';) {
+      const bool joined = code.empty() || code.ends_with('(') || word.starts_with(')');
+      code += joined ? word : ' ' + word;
+    }
+  }
+  return code;
+}
+
 Difference subtract(const TargetBaseline& now, const TargetBaseline& before) {
   Difference difference;
   for (const auto& [key, count] : now.collectives) {
@@ -80,4 +99,4 @@ Difference subtract(const TargetBaseline& now, const TargetBaseline& before) {
   return difference;
 }
 
-}  // namespace shardlens::cli
+}  // namespace shardlens

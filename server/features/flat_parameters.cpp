@@ -1,0 +1,45 @@
+#include "server/features/flat_parameters.h"
+
+#include <algorithm>
+
+namespace shardlens {
+
+Interval FlatParameter::held_by(int position) const {
+  const auto own = [&](std::int64_t in_unit) {
+    return std::clamp<std::int64_t>(in_unit - offset, 0, type.elements());
+  };
+  return {own(shard * position), own(shard * (position + 1))};
+}
+
+std::int64_t FlatParameter::local_bytes(const Trace& trace) const {
+  const std::vector<int>& ranks = trace.groups[group].ranks;
+  const Interval held =
+      held_by(static_cast<int>(std::ranges::find(ranks, trace.rank) - ranks.begin()));
+  return (held.end - held.begin) * type.item_bytes;
+}
+
+std::vector<FlatParameter> flat_parameters(const Trace& trace) {
+  std::vector<FlatParameter> parameters;
+  for (const Fact& fact : trace.facts) {
+    if (fact.kind != "flat_parameter") continue;
+    // The reader does not check the ids in a fact's own fields.
+    const auto id_in = [&](const auto& table, const char* key) {
+      const double id = fact.number(key);
+      return id >= 0 && id < static_cast<double>(table.size()) ? static_cast<Id>(id) : kNone;
+    };
+    const Id module = id_in(trace.modules, "module");
+    const Id type = id_in(trace.types, "type");
+    const Id group = id_in(trace.groups, "group");
+    if (module == kNone || type == kNone || group == kNone) continue;
+    parameters.push_back({.module = module,
+                          .name = fact.text("name"),
+                          .type = trace.types[type],
+                          .group = group,
+                          .unit = static_cast<int>(fact.number("unit")),
+                          .offset = static_cast<std::int64_t>(fact.number("offset")),
+                          .shard = static_cast<std::int64_t>(fact.number("shard"))});
+  }
+  return parameters;
+}
+
+}  // namespace shardlens
