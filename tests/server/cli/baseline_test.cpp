@@ -93,8 +93,8 @@ TEST_CASE("An all-to-all counts with all that it sends to other ranks") {
     return Script().moves("a(x)", "S(0)", "S(1)", type);
   };
   const Script before = Script().gathers("a(x)", "f32[48, 4]");
-  CHECK(exchanging("f32[32, 8]").against(before).empty());
-  CHECK(exchanging("f32[64, 8]").against(before).size() == 1);
+  CHECK(exchanging("f32[64, 8]").against(before).empty());
+  CHECK(exchanging("f32[128, 8]").against(before).size() == 1);
 }
 
 TEST_CASE("Set-up is not gated") {

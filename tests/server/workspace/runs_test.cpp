@@ -18,7 +18,7 @@ using testing::TemporaryFolder;
 constexpr std::string_view kShellWorker = R"sh(
 here=$(dirname "$0")
 echo $$ >> "$here/starts"
-say() { printf '{"type":"%s","id":%s,%s}\n' "$1" "${id:-0}" "$2"; }
+say() { printf '{"type":"%s","id":%s,"rank":%s,%s}\n' "$1" "${id:-0}" "${rank:-0}" "$2"; }
 ready() {
   mkdir -p "$here/scratch"
   say ready '"python":"3","torch":"2","landlock":0,"scratch":"'"$here"'/scratch",'"\
@@ -32,16 +32,19 @@ next() {
   exit
 }
 begin() {
-  say records '"records":[["begin",{"rank":0,"world_size":1,"torch":"2"}],'"\
+  say records '"records":[["begin",{"rank":'"${rank:-0}"',"world_size":4,"torch":"2"}],'"\
 "'["file",{"path":"'"$here"'/train.py","text":"x\n  crash()\n"}]]'
 }
 serve() {
   ready
   while next; do
-    begin; say records '"records":[["end","finished"]]'
-    say inputs '"complete":true,"found":["'"$here"'/data"],"listed":["'"$here"'/shards"],'"\
+    ranks=$(echo "$request" | sed -n 's/.*"job":"record".*"ranks":\[\([0-9,]*\)\].*/\1/p')
+    for rank in $(echo "${ranks:-0}" | tr , ' '); do
+      begin; say records '"records":[["end","finished"]]'
+      say inputs '"complete":true,"found":["'"$here"'/data"],"listed":["'"$here"'/shards"],'"\
 "'"missing":["'"$here"'/checkpoint"]'
-    say exit '"cause":"exited","status":0'
+      say exit '"cause":"exited","status":0'
+    done
   done
 }
 )sh";
