@@ -41,7 +41,6 @@ c10::IValue answer(const std::vector<Measurement>& measurements) {
   return tuple(std::move(items));
 }
 
-
 c10::IValue serve_execute(Message& message) {
   const std::vector<Program> programs = message.list(read_program);
   std::vector<Check> planned = message.list(read_check);

@@ -255,7 +255,7 @@ void StagedCapture::launch(Key key) {
     run.started = std::chrono::steady_clock::now();
     report(doing);
   };
-  events.on_end = [this, key](RunResult result) { end(key, std::move(result)); };
+  events.on_end = [this, key](const RunResult& result) { end(key, result); };
   if ((key == kAlone && options_.publish_marks) || key.first == Job::kValidate) {
     events.on_mark = [this, &run](std::shared_ptr<const Trace> trace) {
       if (const auto message = latest_progress(*trace)) report(*message);
@@ -268,7 +268,7 @@ void StagedCapture::launch(Key key) {
   if (is_first) report("starting Python");
 }
 
-void StagedCapture::end(Key key, RunResult result) {
+void StagedCapture::end(Key key, const RunResult& result) {
   const RunSpec spec = spec_of(key);
   if (key == kAlone && !result.failure) {
     cost_ = std::chrono::steady_clock::now() - runs_.at(key).started;

@@ -85,7 +85,7 @@ class StagedCapture {
   void advance();
   void begin(Key key);
   void launch(Key key);
-  void end(Key key, RunResult result);
+  void end(Key key, const RunResult& result);
   /// Ends the run with this result, or begins it again with the ranks that it lacked.
   void accept(Key key, RunResult result);
   void drop(const std::function<bool(Key, const Run&)>& is_dropped);

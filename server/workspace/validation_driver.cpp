@@ -18,7 +18,7 @@ namespace {
 struct Abandoned {};
 
 template <typename T>
-T stage_option(const JobOptions& options, const std::string& name, T otherwise) {
+T stage_option(const JobOptions& options, const std::string& name, const T& otherwise) {
   const auto found = options.find(name);
   return found == options.end() ? otherwise : std::get<T>(found->second);
 }
@@ -48,7 +48,7 @@ struct ValidationDriver::State {
   nlohmann::json await_answer() {
     std::unique_lock lock(mutex);
     changed.wait(lock, [this] { return answer || abandoned; });
-    if (abandoned) throw Abandoned();
+    if (abandoned) throw Abandoned();  // NOLINT(bugprone-std-exception-baseclass)
     return *std::exchange(answer, std::nullopt);
   }
 };

@@ -38,7 +38,7 @@ export function registerDocuments(server: Server, memory: vscode.Memento): vscod
 
 /** VS Code restores no tab that only an extension can fill. */
 function keepOverReload(server: Server, memory: vscode.Memento): vscode.Disposable[] {
-  let missing = memory.get<{ uri: string; viewColumn: number }[]>("documents", []);
+  let missing = memory.get<{ uri: string; viewColumn: vscode.ViewColumn }[]>("documents", []);
   const inSight = () =>
     vscode.window.tabGroups.all.flatMap(({ activeTab, viewColumn }) => {
       const uri = activeTab?.input instanceof vscode.TabInputText ? activeTab.input.uri : undefined;

@@ -44,7 +44,11 @@ export function registerEstimates(server: Server): vscode.Disposable[] {
 }
 
 /** All that it prints, whatever its exit status; undefined if it is cancelled. */
-function run({ program, args, cwd }: CommandLine, words: string[], token: vscode.CancellationToken) {
+function run(
+  { program, args, cwd }: CommandLine,
+  words: string[],
+  token: vscode.CancellationToken,
+) {
   return new Promise<string | undefined>((resolve) => {
     const child = execFile(program, [...args, ...words], { cwd }, (error, stdout, stderr) => {
       resolve(token.isCancellationRequested ? undefined : stdout + stderr || error?.message);
