@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <iterator>
 #include <map>
 #include <tuple>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "server/analysis/rule.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/suppressions.h"
+#include "server/analysis/validation/rule_findings.h"
 #include "server/analysis/variance/variance.h"
 
 namespace shardlens {
@@ -54,12 +56,25 @@ Findings merge(Findings findings, const Evidence& evidence) {
   return merged;
 }
 
+/// What the rule found in a validation's own recordings, at other places than in the capture's.
+void add_validated(const Rule& rule, const Trace& validation, Findings& findings) {
+  Findings validated = validation::findings_in(validation, "finding");
+  std::erase_if(validated, [&](const Diagnostic& found) {
+    return found.rule != rule.name ||
+           std::ranges::count(findings, found.location, &Diagnostic::location) > 0;
+  });
+  std::ranges::move(validated, std::back_inserter(findings));
+}
+
 void run_rule(const Rule& rule, const Evidence& evidence, std::vector<Diagnostic>& diagnostics) {
   if (rule.check == nullptr) {
     return;
   }
   Findings findings;
   rule.check(evidence, findings);
+  if (rule.is_silent_fault && evidence.capture().validation) {
+    add_validated(rule, *evidence.capture().validation, findings);
+  }
   // To hide why a run is incomplete would leave an exit status with no cause.
   const bool can_hide = &rule != &rules::kSimulationLimit;
   for (Diagnostic& finding : merge(std::move(findings), evidence)) {

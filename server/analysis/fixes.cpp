@@ -6,6 +6,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "server/syntax/statements.h"
+
 namespace shardlens {
 namespace {
 
@@ -21,6 +23,10 @@ std::optional<std::string> imported_class(const syntax::Document& document, std:
     }
   }
   return std::nullopt;
+}
+
+std::string_view line_break_in(const syntax::Document& document) {
+  return document.text().find("\r\n") == std::string::npos ? "\n" : "\r\n";
 }
 
 }  // namespace
@@ -56,10 +62,9 @@ std::optional<std::string> spell_placement_list(const Sources& sources, const st
   }
   if (!missing.empty()) {
     const Point point = syntax::import_insertion_point(*document);
-    const bool crlf = document->text().find("\r\n") != std::string::npos;
     fix.edits.push_back({{file, {point, point}},
                          fmt::format("from {} import {}{}", kModule, fmt::join(missing, ", "),
-                                     crlf ? "\r\n" : "\n")});
+                                     line_break_in(*document))});
   }
   return fmt::format("[{}]", fmt::join(items, ", "));
 }
@@ -91,6 +96,24 @@ std::optional<TextEdit> call_on(const Sources& sources, const Location& expressi
     return TextEdit{expression, fmt::format("({}).{}", node.text(), method_call)};
   }
   return std::nullopt;
+}
+
+std::optional<TextEdit> insert_between(const Sources& sources, const Location& earlier,
+                                       const Location& later, std::string_view statement) {
+  const syntax::Statement first = syntax::enclosing_statement(sources.node(earlier));
+  const syntax::Statement second = syntax::enclosing_statement(sources.node(later));
+  if (!first.node || !second.node || first.node.parent() != second.node.parent() ||
+      first.range.end.line >= second.range.begin.line) {
+    return std::nullopt;
+  }
+  const syntax::Document& document = *sources.document(later.file);
+  const Point start = second.range.begin;
+  const std::string_view indent = document.line(start.line).substr(0, start.column);
+  if (indent.find_first_not_of(" \t") != std::string_view::npos) {
+    return std::nullopt;
+  }
+  return TextEdit{{later.file, {start, start}},
+                  fmt::format("{}{}{}", statement, line_break_in(document), indent)};
 }
 
 }  // namespace shardlens

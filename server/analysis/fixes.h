@@ -25,4 +25,9 @@ TextEdit set_only_argument(const std::string& file, const syntax::CallSite& call
 std::optional<TextEdit> call_on(const Sources& sources, const Location& expression,
                                 std::string_view method_call);
 
+/// Puts a statement on a line of its own before that of `later`, if that and the statement of
+/// `earlier` stand in one block, in this order.
+std::optional<TextEdit> insert_between(const Sources& sources, const Location& earlier,
+                                       const Location& later, std::string_view statement);
+
 }  // namespace shardlens

@@ -13,14 +13,17 @@ namespace {
 
 // Rules run in this order. Only the last can know which suppressions hid nothing.
 constexpr std::array kRules{
-    &rules::kMixedTensor,         &rules::kNoShardingRule,    &rules::kBadView,
-    &rules::kMeshMismatch,        &rules::kRuntimeError,      &rules::kCollectiveMismatch,
-    &rules::kWrongGradient,       &rules::kWrongResult,       &rules::kLostWrite,
-    &rules::kPartialEscape,       &rules::kReplicaDivergence, &rules::kUnusedPlan,
-    &rules::kGraphBreak,          &rules::kRecompile,         &rules::kImplicitCollective,
-    &rules::kRedundantCollective, &rules::kUnevenShard,       &rules::kExportFailure,
-    &rules::kGlobalStateLeak,     &rules::kMemoryBudget,      &rules::kCommunicationRegression,
-    &rules::kSimulationLimit,     &rules::kNotReached,        &rules::kUnusedSuppression,
+    &rules::kMixedTensor,         &rules::kNoShardingRule,     &rules::kBadView,
+    &rules::kMeshMismatch,        &rules::kRuntimeError,       &rules::kCollectiveMismatch,
+    &rules::kWrongGradient,       &rules::kWrongResult,        &rules::kLostWrite,
+    &rules::kPartialEscape,       &rules::kReplicaDivergence,  &rules::kMissingWait,
+    &rules::kUninitializedTensor, &rules::kUntrainedParameter, &rules::kBrokenTie,
+    &rules::kRecomputeMismatch,   &rules::kLocalClipping,      &rules::kSameSamples,
+    &rules::kCheckpointCollision, &rules::kDroppedGradient,    &rules::kUnusedPlan,
+    &rules::kGraphBreak,          &rules::kRecompile,          &rules::kImplicitCollective,
+    &rules::kRedundantCollective, &rules::kUnevenShard,        &rules::kExportFailure,
+    &rules::kGlobalStateLeak,     &rules::kMemoryBudget,       &rules::kCommunicationRegression,
+    &rules::kSimulationLimit,     &rules::kNotReached,         &rules::kUnusedSuppression,
 };
 
 constexpr std::string_view kIntroduction = R"(# Rules

@@ -25,6 +25,9 @@ struct Rule {
   std::string_view bad;                    ///< Gets this finding.
   std::string_view good;                   ///< The same, mended.
   std::string_view configuration;          ///< TOML that the examples need; mostly empty.
+  /// It finds what changes the training without an error, so a validation runs it too, and does
+  /// not pass with a warning or an error of it.
+  bool is_silent_fault = false;
   /// Appends findings, each with its default severity; the caller fills in `rule`. Null for a
   /// rule whose findings are made elsewhere.
   void (*check)(const Evidence& evidence, Findings& findings) = nullptr;

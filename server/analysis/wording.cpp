@@ -92,6 +92,18 @@ std::string name_of(const Trace& trace, const Sources& sources, Id value,
   return name.empty() ? std::string(otherwise) : fmt::format("`{}`", name);
 }
 
+std::string list_names(const Trace& trace, const Sources& sources, std::span<const Id> values) {
+  const auto name = [&](std::size_t index) {
+    return name_of(trace, sources, values[index], index == 0 ? "a tensor" : "another");
+  };
+  if (values.size() == 1) {
+    return name(0);
+  }
+  return values.size() == 2
+             ? fmt::format("{} and {}", name(0), name(1))
+             : fmt::format("{}, {} and {} more", name(0), name(1), values.size() - 2);
+}
+
 std::string describe(const Trace& trace, const Sources& sources, Id value,
                      std::string_view otherwise) {
   const TensorType& type = trace.type_of(value);

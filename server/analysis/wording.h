@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,8 @@ namespace shardlens {
 /// that made it. `otherwise` when it has no name.
 std::string name_of(const Trace& trace, const Sources& sources, Id value,
                     std::string_view otherwise);
+/// "`a`", "`a` and `b`", "`a`, `b` and 4 more". There must be a value.
+std::string list_names(const Trace& trace, const Sources& sources, std::span<const Id> values);
 /// "`x` is a DTensor f32[8, 4], S(0) on tp" or "`x` is a plain f32[8, 4]".
 std::string describe(const Trace& trace, const Sources& sources, Id value,
                      std::string_view otherwise);

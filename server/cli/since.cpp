@@ -1,7 +1,6 @@
 #include "server/cli/since.h"
 
 #include <cstddef>
-#include <set>
 
 #include <fmt/format.h>
 
@@ -21,15 +20,6 @@ Listing changes_on_rank(const TargetOutcome& now, const Capture& before, int ran
     return figures_of(trace, measure_rank(trace, now.configured.settings));
   };
   return list_changes(figures(before), figures(now.capture));
-}
-
-/// The same for ranks that run the same part of a pipeline, torch's or one written by hand.
-std::string stage_of(const RankMap& ranks, int rank) {
-  std::string stage = ranks.describe_stages(rank);
-  for (const RankAxis& axis : ranks.axes) {
-    if (axis.is_pipeline) stage += fmt::format(" {}", axis.position_of(rank));
-  }
-  return stage;
 }
 
 }  // namespace
@@ -53,10 +43,7 @@ void Since::apply(std::vector<TargetOutcome>& targets, const TargetOptions& opti
     for (ListingLine& line : list_estimate_changes(before.get(), target.analysis.estimate.get())) {
       target.remarks.push_back(std::move(line.text));
     }
-    const RankMap ranks = map_ranks(target.capture);
-    std::set<std::string> stages;
-    for (const auto& [rank, trace] : target.capture.ranks) {
-      if (!stages.insert(stage_of(ranks, rank)).second) continue;
+    for (const int rank : map_ranks(target.capture).first_of_each_stage()) {
       for (const ListingLine& line : changes_on_rank(target, earlier[index].capture, rank)) {
         target.remarks.push_back(fmt::format("rank {}: {}", rank, line.text));
       }

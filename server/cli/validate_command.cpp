@@ -188,7 +188,8 @@ void add_validation(TargetOutcome& target, const ValidateStage& stage, bool stri
   const auto& trace = target.capture.validation;
   target.validation = {.backend = std::get<std::string>(stage.options.at("backend")),
                        .device = std::get<std::string>(stage.options.at("device")),
-                       .summary = trace ? summarize_validation(*trace) : ValidationSummary{}};
+                       .summary = trace ? summarize_validation(*trace, target.analysis.diagnostics)
+                                        : ValidationSummary{}};
   const ValidationSummary& summary = target.validation->summary;
   const bool has_error =
       std::ranges::count(target.analysis.diagnostics, Severity::kError, &Diagnostic::severity) > 0;

@@ -22,10 +22,8 @@ std::vector<FlatParameter> flat_parameters(const Trace& trace) {
   std::vector<FlatParameter> parameters;
   for (const Fact& fact : trace.facts) {
     if (fact.kind != "flat_parameter") continue;
-    // The reader does not check the ids in a fact's own fields.
     const auto id_in = [&](const auto& table, const char* key) {
-      const double id = fact.number(key);
-      return id >= 0 && id < static_cast<double>(table.size()) ? static_cast<Id>(id) : kNone;
+      return fact.index(key, table.size()).value_or(kNone);
     };
     const Id module = id_in(trace.modules, "module");
     const Id type = id_in(trace.types, "type");

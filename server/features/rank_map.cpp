@@ -121,6 +121,18 @@ std::string RankMap::describe(int rank) const {
   return fmt::format("{}{}{}", text, text.empty() ? "" : ", ", fmt::join(positions, " "));
 }
 
+std::vector<int> RankMap::first_of_each_stage() const {
+  std::vector<int> ranks;
+  std::set<std::vector<int>> seen;
+  for (auto [rank, place] : stages) {
+    for (const RankAxis& axis : axes) {
+      if (axis.is_pipeline) place.push_back(axis.position_of(rank));
+    }
+    if (seen.insert(place).second) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
 int RankMap::rank_at(const std::map<std::string, int>& coordinate, int from) const {
   for (const auto& [name, position] : coordinate) {
     const auto axis = std::ranges::find(axes, name, &RankAxis::name);

@@ -37,6 +37,9 @@ struct RankMap {
   [[nodiscard]] std::string describe(int rank) const;
   /// "stage 1" or "stages 0, 2"; empty without a pipeline.
   [[nodiscard]] std::string describe_stages(int rank) const;
+  /// The first recorded rank of each part of a pipeline, torch's or one written by hand. Without a
+  /// pipeline, that is one rank.
+  [[nodiscard]] std::vector<int> first_of_each_stage() const;
   /// The rank with these positions on axes, or this "stage", that is otherwise where `from` is.
   /// Throws std::invalid_argument with a message for the user.
   [[nodiscard]] int rank_at(const std::map<std::string, int>& coordinate, int from) const;

@@ -16,6 +16,12 @@ bool Fact::flag(std::string_view key) const { return field_or_default<bool>(*thi
 
 double Fact::number(std::string_view key) const { return field_or_default<double>(*this, key); }
 
+std::optional<Id> Fact::index(std::string_view key, std::size_t limit) const {
+  const double found = number(key);
+  const bool is_valid = fields.contains(key) && found >= 0 && found < static_cast<double>(limit);
+  return is_valid ? std::optional(static_cast<Id>(found)) : std::nullopt;
+}
+
 std::string Fact::text(std::string_view key) const {
   return field_or_default<std::string>(*this, key);
 }

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -24,6 +26,9 @@ struct Fact {
 
   [[nodiscard]] bool flag(std::string_view key) const;
   [[nodiscard]] double number(std::string_view key) const;
+  /// A field that counts or names something, if it is from 0 up to, and without, `limit`. The
+  /// reader does not check the ids in a fact's own fields.
+  [[nodiscard]] std::optional<Id> index(std::string_view key, std::size_t limit) const;
   [[nodiscard]] std::string text(std::string_view key) const;
   [[nodiscard]] std::vector<std::string> list(std::string_view key) const;
 };

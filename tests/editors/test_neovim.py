@@ -9,7 +9,6 @@ import pytest
 
 from editors.neovim import Neovim
 from editors.tools import (
-    PIPELINE,
     SCRIPT,
     add_pipeline,
     eventually,
@@ -159,7 +158,7 @@ def test_an_edit_is_compared_with_the_last_commit(nvim):
     assert "Start" in showing(nvim.text, "collectives: as before")
     changes = nvim.api.current.buffer
     nvim.run("wincmd p | %s/HIDDEN = 32/HIDDEN = 48/")
-    showing(lambda: nvim.text(changes), "gradients: 2.1 KiB -> 3.2 KiB (+1 KiB)")
+    showing(lambda: nvim.text(changes), "parameters: 2.4 KiB -> 3.4 KiB (+1 KiB)")
     showing(lambda: nvim.text(changes), "estimated step on h100: ")
 
 

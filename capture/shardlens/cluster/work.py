@@ -21,6 +21,9 @@ class Awaitable(Protocol):
     def poll(self) -> bool:
         """Whether it has ended. It waits, unless that would hold the run up."""
 
+    def watch(self) -> bool:
+        """The same for the script, which may then act on the answer."""
+
 
 class Works:
     """torch's native code sees handles that are complete. Python's calls on them do wait."""
@@ -38,7 +41,8 @@ class Works:
             return original(work)
 
         def is_completed(original: Function, work: Any) -> bool:
-            return all(each.poll() for each in self._behind(work)) and original(work)
+            answers = [each.watch() for each in self._behind(work)]
+            return all(answers) and original(work)
 
         def after_poll(original: Function, work: Any) -> Any:
             is_completed(bool, work)

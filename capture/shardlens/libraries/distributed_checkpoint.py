@@ -29,8 +29,17 @@ _PACKAGE = "torch.distributed.checkpoint"
 
 
 class Checkpoints:
-    def __init__(self, objects: Objects, make_up: Callable[[torch.Tensor], None]) -> None:
-        """`make_up` overwrites a tensor with numbers that are not known."""
+    def __init__(
+        self,
+        objects: Objects,
+        make_up: Callable[[torch.Tensor], None],
+        on_save: Callable[[dict[str, Any], str], None],
+    ) -> None:
+        """`make_up` overwrites a tensor with numbers that are not known.
+
+        `on_save` gets the state and the folder of a checkpoint that all ranks write together.
+        """
+        self._on_save = on_save
         self._objects = objects
         self._make_up = make_up
         self._saved_as_safetensors: set[str] = set()
@@ -49,6 +58,8 @@ class Checkpoints:
             small = [item for item in plan.items if not _is_large_item(item)]
             return original(dataclasses.replace(plan, items=small), planner)
 
+        if _is_joint(given):
+            self._on_save(given["state_dict"], str(getattr(writer, "path", "")))
         if folder := _safetensors_folder(writer):
             self._saved_as_safetensors |= {folder, os.path.dirname(folder)}
         with Patches() as patches, self._together(given, "save", patches):
@@ -93,6 +104,17 @@ class Checkpoints:
                 # The shards of the ranks that are here do not cover the tensors.
                 patches.wrap(f"{_PACKAGE}.default_planner:_validate_global_plan", _accept_plan)
         return self._objects.among_running_ranks("checkpoint")
+
+
+def _is_joint(given: dict[str, Any]) -> bool:
+    """Another planner may give the ranks' tensors other keys."""
+    planner = given.get("planner")
+    return (
+        not given.get("no_dist")
+        and given.get("use_collectives", True)
+        and given.get("process_group") in (None, dist.group.WORLD)
+        and (planner is None or type(planner).__module__ == f"{_PACKAGE}.default_planner")
+    )
 
 
 def _accept_plan(original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -92,6 +92,12 @@ class Communication:
         )
         pending = self._started = Pending(self, number if kind != "send" else None, transfers)
         pending.ranks = self.peers.name_of(group).ranks
+        pending.drops_gradient = (
+            kind == "all_gather"
+            and result is None
+            and torch.is_grad_enabled()
+            and any(tensor.requires_grad for tensor in sent)
+        )
         pending.blocks = not arguments.get("async_op", True)
         pending.targets = [] if transfers and not transfers[0].receives else targets
         if result is None:
@@ -103,6 +109,8 @@ class Communication:
         pending, self._started = self._started, None
         assert pending
         pending.op = op
+        if pending.drops_gradient:
+            self.writer.fact("gradient_dropped", op=op)
         for tensor in pending.targets:
             storage = self._values.of(tensor).storage
             is_whole = tensor.nbytes == storage.size
@@ -119,7 +127,10 @@ class Communication:
         """Native code such as DDP's waits unseen, so a use without a handle counts as a wait."""
         for operand in operands:
             for pending in tuple(self.in_flight.get(operand.storage, ())):
-                if waits or not self.works.is_held(pending):
+                if waits:
+                    pending.wait()
+                elif not self.works.is_held(pending):
+                    self.writer.fact("handle_dropped", op=pending.op)
                     pending.wait()
                 elif not pending.was_polled:
                     pending.poll()
@@ -152,6 +163,7 @@ class Pending:
         self.source = ANY
         self.ranks: tuple[int, ...] = ()
         self.blocks = False
+        self.drops_gradient = False
         self.was_polled = False
         self.targets: list[torch.Tensor] = []
         self.storages: dict[Storage, bool] = {}
@@ -159,7 +171,7 @@ class Pending:
         self.receives = [each.receives for each in transfers or ()]
         self._owner = owner
         self._number = number
-        self._is_awaited = False
+        self._is_awaited = self._is_watched = False
 
     def wait(self) -> None:
         if not self._is_awaited:
@@ -172,6 +184,12 @@ class Pending:
         self._land(may_fail=True)
         self.was_polled = True
         return self._number is None
+
+    def watch(self) -> bool:
+        if not self._is_watched:
+            self._is_watched = True
+            self._owner.writer.fact("watched", op=self.op)
+        return self.poll()
 
     def _land(self, may_fail: bool) -> None:
         owner = self._owner

@@ -86,6 +86,12 @@ class Endings:
 
     def _early_exit(self, exit: SystemExit) -> SimulationLimit | None:
         recorder = self._recorder
+        if recorder.simulation.steps.is_inside_first():
+            return SimulationLimit(
+                "the script exited inside its first training step",
+                "if it stops at a value of the loss, which is made up for a large model, give the "
+                "target `args` with which it does not",
+            ).with_traceback(exit.__traceback__)
         if recorder.simulation.request.rank or recorder.contexts.has_computed():
             return None
         limit = SimulationLimit(

@@ -32,12 +32,17 @@ class Modules:
 
     def id(self, module: nn.Module) -> int:
         """A module has no path until a tree that holds it is named."""
-        index = self._ids.get(id(module))
-        if index is None or self._modules[index]() is not module:
+        index = self.known_id(module)
+        if index == NONE:
             index = self._ids[id(module)] = len(self._modules)
             self._modules.append(weakref.ref(module))
             self._describe(module, index, "", NONE)
         return index
+
+    def known_id(self, module: nn.Module) -> int:
+        """NONE for a module that has not been seen."""
+        index = self._ids.get(id(module), NONE)
+        return index if index != NONE and self._modules[index]() is module else NONE
 
     def name_tree(self, module: nn.Module) -> None:
         """Takes a module that is called from outside any other as a root, unless it has one."""

@@ -77,7 +77,7 @@ class Recorder(DispatchMode):
         self.executor = Executor(simulation.arena, simulation.devices.rewriting)
         self.stacks = Stacks(writer, simulation.code)
         self.meshes = Meshes(writer, simulation)
-        self.values = Values(writer, self.meshes, simulation, digests=observer is None)
+        self.values = Values(writer, self.meshes, simulation)
         self.calls = Calls(writer, self.meshes, simulation.backends)
         self.communication = Communication(
             simulation.peers, simulation.backends, self.values, writer

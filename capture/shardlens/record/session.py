@@ -21,17 +21,19 @@ from shardlens.patching.callers import WORKER_FOLDER
 from shardlens.patching.dynamo_frames import hide_from_dynamo, never_compile
 from shardlens.patching.limit import SimulationLimit
 from shardlens.patching.patches import Patches
-from shardlens.record import escapes, estimate_facts, machinery, set_up_facts
+from shardlens.record import data_facts, escapes, estimate_facts, machinery, set_up_facts
 from shardlens.record.boundaries import Boundaries
 from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
 from shardlens.record.flat_parameters import follow_flat_parameters
 from shardlens.record.opaque import Opaque
+from shardlens.record.optimizer_facts import follow_optimizers
 from shardlens.record.parallel_schedules import follow_pipelines, follow_ring_attention
 from shardlens.record.probes import Probes
 from shardlens.record.reach import Reach
 from shardlens.record.recorder import Observer, Recorder
 from shardlens.record.simulation import Simulation
+from shardlens.record.ties import Ties
 from shardlens.record.traced_graphs import follow_traced_graphs
 from shardlens.record.training import Training
 from shardlens.record.writer import Writer
@@ -90,6 +92,9 @@ class Session:
         follow_flat_parameters(details, recorder)
         machinery.follow_regions(details, recorder)
         set_up_facts.follow_plans(details, recorder)
+        follow_optimizers(details, recorder, self.training)
+        Ties(recorder).install(details)
+        data_facts.follow_loaders(details, recorder)
         self._pytree = set_up_facts.PytreeRegistrations(details, recorder)
         self.instrument(see_values)
 
@@ -166,7 +171,8 @@ class Session:
             safetensors.leave_out_numbers(patches, simulation.arena)
             is_mirrored = len(simulation.peers.running) < self.request.world_size
             install_sharded_optimizers(patches, objects, is_mirrored)
-            Checkpoints(objects, opaque.make_up).install(patches)
+            on_save = functools.partial(data_facts.report_checkpoint, self.recorder)
+            Checkpoints(objects, opaque.make_up, on_save).install(patches)
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:
         raise SimulationLimit(

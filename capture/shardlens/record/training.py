@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,6 +23,12 @@ from shardlens.tensors.operators import tensors_in
 RootCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
 
+class Creation(NamedTuple):
+    frame: int
+    ops: int
+    """How many ops had begun."""
+
+
 class Training:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -31,6 +38,7 @@ class Training:
         self._phases_around_steps: list[str | None] = []
         self.variables: dict[int, str] = {}
         """The user's names for values that are no module's parameters."""
+        self.optimizers: weakref.WeakKeyDictionary[Any, Creation] = weakref.WeakKeyDictionary()
         self.on_root_call: RootCall | None = None
         """Called before a module runs that no other module called."""
 
@@ -157,6 +165,8 @@ class Training:
     ) -> None:
         self._steps.optimizers.add(id(optimizer))
         original(optimizer, *args, **kwargs)
+        frame = self._recorder.stacks.current(sys._getframe())
+        self.optimizers[optimizer] = Creation(frame, self._recorder.writer.ops)
 
     def _begin_optimizer_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         contexts = self._recorder.contexts

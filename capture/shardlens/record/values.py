@@ -59,14 +59,11 @@ class Value:
 class Values:
     """No method dispatches an op, so they can be called with or without the mode."""
 
-    def __init__(
-        self, writer: Writer, meshes: Meshes, simulation: Simulation, digests: bool
-    ) -> None:
+    def __init__(self, writer: Writer, meshes: Meshes, simulation: Simulation) -> None:
         self._writer = writer
         self._meshes = meshes
         self._arena = simulation.arena
         self._devices = simulation.devices
-        self._digests = digests
         self.in_flight: dict[Storage, list[Any]] = {}
         """The collectives that are yet to write to each storage."""
         self._storages: dict[int, Storage] = {}
@@ -121,12 +118,11 @@ class Values:
         storage = value.storage
         unreal = storage.made_up or storage.meta or is_large(torch.int64, tensor.numel())
         unreal |= storage in self.in_flight
-        if self._digests and not unreal and type(unwrap(tensor)) in _PLAIN:
+        if not unreal and type(unwrap(tensor)) in _PLAIN:
             self._writer.write("digest", value.id, fingerprint(unwrap(tensor)), False)
 
     def digest_draw(self, value: Value, state: torch.Tensor) -> None:
-        if self._digests:
-            self._writer.write("digest", value.id, fingerprint(state), True)
+        self._writer.write("digest", value.id, fingerprint(state), True)
 
     def type_without_strides(self, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
         return self._plain_type((dtype, shape, (0,) * len(shape)))

@@ -96,6 +96,10 @@ class Steps:
         if self._stepped:
             self.end_step()
 
+    def is_inside_first(self) -> bool:
+        """There is an optimizer, and a forward pass that it has not followed."""
+        return bool(self.optimizers and self._open_forwards and not self.done and not self._stepped)
+
     def are_enough(self) -> bool:
         """Asked between two iterations of a training loop."""
         self.settle()

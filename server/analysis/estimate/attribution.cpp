@@ -47,6 +47,25 @@ std::map<Id, Share> sum_outwards(const std::vector<Share>& own, std::size_t rang
   return sums;
 }
 
+/// The user's modules that have children, and around them only wrappers such as DDP's.
+std::vector<Id> find_models(const Trace& trace) {
+  std::vector<int> children(trace.modules.size());
+  for (const Module& module : trace.modules) {
+    if (module.parent != kNone) ++children[module.parent];
+  }
+  std::vector<Id> models;
+  for (Id module = 0; module < std::ssize(trace.modules); ++module) {
+    Id outer = trace.modules[module].parent;
+    while (outer != kNone && children[outer] == 1 && trace.modules[outer].forward == kNone) {
+      outer = trace.modules[outer].parent;
+    }
+    if (outer == kNone && children[module] > 0 && trace.modules[module].forward != kNone) {
+      models.push_back(module);
+    }
+  }
+  return models;
+}
+
 }  // namespace
 
 Share& Share::operator+=(const Share& other) {
@@ -87,12 +106,8 @@ Shares attribute(const Trace& trace, const Timeline& timeline, std::span<const L
   for (const auto& [range, share] : by_class) {
     shares.modules[trace.location_of_range(range)].share += share;
   }
-  for (const Module& child : trace.modules) {
-    if (child.parent == kNone) continue;
-    const Module& parent = trace.modules[child.parent];
-    if (parent.parent == kNone && parent.forward != kNone) {
-      shares.modules[trace.location_of_range(parent.forward)].is_top_level = true;
-    }
+  for (const Id model : find_models(trace)) {
+    shares.modules[trace.location_of_range(trace.modules[model].forward)].is_top_level = true;
   }
   return shares;
 }

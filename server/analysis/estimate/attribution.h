@@ -27,7 +27,7 @@ struct Share {
 /// Of all instances of a module class, with their children.
 struct ModuleShare {
   Share share;
-  bool is_top_level = false;  ///< An instance has children, and is no other module's child.
+  bool is_top_level = false;  ///< An instance has children, and only wrappers around it.
 };
 
 struct Shares {

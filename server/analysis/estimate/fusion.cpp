@@ -23,7 +23,7 @@ std::vector<bool> compiled_contexts(const Step& step) {
   std::vector<bool> compiled(trace.contexts.size());
   for (const Fact& fact : trace.facts) {
     if (fact.kind != "compiled") continue;
-    const Id first = index_in(fact, "first", trace.ops.size()).value_or(fact.before);
+    const Id first = fact.index("first", trace.ops.size()).value_or(fact.before);
     for (Id op = first; op < fact.before; ++op) compiled[trace.ops[op].context] = true;
   }
   std::set<std::pair<Id, Id>> places;

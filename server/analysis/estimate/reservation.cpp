@@ -68,10 +68,10 @@ class AllocationReplay {
       if (fact.kind == "gradients_freed" && fact.before < step_.end) {
         gradients_freed_.insert(std::max(fact.before, step_.first));
       } else if (fact.kind == "training_ended" && fact.before == step_.end && !changes_in_loop_) {
-        changes_in_loop_ = index_in(fact, "resizes", trace_.storage_changes.size() + 1);
+        changes_in_loop_ = fact.index("resizes", trace_.storage_changes.size() + 1);
       } else if (fact.kind == "record_stream") {
-        const auto storage = index_in(fact, "storage", trace_.storages.size());
-        const auto stream = index_in(fact, "stream", std::numeric_limits<int>::max());
+        const auto storage = fact.index("storage", trace_.storages.size());
+        const auto stream = fact.index("stream", std::numeric_limits<int>::max());
         if (storage && stream) claims_.emplace(*storage, *stream);
       }
     }

@@ -58,12 +58,4 @@ bool has_whole_step(const Trace& trace) {
                              [&](const Context& context) { return context.step >= steps; });
 }
 
-std::optional<Id> index_in(const Fact& fact, std::string_view field, std::size_t limit) {
-  const double number = fact.number(field);
-  if (!fact.fields.contains(field) || !(number >= 0 && number < static_cast<double>(limit))) {
-    return std::nullopt;
-  }
-  return static_cast<Id>(number);
-}
-
 }  // namespace shardlens::estimate

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,8 +35,5 @@ struct Step {
 
 /// Whether the trace holds all of a step, so that an estimate from it is not too low.
 bool has_whole_step(const Trace& trace);
-
-/// A fact's field that counts or names something, if it is from 0 up to, and without, `limit`.
-std::optional<Id> index_in(const Fact& fact, std::string_view field, std::size_t limit);
 
 }  // namespace shardlens::estimate

@@ -198,9 +198,9 @@ class RankPlan {
   }
 
   void await(const Fact& fact) {
-    const int awaited = index_in(fact, "stream", kMostStreams).value_or(kAllStreams);
-    const int waiter = index_in(fact, "waiter", kMostStreams).value_or(kHost);
-    const Id until = index_in(fact, "until", fact.before).value_or(fact.before);
+    const int awaited = fact.index("stream", kMostStreams).value_or(kAllStreams);
+    const int waiter = fact.index("waiter", kMostStreams).value_or(kHost);
+    const Id until = fact.index("until", fact.before).value_or(fact.before);
     const Task event = graph_.add(0, {});
     for (const auto& [id, stream] : streams_) {
       if (awaited == id || awaited == kAllStreams) graph_.follow(event, stream.event_at(until));

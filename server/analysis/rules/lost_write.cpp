@@ -160,6 +160,7 @@ keep = distribute_tensor(torch.arange(8).view(8, 1) >= 3, mesh, [Shard(0)])
 table.mul_(keep)
 print(table.full_tensor())
 )py",
+    .is_silent_fault = true,
     .check = find_lost_write,
 };
 

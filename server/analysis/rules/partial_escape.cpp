@@ -164,6 +164,7 @@ print(errors.square().sum().item())
 errors = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 print(errors.square().sum().full_tensor().item())
 )py",
+    .is_silent_fault = true,
     .check = find_partial_escape,
 };
 

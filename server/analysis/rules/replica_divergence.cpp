@@ -1,5 +1,6 @@
 #include <string>
 #include <utility>
+#include <vector>
 
 #include <fmt/format.h>
 
@@ -26,10 +27,42 @@ std::string way_out(const Repeated& repeated) {
       repeated.axes());
 }
 
+Diagnostic of_update(const Repeated& repeated, const Sources& sources) {
+  const Contradiction& first = repeated.first();
+  const Trace& trace = *first.trace;
+  std::vector<Id> parameters;
+  for (const Contradiction* each : repeated.all) {
+    if (each->trace == first.trace && each->axis == first.axis) {
+      parameters.push_back(each->value);
+    }
+  }
+  const bool accumulates = trace.contexts[trace.ops[first.op].context].phase == Phase::kBackward;
+  Diagnostic diagnostic{
+      .message =
+          fmt::format("{} {} the same on the ranks of {} after the step",
+                      list_names(trace, sources, parameters),
+                      parameters.size() == 1 ? "is no longer" : "are no longer", repeated.axes()),
+      .location = repeated.location,
+      .label = accumulates ? "this gradient is added after the last reduction"
+                           : "the update here depends on " + spell_cause(first, sources),
+      .help = {accumulates ? "leave `no_sync` for the last micro-batch before the optimizer's step"
+                           : fmt::format("all-reduce over {} what scales or changes the gradient, "
+                                         "such as its norm",
+                                         repeated.axes())}};
+  relate_cause(diagnostic, first);
+  return diagnostic;
+}
+
 void find_replica_divergence(const Evidence& evidence, Findings& findings) {
+  using Kind = Contradiction::Kind;
+  // A wrong gradient has its own finding, and this would only follow from it.
+  if (contradictions_of(evidence, {Kind::kParameterDiffers, Kind::kGradientDiffers}).empty()) {
+    for (const Repeated& repeated : contradictions_of(evidence, {Kind::kUpdateDiffers})) {
+      findings.push_back(of_update(repeated, evidence.sources()));
+    }
+  }
   const Sources& sources = evidence.sources();
-  for (const Repeated& repeated :
-       contradictions_of(evidence, {Contradiction::Kind::kReplicaDiffers})) {
+  for (const Repeated& repeated : contradictions_of(evidence, {Kind::kReplicaDiffers})) {
     const Contradiction& first = repeated.first();
     const Trace& trace = *first.trace;
     const std::string name = name_of(trace, sources, first.value, "a tensor");
@@ -57,11 +90,15 @@ void find_replica_divergence(const Evidence& evidence, Findings& findings) {
 const Rule kReplicaDivergence{
     .name = "replica-divergence",
     .severity = Severity::kWarning,
-    .summary = "data that differs between ranks is declared replicated",
+    .summary = "data that differs between ranks is declared replicated, or changes a replica",
     .explanation = R"(`DTensor.from_local(x, mesh, [Replicate()])` checks nothing, and
 `ColwiseParallel` does just that with its input. If the ranks of a tensor-parallel group load
 different batches, or draw different dropout masks, their partial results are summed all the
-same, and the output belongs to no input.)",
+same, and the output belongs to no input.
+
+A parameter whose gradient was the same on all ranks must also be the same after the optimizer's
+step. It is not if each rank clips by the norm of its own shards, or if `no_sync` covers the last
+micro-batch.)",
     .bad = R"py(
 layer = parallelize_module(nn.Linear(8, 8), mesh, ColwiseParallel())
 data = torch.randn(2, 4, 8)
@@ -72,6 +109,7 @@ layer = parallelize_module(nn.Linear(8, 8), mesh, ColwiseParallel())
 data = torch.randn(2, 4, 8)
 y = layer(data[0])
 )py",
+    .is_silent_fault = true,
     .check = find_replica_divergence,
 };
 

@@ -185,6 +185,7 @@ x = distribute_tensor(torch.randn(4, 8), mesh, [Shard(0)])
 y = x.to_local() * gain.to_local(grad_placements=[Partial()])
 DTensor.from_local(y, mesh, [Shard(0)]).sum().backward()
 )py",
+    .is_silent_fault = true,
     .check = find_wrong_gradient,
 };
 

@@ -9,6 +9,7 @@
 #include "server/analysis/evidence.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/suppressions.h"
+#include "server/analysis/validation/rule_findings.h"
 #include "server/analysis/wording.h"
 
 namespace shardlens::validation {
@@ -64,7 +65,7 @@ std::optional<RunFailure> find_failure(const Run& run) {
 
 std::string RunFailure::clause() const {
   if (fact == nullptr) return mismatch.message;
-  const std::string message = first_line(fact->text("message"));
+  std::string message = first_line(fact->text("message"));
   if (fact->kind != "exception") return message;
   return fmt::format("it raises {}: {}", fact->text("type"), message);
 }
@@ -74,38 +75,12 @@ void RunFailure::add_to(Report& report) const {
     report.add(*rank, *fact);
     return report.end(fact->kind == "exception" ? Trace::Ending::kRaised : Trace::Ending::kStopped);
   }
-  std::vector<std::string> ranks;
-  for (const int number : mismatch.ranks) ranks.push_back(std::to_string(number));
-  report.add("mismatch",
-             {{"message", mismatch.message},
-              {"certain", mismatch.severity == Severity::kError},
-              {"label", mismatch.label},
-              {"notes", mismatch.notes},
-              {"help", mismatch.help},
-              {"ranks", ranks}},
-             *rank, mismatch.location);
-  for (const auto& [location, message] : mismatch.related) {
-    report.add("mismatch_related", {{"message", message}}, *rank, location);
-  }
+  add_finding(report, "mismatch", mismatch, *rank);
 }
 
 std::optional<Diagnostic> mismatch_of(const Trace& validation) {
-  std::optional<Diagnostic> found;
-  for (const Fact& fact : validation.facts) {
-    const Location location = validation.location_of_frame(fact.frame);
-    if (fact.kind == "mismatch") {
-      found = {.severity = fact.flag("certain") ? Severity::kError : Severity::kNote,
-               .message = fact.text("message"),
-               .location = location,
-               .label = fact.text("label"),
-               .notes = fact.list("notes"),
-               .help = fact.list("help")};
-      for (const std::string& rank : fact.list("ranks")) found->ranks.push_back(std::stoi(rank));
-    } else if (fact.kind == "mismatch_related" && found) {
-      found->related.push_back({location, fact.text("message")});
-    }
-  }
-  return found;
+  std::vector<Diagnostic> found = findings_in(validation, "mismatch");
+  return found.empty() ? std::nullopt : std::optional(std::move(found.back()));
 }
 
 }  // namespace shardlens::validation

@@ -6,6 +6,7 @@
 
 #include <fmt/format.h>
 
+#include "server/analysis/rule.h"
 #include "server/trace/notation.h"
 
 namespace shardlens {
@@ -95,7 +96,8 @@ std::string_view spell(Verdict verdict) {
   return kNames.at(static_cast<std::size_t>(verdict));
 }
 
-ValidationSummary summarize_validation(const Trace& validation) {
+ValidationSummary summarize_validation(const Trace& validation,
+                                       std::span<const Diagnostic> findings) {
   ValidationSummary summary;
   double largest_error = 0;
   int gaps = 0;
@@ -125,10 +127,17 @@ ValidationSummary summarize_validation(const Trace& validation) {
     }
   }
   const std::string obstacle = obstacle_of(validation);
+  const auto fault = std::ranges::find_if(findings, [](const Diagnostic& finding) {
+    const Rule* rule = find_rule(finding.rule);
+    return rule != nullptr && rule->is_silent_fault && finding.severity != Severity::kNote;
+  });
   if (const Fact* divergence = first_of(validation, "divergence")) {
     summary.verdict = Verdict::kFailed;
     summary.headline =
         "validation failed: the first value diverges" + at_line(validation, *divergence);
+  } else if (fault != findings.end() && obstacle.empty()) {
+    summary.verdict = Verdict::kFailed;
+    summary.headline = "validation failed: " + fault->message;
   } else if (!obstacle.empty() || summary.oracles.empty()) {
     summary.headline =
         "not validated: " + (obstacle.empty() ? "nothing could be compared" : obstacle);

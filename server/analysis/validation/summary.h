@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "server/analysis/diagnostic.h"
 #include "server/trace/trace.h"
 
 namespace shardlens {
@@ -14,7 +16,7 @@ struct ValidationSummary {
   enum class Verdict : std::uint8_t {
     kPassed,        ///< It was compared with an unsharded model, and no result was left out.
     kPartial,       ///< All that was compared agrees; `lines` tell what was not.
-    kFailed,        ///< A value diverges; `wrong-result` names it.
+    kFailed,        ///< A value diverges, or a rule finds a silent fault.
     kNotValidated,  ///< Nothing was compared, or the run was cut short.
   };
 
@@ -27,7 +29,9 @@ struct ValidationSummary {
   bool script_failed = false;
 };
 
-ValidationSummary summarize_validation(const Trace& validation);
+/// `findings` are all of its capture, as the user sees them.
+ValidationSummary summarize_validation(const Trace& validation,
+                                       std::span<const Diagnostic> findings = {});
 
 /// "passed", "partial", "failed" or "not_validated".
 std::string_view spell(ValidationSummary::Verdict verdict);

@@ -11,6 +11,7 @@
 
 #include "server/analysis/validation/exported_comparison.h"
 #include "server/analysis/validation/op_comparison.h"
+#include "server/analysis/validation/rule_findings.h"
 #include "server/analysis/validation/run_failure.h"
 #include "server/analysis/validation/unsharded_comparison.h"
 
@@ -174,20 +175,34 @@ std::optional<Ranks> record_ranks(Backend& backend, RunKind kind, const Options&
   return ranks;
 }
 
+/// Judges a run. The rules speak only if the numbers agree: a value that diverges says more.
+bool judge_run(Backend& backend, const Ranks& ranks, const Options& options, Report& report,
+               RunKind kind) {
+  Capture recorded{.world_size = options.world_size, .finished = true};
+  for (const Dataflow& rank : ranks) recorded.ranks[rank.rank()] = rank.recording().trace;
+  const std::vector<Diagnostic> faults = find_silent_faults(recorded);
+  RunValidation validation(backend, ranks, options, report);
+  if (!(kind == RunKind::kPlain ? validation.judge() : validation.judge_replicas())) return false;
+  for (const Diagnostic& fault : faults) {
+    const int rank = fault.ranks.empty() ? 0 : fault.ranks.front();
+    add_finding(report, "finding", fault, *recorded.ranks.at(rank));
+  }
+  backend.end_runs();
+  return true;
+}
+
 void run_all_stages(Backend& backend, const Options& options, Report& report) {
   backend.progress("running the ranks with real numbers", 0.1);
   std::optional<Ranks> ranks = record_ranks(backend, RunKind::kPlain, options, report);
-  if (!ranks || !RunValidation(backend, *ranks, options, report).judge()) return;
-  backend.end_runs();
+  if (!ranks || !judge_run(backend, *ranks, options, report, RunKind::kPlain)) return;
 
   int dropouts = 0;
   for (const Dataflow& rank : *ranks) dropouts = std::max(dropouts, rank.recording().dropouts);
   if (dropouts > 0) {
     backend.progress("running the ranks with dropout", 0.1);
     ranks = record_ranks(backend, RunKind::kWithDropout, options, report);
-    if (!ranks || !RunValidation(backend, *ranks, options, report).judge_replicas()) return;
+    if (!ranks || !judge_run(backend, *ranks, options, report, RunKind::kWithDropout)) return;
     report.add("dropout", {{"calls", static_cast<double>(dropouts)}});
-    backend.end_runs();
   }
   if (options.exported) compare_exported(backend, options, report);
 }

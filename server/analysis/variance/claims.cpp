@@ -150,6 +150,7 @@ void Interpreter::check_parameter(const Gradient& gradient) {
   if (!parameters_.contains(gradient.value) || !axis_.innermost()) {
     return;
   }
+  updates_.note_delivery(gradient);
   const TensorType& type = trace_.type_of(gradient.gradient);
   const State state = store_.read(gradient.gradient);
   if ((type.is_dtensor() && axis_.declared(type)) || !state.pending() || state.mixed ||

@@ -66,6 +66,9 @@ std::vector<Contradiction> Doubts::remaining(Coverage coverage) {
       case Contradiction::Kind::kFullTermSummed:
       case Contradiction::Kind::kSummedAgain:
         return coverage.ended && !happened(doubt, Event::kAveraged);
+      case Contradiction::Kind::kUpdateDiffers:
+      case Contradiction::Kind::kEqualGradientsReduced:
+        return coverage.ended;
     }
     return false;
   };

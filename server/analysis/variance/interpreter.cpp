@@ -51,7 +51,8 @@ Interpreter::Interpreter(const Trace& trace, std::span<const Operator> operators
       axis_(axis),
       pairing_(pairing),
       sources_(sources),
-      store_(trace, pairing.displaced, doubts_) {
+      store_(trace, pairing.displaced, doubts_),
+      updates_(trace, axis, store_) {
   for (std::size_t index = 0; index < trace.digests.size(); ++index) {
     if (const Digest& digest = trace.digests[index]; digest.of_random_state) {
       draws_[digest.before - 1] = pairing.digests[index];
@@ -79,8 +80,15 @@ std::vector<Contradiction> Interpreter::run() {
     } else if (!carry_gathered_parameters(op)) {
       compute(op);
     }
+    if (!trace_.ops[op].compound) {
+      updates_.note_op(op);
+    }
   }
   catch_up(static_cast<Id>(trace_.ops.size()));
+  if (axis_.innermost()) {
+    std::ranges::for_each(updates_.contradictions(),
+                          [&](const Contradiction& each) { doubts_.raise(each); });
+  }
   return doubts_.remaining(
       {.ended = trace_.ending == Trace::Ending::kFinished,
        .whole_loops = std::ranges::count(trace_.facts, "loop_left", &Fact::kind) == 0,
@@ -105,6 +113,7 @@ void Interpreter::catch_up(Id op) {
        ++next_gradient_) {
     check_parameter(trace_.gradients[next_gradient_]);
   }
+  updates_.catch_up(op);
   while (variations_.size() < trace_.sightings.size() &&
          trace_.sightings[variations_.size()].before <= op) {
     const Sighting& sighting = trace_.sightings[variations_.size()];

@@ -13,6 +13,7 @@
 #include "server/analysis/variance/pairing.h"
 #include "server/analysis/variance/store.h"
 #include "server/analysis/variance/transfer.h"
+#include "server/analysis/variance/updates.h"
 #include "server/analysis/variance/variations.h"
 
 namespace shardlens::variance {
@@ -81,6 +82,7 @@ class Interpreter {
   const Sources& sources_;
   Doubts doubts_;
   Store store_;
+  Updates updates_;
 
   std::vector<Id> open_;  ///< The compound ops around the current one.
   std::vector<Variation> variations_;

@@ -311,6 +311,11 @@ State of_differing(const Step& step, const TensorType& output, int index) {
     }
     state.mixed = state.mixed || any(operands, [](const State& other) { return other.same(); });
   }
+  // One number that sums up a tensor differs if any part of that does.
+  if ((family == Family::kStatistic || family == Family::kSum) && output.elements() == 1 &&
+      state.varying()) {
+    state.mixed = false;
+  }
   if (step.averages() || (family == Family::kDivide && operands.size() > 1)) {
     state.full_term = kNone;
   }

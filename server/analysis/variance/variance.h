@@ -22,6 +22,9 @@ struct Contradiction {
     kPendingDeclared,   ///< `op` declares `value`, a pending sum, replicated or sharded.
     kFullTermSummed,    ///< `op` sums `value`, which has a term that every rank holds in full.
     kSummedAgain,       ///< `op` sums `value`, which every rank holds in full.
+    /// `value`, a parameter whose gradient the ranks agreed on, ends up different; `op` did that.
+    kUpdateDiffers,
+    kEqualGradientsReduced,  ///< DDP or FSDP averages, in `op`, what is the same on all ranks.
   };
 
   Kind kind = Kind::kReplicaDiffers;

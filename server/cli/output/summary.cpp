@@ -7,9 +7,11 @@
 
 #include <fmt/format.h>
 
+#include "server/analysis/estimate/estimate.h"
 #include "server/analysis/rule.h"
 #include "server/analysis/wording.h"
 #include "server/cli/estimate/summary_lines.h"
+#include "server/features/rank_costs.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::cli {
@@ -22,6 +24,40 @@ const Mesh* main_mesh(const Trace& trace) {
   const auto found = std::ranges::max_element(trace.meshes, {},
                                               [](const Mesh& mesh) { return mesh.shape.size(); });
   return found == trace.meshes.end() ? nullptr : &*found;
+}
+
+std::string spell_calls(const Traffic& total) {
+  return total.count == 0 ? "no collectives"
+                          : fmt::format("{} of {}", count_of(total.count, "collective"),
+                                        spell_bytes(total.bytes));
+}
+
+/// The recorded rank whose live tensors are most, as far as a whole step tells.
+int highest_rank(const TargetOutcome& target) {
+  return target.analysis.estimate ? target.analysis.estimate->rank : 0;
+}
+
+MemoryUse highest_peak(const TargetOutcome& target) {
+  const int rank = highest_rank(target);
+  return rank == 0 ? target.analysis.memory.peak.use
+                   : measure_memory(*target.capture.ranks.at(rank)).peak.use;
+}
+
+/// What a run did before it stopped inside a step is no figure for a step.
+bool stopped_inside_a_step(const TargetOutcome& target) {
+  return target.first_rank() != nullptr && !estimate::has_whole_step(*target.first_rank());
+}
+
+void describe_stages(const TargetOutcome& target, std::vector<std::string>& lines) {
+  const RankMap map = map_ranks(target.capture);
+  const std::vector<int> ranks = map.first_of_each_stage();
+  if (ranks.size() < 2 || map.describe_stages(ranks.front()).empty()) return;
+  for (const int rank : ranks) {
+    const Analysis own = measure_rank(*target.capture.ranks.at(rank), target.configured.settings);
+    lines.push_back(fmt::format("{} (rank {}): {}, peak memory {}", map.describe_stages(rank), rank,
+                                spell_calls(own.cost.total),
+                                spell_bytes(own.memory.peak.use.total())));
+  }
 }
 
 }  // namespace
@@ -52,19 +88,19 @@ std::string describe_cost(const TargetOutcome& target) {
                : "no tensor operation was recorded";
   }
   const Cost& cost = target.analysis.cost;
-  const std::string traffic =
-      cost.total.count == 0 ? "no collectives"
-                            : fmt::format("{} of {}", count_of(cost.total.count, "collective"),
-                                          spell_bytes(cost.total.bytes));
-  return fmt::format("{} in {}, peak memory {} on rank 0", traffic, count_of(cost.steps, "step"),
-                     spell_bytes(target.analysis.memory.peak.use.total()));
+  return fmt::format("{} {}, peak memory {} on rank {}", spell_calls(cost.total),
+                     stopped_inside_a_step(target) ? "until the run stopped"
+                                                   : "in " + count_of(cost.steps, "step"),
+                     spell_bytes(highest_peak(target).total()), highest_rank(target));
 }
 
 std::vector<std::string> describe_rest(const TargetOutcome& target, const Places* places) {
-  std::vector<std::string> lines = spell_traffic_by_axis(target.analysis.cost);
-  if (const MemoryUse& peak = target.analysis.memory.peak.use; peak.parameters > 0) {
+  std::vector<std::string> lines;
+  if (!stopped_inside_a_step(target)) lines = spell_traffic_by_axis(target.analysis.cost);
+  if (const MemoryUse peak = highest_peak(target); peak.parameters > 0) {
     lines.push_back("at the peak: " + spell_parts(peak));
   }
+  describe_stages(target, lines);
   for (std::string& line : describe_estimate(target, places)) lines.push_back(std::move(line));
   lines.insert(lines.end(), target.remarks.begin(), target.remarks.end());
   if (target.validation) {

@@ -54,7 +54,7 @@ class Validation {
     }
     const Capture& capture = target->capture();
     const Trace* trace = capture.validation != earlier_ ? capture.validation.get() : nullptr;
-    if (target->idle()) return finish(capture, trace);
+    if (target->idle()) return finish(*target, trace);
     report_progress(trace);
   }
 
@@ -88,12 +88,16 @@ class Validation {
     reply_.fail(message);
   }
 
-  void finish(const Capture& capture, const Trace* trace) {
+  void finish(const ActiveTarget& target, const Trace* trace) {
+    const Capture& capture = target.capture();
     if (trace == nullptr || trace->ending == Trace::Ending::kNotYet) {
       return fail(capture.failures.empty() ? "the validation did not run to its end"
                                            : message_of(capture.failures.back()));
     }
-    const ValidationSummary summary = summarize_validation(*trace);
+    const Verdict* verdict = target.newest_verdict();
+    const ValidationSummary summary = verdict != nullptr
+                                          ? summarize_validation(*trace, verdict->diagnostics)
+                                          : summarize_validation(*trace);
     const bool passed = summary.verdict == ValidationSummary::Verdict::kPassed;
     session_.connection.log(MessageType::kInfo, fmt::format("{}: {}\n{}", name_, summary.headline,
                                                             fmt::join(summary.lines, "\n")));

@@ -15,9 +15,15 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--data", required=True)
 parser.parse_args()
 """
+CONVERGES = b"""import sys, torch
+model = torch.nn.Linear(512, 512)
+optimizer = torch.optim.SGD(model.parameters())
+if model(torch.ones(512, 512)).mean().item() < 1e3: sys.exit(0)
+"""
 # The source, then the line, the cause and the way out that its message must name.
 UNCHECKED = {
     "early.py": (b"print('no data')\nraise SystemExit\n", 2, "exited before", "arguments"),
+    "converges.py": (CONVERGES, 4, "inside its first training step", "`args`"),
     "aborts.py": (b"import os\nos.abort()\n", 2, "SIGABRT", "native code"),
     "segfaults.py": (b"import ctypes\n\nctypes.string_at(0)\n", 3, "SIGSEGV", "native code"),
 }

@@ -249,7 +249,10 @@ def test_the_graph_of_many_micro_batches_reaches_the_backward_pass(page):
     page.locator(".box.module", has_text="stage=0").first.click()
     headings = page.locator(".columns h2")
     expect(headings.filter(has_text="backward").first).to_be_attached()
-    runs = [int(text.partition("×")[2] or 1) for text in headings.all_text_contents()]
+    runs = [
+        int(text.partition("\N{MULTIPLICATION SIGN}")[2] or 1)
+        for text in headings.all_text_contents()
+    ]
     assert sum(runs) >= 16
     expect(page.locator(".toolbar")).not_to_contain_text("not shown")
 

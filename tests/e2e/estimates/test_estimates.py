@@ -1,6 +1,7 @@
 """`estimate` in the output of `check`, on real torch."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -120,6 +121,14 @@ def test_the_summary_and_the_timeline_tell_the_same_step(project, estimates):
     assert {span["name"] for span in spans} >= {"mm", "all_reduce"}
     assert len({span["pid"] for span in spans}) == 2
     assert max(span["ts"] + span["dur"] for span in spans) == pytest.approx(step * 1e6, rel=0.01)
+
+
+def test_the_summary_has_each_stage_and_is_headed_by_the_highest(project, estimates):
+    summary = shardlens("check", "pipeline", cwd=project).stdout
+    peaks = re.findall(r"stage (\d) \(rank \1\): \d+ collectives .*, peak memory (.*)", summary)
+    highest = estimates["pipeline"]["rank"]
+    assert len(peaks) == 2
+    assert f"in 1 step, peak memory {peaks[highest][1]} on rank {highest}" in summary
 
 
 @pytest.mark.slow

@@ -40,6 +40,10 @@ SCRIPTS = {
         ("print(x.sum(0).to_local().tolist())", "print(x.sum(0).full_tensor().tolist())"),
         ("y = x.sin()[:-1]", "y = x.sin().redistribute(placements=[Replicate()])[:-1]"),
     ],
+    "waits.py": [
+        2 * ("y = x.to_local()\nwork = torch.distributed.all_reduce(y, async_op=True)",),
+        ("y /= 2", "work.wait()\ny /= 2"),
+    ],
     "comments.py": [
         (
             "parallelize_module(nn.ModuleDict({'up': nn.Linear(8, 8)}), mesh, {'upp': ColwiseParallel()})",  # noqa: E501

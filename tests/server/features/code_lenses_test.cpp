@@ -17,6 +17,7 @@ TEST_CASE("a lens sums the instances of a module, and the root's shows the peak"
       run.trace.modules[block].forward = run.range("def forward(block)");
       const Id weight = run.dtensor("f32[512]", mesh, "S(0)");
       run.redistribute(run.role(weight, Role::Kind::kParameter, path), "R");
+      run.op("aten.ones.default", {}, "f32[512]", Call::Kind::kFactory);
     }
   });
   const Trace& trace = *capture.ranks.at(0);
@@ -30,7 +31,7 @@ TEST_CASE("a lens sums the instances of a module, and the root's shows the peak"
   CHECK(Lines{lenses[0].detail, lenses[1].detail} ==
         Lines{"2 instances · 2 collectives a step · tp: 2 KiB forward · about 14 µs",
               "6 KiB on rank 0: parameters 2 KiB, activations 4 KiB"});
-  CHECK(cost_lenses(costs[1], 0).back().title == "peak 6 KiB on rank 0");
+  CHECK(cost_lenses(costs[1], 0).back().title == "peak 10 KiB on rank 0");
   CHECK(module_costs(trace, analysis, {}, "/p/other.py").empty());
 }
 

@@ -180,6 +180,17 @@ FEATURES = [
         essential=True,
     ),
     Feature(
+        "the check of tied parameters",
+        "a tie that comes apart is reported where it was made",
+        {"torch.nn": "Module.to_empty"},
+    ),
+    Feature(
+        "the check of data loaders",
+        "data-parallel ranks that read the same samples are not reported",
+        {"torch.utils.data": "DataLoader.__init__"},
+        essential=True,
+    ),
+    Feature(
         "reads of a tensor's numbers",
         "a pending sum that is printed or listed is not reported",
         {"torch": "Tensor.tolist Tensor.numpy Tensor.__repr__"},

@@ -1,0 +1,69 @@
+"""Tells which data loaders read all of their dataset, and what a checkpoint holds."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
+
+from shardlens.patching.patches import Function, Patches
+from shardlens.record.recorder import Recorder
+from shardlens.record.values import fingerprint
+
+_UNAWARE_OF_RANKS = (RandomSampler, SequentialSampler, WeightedRandomSampler)
+
+
+def follow_loaders(patches: Patches, recorder: Recorder) -> None:
+    frames: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def create(original: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        frames[loader] = recorder.stacks.current(sys._getframe())
+
+    def iterate(original: Function, loader: Any) -> Any:
+        if loader in frames and recorder.is_live():
+            iterable = isinstance(loader.dataset, IterableDataset)
+            whole = iterable or _reads_everything(loader)
+            recorder.writer.fact("loader", frame=frames[loader], whole=whole, iterable=iterable)
+        return original(loader)
+
+    patches.wrap("torch.utils.data:DataLoader.__init__", create)
+    patches.wrap("torch.utils.data:DataLoader.__iter__", iterate)
+
+
+def _reads_everything(loader: DataLoader[Any]) -> bool:
+    batches = loader.batch_sampler
+    if batches is None:
+        return type(loader.sampler) in _UNAWARE_OF_RANKS
+    return type(batches) is BatchSampler and type(batches.sampler) in _UNAWARE_OF_RANKS
+
+
+def report_checkpoint(recorder: Recorder, state: Mapping[Any, Any], folder: str) -> None:
+    """Of plain tensors under one key, `torch.distributed.checkpoint` keeps one rank's."""
+    if not recorder.is_live():
+        return
+    frame = recorder.stacks.current(sys._getframe())
+    for key, tensor in _plain_tensors(state, ""):
+        value = recorder.values.of(tensor)
+        is_real = not (value.storage.made_up or value.storage.meta)
+        fields = {"folder": folder, "key": key, "hash": fingerprint(tensor) if is_real else ""}
+        recorder.writer.fact("saved", frame=frame, value=value.id, **fields)
+
+
+def _plain_tensors(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+    for key, item in state.items():
+        if isinstance(item, Mapping):
+            yield from _plain_tensors(item, f"{prefix}{key}.")
+        elif type(item) in (torch.Tensor, torch.nn.Parameter) and item.layout == torch.strided:
+            yield f"{prefix}{key}", item

@@ -1,0 +1,114 @@
+"""Follows parameters that two modules share, and tells where they no longer do."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from shardlens.patching import events
+from shardlens.patching.callers import TORCH_FOLDER, calling_frame
+from shardlens.patching.patches import Function, Patches
+from shardlens.record.optimizer_facts import has_gradient
+from shardlens.record.recorder import Recorder
+from shardlens.record.stacks import NONE
+
+
+class Slot(NamedTuple):
+    module: weakref.ref[nn.Module]
+    name: str
+
+    def parameter(self) -> torch.Tensor | None:
+        module = self.module()
+        return None if module is None else module._parameters.get(self.name)
+
+    def is_in(self, module: nn.Module, name: str) -> bool:
+        return self.module() is module and self.name == name
+
+
+@dataclass
+class Tie:
+    first: Slot
+    second: Slot
+    frame: int
+    parted: int = NONE
+    """The frame of the call that gave one of them another tensor."""
+
+
+class Ties:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._slots: dict[int, Slot] = {}
+        """Where each parameter was registered first, by its address."""
+        self._ties: list[Tie] = []
+
+    def install(self, patches: Patches) -> None:
+        patches.on_undo(register_module_parameter_registration_hook(self._register).remove)
+        patches.wrap("torch.nn:Module.to_empty", self._to_empty)
+        events.on_optimizer_step(patches, after=self._report)
+
+    def _register(self, module: nn.Module, name: str, parameter: torch.Tensor) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        by_torch = _is_assigned_by_torch()
+        for tie in [
+            t for t in self._ties if any(s.is_in(module, name) for s in (t.first, t.second))
+        ]:
+            if not by_torch:
+                self._ties.remove(tie)
+            elif tie.parted == NONE:
+                tie.parted = self._frame()
+        slot, first = Slot(weakref.ref(module), name), self._slots.get(id(parameter))
+        if first is None or first.parameter() is not parameter:
+            self._slots[id(parameter)] = slot
+        elif not by_torch and not first.is_in(module, name):
+            self._ties.append(Tie(first, slot, self._frame()))
+
+    def _to_empty(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        for tie in self._ties:
+            if tie.parted == NONE and tie.first.parameter() is not tie.second.parameter():
+                tie.parted = self._frame()
+        for member in result.modules():
+            for name, parameter in member._parameters.items():
+                self._slots[id(parameter)] = Slot(weakref.ref(member), name)
+        return result
+
+    def _report(self, *_: Any) -> None:
+        recorder = self._recorder
+        if not self._ties or recorder.contexts.backward_frame is not None:
+            return
+        members = recorder.modules.parameters()
+        names = {(module, name.rpartition(".")[2]): name for module, name, _ in members}
+
+        def trained(slot: Slot) -> tuple[str, int] | None:
+            module, tensor = slot.module(), slot.parameter()
+            if module is None or tensor is None or not has_gradient(tensor):
+                return None
+            name = names.get((recorder.modules.known_id(module), slot.name))
+            return None if name is None else (name, recorder.values.of(tensor).id)
+
+        for tie in self._ties:
+            sides = {"first": trained(tie.first), "second": trained(tie.second)}
+            fields: dict[str, Any] = {"frame": tie.frame, "parted": tie.parted}
+            for side, found in sides.items():
+                if found:
+                    fields[f"{side}_name"], fields[side] = found
+            if any(sides.values()):
+                recorder.writer.fact("tie", **fields)
+
+    def _frame(self) -> int:
+        return self._recorder.stacks.current(sys._getframe())
+
+
+def _is_assigned_by_torch() -> bool:
+    """Anybody else who assigns a parameter means to."""
+    frame = calling_frame()
+    while frame.f_back and frame.f_code.co_name in ("register_parameter", "__setattr__"):
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(TORCH_FOLDER)

@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "server/analysis/evidence.h"
+#include "server/analysis/rules/rules.h"
+
+namespace shardlens::rules {
+namespace {
+
+/// Whether a loss is computed from what a collective has received.
+bool reaches_a_loss(const Trace& trace, Id collective) {
+  const auto storage_of = [&](Id value) { return trace.values[value].storage; };
+  std::set<Id> reached;
+  for (Id id = collective; id < std::ssize(trace.ops); ++id) {
+    const Op& op = trace.ops[id];
+    const Call& call = trace.calls[op.call];
+    const auto inputs = trace.inputs(op);
+    if (trace.contexts[op.context].phase == Phase::kBackward) {
+      break;
+    }
+    const auto is_reached = [&](Id value) { return reached.contains(storage_of(value)); };
+    if (id != collective &&
+        (call.kind == Call::Kind::kFactory || std::ranges::none_of(inputs, is_reached))) {
+      continue;
+    }
+    for (const int position : call.writes) {
+      reached.insert(storage_of(inputs[position]));
+    }
+    for (const Id output : trace.outputs(op)) {
+      reached.insert(storage_of(output));
+    }
+  }
+  return std::ranges::any_of(trace.roles, [&](const Role& role) {
+    return role.kind == Role::Kind::kLoss && reached.contains(storage_of(role.value));
+  });
+}
+
+void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
+  std::set<Location> seen;
+  for (const Trace* trace : evidence.ranks()) {
+    for (const Fact& fact : trace->facts) {
+      if (fact.kind != "gradient_dropped" || fact.op == kNone) {
+        continue;
+      }
+      const Op& op = trace->ops[fact.op];
+      if (trace->contexts[op.context].agent.empty() && seen.insert(trace->location_of(op)).second &&
+          reaches_a_loss(*trace, fact.op)) {
+        findings.push_back(
+            {.severity = Severity::kNote,
+             .message =
+                 "the loss depends on this all_gather, but no gradient flows back through it",
+             .location = trace->location_of(op),
+             .help = {"use `torch.distributed.nn.functional.all_gather`; or gather `detach()`, if "
+                      "that is meant"}});
+      }
+    }
+  }
+}
+
+}  // namespace
+
+const Rule kDroppedGradient{
+    .name = "dropped-gradient",
+    .severity = Severity::kNote,
+    .summary = "a gather that feeds the loss carries no gradient",
+    .explanation = R"(`dist.all_gather` fills tensors that autograd knows nothing of. In a
+contrastive loss, the other ranks' features then act as constants, and each rank learns less than one
+device would from the whole batch. Some recipes mean this, so it is a note.)",
+    .bad = R"py(
+features = nn.Linear(8, 8)(torch.ones(4, 8) * dist.get_rank())
+parts = [torch.empty_like(features) for _ in range(2)]
+dist.all_gather(parts, features)
+(features @ torch.cat(parts).T).sum().backward()
+)py",
+    .good = R"py(
+from torch.distributed.nn.functional import all_gather
+
+features = nn.Linear(8, 8)(torch.ones(4, 8) * dist.get_rank())
+parts = all_gather(features)
+(features @ torch.cat(parts).T).sum().backward()
+)py",
+    .check = find_dropped_gradient,
+};
+
+}  // namespace shardlens::rules

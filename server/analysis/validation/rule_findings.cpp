@@ -1,0 +1,66 @@
+#include "server/analysis/validation/rule_findings.h"
+
+#include <utility>
+
+#include "server/analysis/evidence.h"
+#include "server/analysis/rule.h"
+
+namespace shardlens::validation {
+
+std::vector<Diagnostic> find_silent_faults(const Capture& recorded) {
+  const Settings settings;
+  const Evidence evidence(recorded, settings);
+  Findings all;
+  for (const Rule* rule : all_rules()) {
+    Findings findings;
+    if (rule->is_silent_fault) rule->check(evidence, findings);
+    for (Diagnostic& finding : findings) {
+      finding.rule = rule->name;
+      if (finding.severity != Severity::kNote) all.push_back(std::move(finding));
+    }
+  }
+  return all;
+}
+
+void add_finding(Report& report, const std::string& kind, const Diagnostic& finding,
+                 const Trace& source) {
+  std::vector<std::string> ranks;
+  for (const int number : finding.ranks) ranks.push_back(std::to_string(number));
+  report.add(kind,
+             {{"rule", finding.rule},
+              {"severity", std::string(spell(finding.severity))},
+              {"message", finding.message},
+              {"label", finding.label},
+              {"notes", finding.notes},
+              {"help", finding.help},
+              {"ranks", ranks}},
+             source, finding.location);
+  for (const auto& [location, message] : finding.related) {
+    report.add(kind + "_related", {{"message", message}}, source, location);
+  }
+}
+
+std::vector<Diagnostic> findings_in(const Trace& validation, const std::string& kind) {
+  const std::string related = kind + "_related";
+  std::vector<Diagnostic> found;
+  for (const Fact& fact : validation.facts) {
+    const Location location = validation.location_of_frame(fact.frame);
+    if (fact.kind == kind) {
+      Diagnostic& finding = found.emplace_back(Diagnostic{.rule = fact.text("rule"),
+                                                          .message = fact.text("message"),
+                                                          .location = location,
+                                                          .label = fact.text("label"),
+                                                          .notes = fact.list("notes"),
+                                                          .help = fact.list("help")});
+      for (const Severity severity : {Severity::kError, Severity::kWarning, Severity::kNote}) {
+        if (fact.text("severity") == spell(severity)) finding.severity = severity;
+      }
+      for (const std::string& rank : fact.list("ranks")) finding.ranks.push_back(std::stoi(rank));
+    } else if (fact.kind == related && !found.empty()) {
+      found.back().related.push_back({location, fact.text("message")});
+    }
+  }
+  return found;
+}
+
+}  // namespace shardlens::validation

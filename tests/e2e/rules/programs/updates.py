@@ -1,0 +1,141 @@
+import torch.distributed.checkpoint as dcp
+from header import *
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, IterableDataset
+
+model = mlp()
+data = torch.randn(world, 4, 8)
+
+
+def run_stage(part):
+    stage = PipelineStage(part, rank, world, torch.device("cpu"))
+    schedule = ScheduleGPipe(stage, 2, loss_fn=F.mse_loss)
+    optimizer = torch.optim.SGD(part.parameters(), lr=0.1)
+    schedule.step(*([data[0]] if rank == 0 else []), target=data[1] if rank else None)
+    return optimizer
+
+
+# %% scaled_by_the_ranks_own_loss slow
+optimizer = torch.optim.AdamW(model.parameters())
+wrapped = DistributedDataParallel(model)
+loss = wrapped(data[rank]).square().mean()
+loss.backward()
+for parameter in model.parameters():
+    parameter.grad /= loss.detach()  # expect: replica-divergence "no longer the same"
+optimizer.step()
+
+# %% clipped_before_it_is_averaged slow
+optimizer = torch.optim.AdamW(model.parameters())
+model(data[rank]).square().mean().backward()
+nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+for parameter in model.parameters():
+    dist.all_reduce(parameter.grad)
+    parameter.grad /= world
+optimizer.step()
+
+# %% each_rank_updates_its_share slow
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+wrapped = DistributedDataParallel(model)
+wrapped(data[rank]).square().mean().backward()
+nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+optimizer.step()
+
+# %% each_rank_updates_a_slice slow
+wrapped = DistributedDataParallel(model)
+wrapped(data[rank]).square().mean().backward()
+with torch.no_grad():
+    for parameter in model.parameters():
+        mine = parameter.chunk(world)[rank]
+        mine -= 0.1 * parameter.grad.chunk(world)[rank]
+        dist.all_gather(list(parameter.chunk(world)), mine.clone())
+
+# %% each_stage_clips_alone slow
+optimizer = run_stage(model)
+nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # expect: local-clipping "pipeline stage"
+optimizer.step()
+
+# %% stages_clip_together_or_each_tensor_alone slow
+optimizer = run_stage(model)
+squares = nn.utils.get_total_norm([p.grad for p in model.parameters()]) ** 2
+dist.all_reduce(squares)
+nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, squares.sqrt())
+for parameter in model.parameters():
+    nn.utils.clip_grad_norm_(parameter, 1.0)
+optimizer.step()
+
+# %% stages_save_under_the_same_keys slow
+part = [nn.Sequential(nn.Linear(8, 4096), nn.Linear(4096, 8)) for _ in range(world)][rank]
+run_stage(part).step()
+state = {"weight": part[1].weight.detach()}
+dcp.save(state, checkpoint_id="run")  # expect: checkpoint-collision "under the key `weight`"
+
+# %% large_experts_save_under_the_same_key slow
+expert = [nn.Linear(2048, 2048, bias=False) for _ in range(world)][rank]
+expert(torch.ones(4, 2048))
+dcp.save(expert.state_dict(), checkpoint_id="run")  # expect: checkpoint-collision
+
+# %% replicas_are_saved slow
+torch.manual_seed(rank)
+replica = nn.Sequential(nn.Linear(8, 2048), nn.BatchNorm1d(2048), nn.Linear(2048, 2048))
+optimizer = torch.optim.AdamW(replica.parameters())
+wrapped = DistributedDataParallel(replica)
+wrapped(data[rank]).sum().backward()
+optimizer.step()
+dcp.save({"model": replica.state_dict(), "random": torch.get_rng_state()}, checkpoint_id="run")
+own = nn.Linear(8, 8)
+own(data[rank])
+dcp.save(own.state_dict(), checkpoint_id=f"own{rank}", no_dist=True)
+
+# %% dropout_recomputed_from_another_state slow
+dropout = nn.Dropout(0.1)
+x = torch.ones(2048, 2048, requires_grad=True)
+
+
+def block(x):
+    return dropout(x).sin()  # expect: recompute-mismatch
+
+
+checkpoint(block, x, use_reentrant=True, preserve_rng_state=False).sum().backward()
+
+# %% dropout_recomputed_alike slow
+x = torch.ones(2, 2, 8, 8, device="cuda", requires_grad=True)
+for reentrant in (False, True):
+    x = checkpoint(nn.Dropout(0.1), x, use_reentrant=reentrant)
+attend = F.scaled_dot_product_attention
+x = checkpoint(attend, x, x, x, use_reentrant=False, preserve_rng_state=False)
+F.dropout(x).sum().backward()
+
+
+# %% stream_that_ignores_the_rank slow
+class Stream(IterableDataset):
+    def __iter__(self):
+        yield from data.flatten(0, 1)
+
+
+fully_shard(model)
+for batch in DataLoader(Stream(), batch_size=2):  # expect: same-samples
+    model(batch).sum().backward()
+
+# %% loader_of_the_ranks_own_data slow
+wrapped = DistributedDataParallel(model)
+for batch in DataLoader(data[rank], batch_size=2, shuffle=True):
+    wrapped(batch).sum().backward()
+
+# %% batch_cut_after_loading slow
+wrapped = DistributedDataParallel(model)
+for batch in DataLoader(data[0], batch_size=4, shuffle=True):
+    wrapped(batch.chunk(world)[rank]).sum().backward()
+
+# %% loader_shuffled_by_the_ranks_own_seed slow
+wrapped = DistributedDataParallel(model)
+torch.manual_seed(rank)
+for batch in DataLoader(data.flatten(0, 1), batch_size=2, shuffle=True):
+    wrapped(batch).sum().backward()
+
+# %% tensor_parallel_ranks_share_a_loader slow
+parallel = parallel_mlp(line("tp"))
+for batch in DataLoader(data[0], batch_size=2):
+    parallel(batch).sum().backward()

@@ -1,0 +1,74 @@
+"""The scripts of tests/cases/step: what `check` finds in the faulty ones, and nothing in a twin."""
+
+import json
+import shutil
+
+import pytest
+
+from e2e.rules.marked_programs import NO_DYNAMO
+from support.backend import validate_targets, verdict_of
+from support.program import CASES, check_targets
+
+EXPECTED = json.loads((CASES / "step" / "expected.json").read_text(encoding="utf-8"))
+RULES = {
+    "contrastive_pairs.py": "dropped-gradient",
+    "expert_checkpoint.py": "checkpoint-collision",
+    "flat_average.py": "missing-wait",
+    "frequency_buffer.py": "uninitialized-tensor",
+    "long_accumulation.py": "wrong-gradient",
+    "norm_clipping.py": "replica-divergence",
+    "optimizer_order.py": "untrained-parameter",
+    "pipeline_tied.py": "broken-tie",
+    "recomputed_block.py": "recompute-mismatch",
+    "shard_clipping.py": "local-clipping",
+    "shuffled_loader.py": "same-samples",
+    "skipped_batch.py": "collective-mismatch",
+    "tied_head_meta.py": "broken-tie",
+}
+TWINS = [name for name, case in EXPECTED.items() if not case["faulty"]]
+
+
+def targets_in(folder, names):
+    shutil.copytree(CASES / "step", folder, dirs_exist_ok=True)
+    return {
+        name: {"world-size": 2, "rules": NO_DYNAMO, **EXPECTED[name].get("target", {})}
+        for name in names
+    }
+
+
+@pytest.fixture(scope="module")
+def faulty(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("step")
+    return check_targets(folder, targets_in(folder, RULES))
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_fault_gets_its_rule_at_its_line(faulty, name):
+    lines = faulty[name].lines_of(RULES[name])
+    assert lines and set(lines) <= set(EXPECTED[name]["lines"]), faulty[name].diagnostics
+    assert {found["rule"] for found in faulty[name].problems} <= {RULES[name]}
+
+
+def test_a_validation_whose_numbers_agree_fails_on_a_silent_fault(tmp_path):
+    targets = targets_in(tmp_path, ["optimizer_order.py"])
+    targets["off"] = {"script": "optimizer_order.py", "world-size": 2, "args": ["again"]}
+    targets["off"]["rules"] = {"untrained-parameter": "off"}
+    found = validate_targets(tmp_path, targets)
+    assert verdict_of(found["optimizer_order.py"]) == "failed"
+    assert found["optimizer_order.py"].lines_of("untrained-parameter") == [13]
+    assert verdict_of(found["off"]) == "passed"
+
+
+@pytest.mark.slow
+def test_no_twin_gets_an_alarm(tmp_path):
+    checked = check_targets(tmp_path, targets_in(tmp_path, TWINS))
+    assert {name: found.problems for name, found in checked.items() if found.problems} == {}
+    assert all(found.complete for found in checked.values())
+
+
+@pytest.mark.slow
+def test_no_fault_that_check_warns_of_passes_validation(tmp_path):
+    names = [name for name in RULES if not EXPECTED[name].get("may_be_intended")]
+    validated = validate_targets(tmp_path, targets_in(tmp_path, names))
+    assert [name for name in names if not validated[name].problems] == []
+    assert [name for name in names if verdict_of(validated[name]) in ("passed", "partial")] == []
