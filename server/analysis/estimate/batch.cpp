@@ -20,6 +20,13 @@ struct GroupUse {
   double reduced = 0;         ///< Elements, after the forward pass.
 };
 
+/// The first group with the ranks of `group`. Two meshes can each have a group for the same axis.
+Id axis_of(const Trace& trace, Id group) {
+  if (group == kNone) return kNone;
+  const auto first = std::ranges::find(trace.groups, trace.groups[group].ranks, &Group::ranks);
+  return static_cast<Id>(first - trace.groups.begin());
+}
+
 /// `input` is the number of elements that a model's call gets. Less than that is a statistic.
 std::map<Id, GroupUse> uses_of_groups(const Step& step, double input) {
   const Trace& trace = step.trace;
@@ -35,7 +42,7 @@ std::map<Id, GroupUse> uses_of_groups(const Step& step, double input) {
     const Id storage = trace.values[inputs[collective->sends.front()]].storage;
     const bool reduces = collective->kind == CollectiveKind::kAllReduce ||
                          collective->kind == CollectiveKind::kReduceScatter;
-    GroupUse& use = uses[collective->group];
+    GroupUse& use = uses[axis_of(trace, collective->group)];
     if (context.agent == "context_parallel") {
       use.splits_sequences = true;
     } else if (!context.agent.empty() || collective->kind == CollectiveKind::kAllToAll) {
@@ -126,7 +133,8 @@ GlobalBatch global_batch(const Step& step) {
   // The shape of a DTensor is already that of the batch of all ranks that shard it.
   for (std::size_t axis = 0; axis < type.placements.size(); ++axis) {
     const Mesh& mesh = trace.meshes[type.mesh];
-    const auto use = axis < mesh.groups.size() ? uses.find(mesh.groups[axis]) : uses.end();
+    const auto use =
+        axis < mesh.groups.size() ? uses.find(axis_of(trace, mesh.groups[axis])) : uses.end();
     if (type.placements[axis].kind == Placement::Kind::kShard && use != uses.end() &&
         !use->second.exchanges_activations) {
       copies = std::max(1.0, copies / mesh.shape[axis]);

@@ -39,6 +39,7 @@ def project(tmp_path_factory):
         "ddp-later": training("ddp", steps=2),
         "fsdp": training("fsdp"),
         "tp": training("tp"),
+        "tp-in-part": training("tp-in-part"),
         "pipeline": training("pipeline", "--chunks", 2),
         "asking.py": {"world-size": 1, "gpu": "ours", "rules": EAGER},
     }
@@ -99,7 +100,8 @@ def test_a_pipeline_has_its_bubble(estimates):
 
 
 def test_samples_count_once_however_many_ranks_share_them(estimates):
-    for name, samples in {"plain": 8, "ddp": 8, "fsdp": 8, "tp": 4, "pipeline": 4}.items():
+    per_gpu = {"plain": 8, "ddp": 8, "fsdp": 8, "tp": 4, "tp-in-part": 4, "pipeline": 4}
+    for name, samples in per_gpu.items():
         found = estimates[name]
         assert found["samples_per_second"] * found["step_seconds"] == pytest.approx(samples), name
 

@@ -10,8 +10,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+WAYS = ["plain", "compiled", "ddp", "fsdp", "tp", "tp-in-part", "pipeline"]
 parser = argparse.ArgumentParser()
-parser.add_argument("--way", choices=["plain", "compiled", "ddp", "fsdp", "tp", "pipeline"])
+parser.add_argument("--way", choices=WAYS)
 parser.add_argument("--batch", type=int, default=8)
 parser.add_argument("--chunks", type=int, default=1)
 parser.add_argument("--tokens", type=int, default=1024)
@@ -41,13 +42,20 @@ elif args.way == "ddp":
     model = nn.parallel.DistributedDataParallel(model)
 elif args.way == "tp":
     parallelize_module(model, mesh, {"*.up": ColwiseParallel(), "*.down": RowwiseParallel()})
+elif args.way == "tp-in-part":
+    parallelize_module(model, mesh, {"0.up": ColwiseParallel(), "0.down": RowwiseParallel()})
+    same_ranks = dist.new_group()
+    for weight in model[1:].parameters():
+        weight.register_post_accumulate_grad_hook(
+            lambda weight: dist.all_reduce(weight.grad, dist.ReduceOp.AVG, same_ranks)
+        )
 elif args.way == "fsdp":
     for part in (*model, model):
         fully_shard(part, mesh=mesh)
 elif args.way == "pipeline":
     stage = PipelineStage(model, dist.get_rank(), dist.get_world_size(), torch.device("cuda"))
     schedule = ScheduleGPipe(stage, args.chunks, loss_fn=nn.functional.mse_loss)
-optimizer = torch.optim.AdamW(model.parameters())
+optimizer = torch.optim.AdamW(model.parameters(), foreach=args.way != "tp-in-part")
 
 for _ in range(10):
     optimizer.zero_grad()
