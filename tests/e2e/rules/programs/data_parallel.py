@@ -273,12 +273,12 @@ if rank == 0:
 for parameter in model.parameters():
     dist.broadcast(parameter.data, 0)
 
-# %% averaged_after_the_step slow
+# %% clipped_before_one_gradient_is_averaged slow
 for batch in data:
     model(batch[rank]).square().mean().backward()
     for parameter in list(model.parameters())[:-1]:
         dist.all_reduce(parameter.grad)
-    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # expect: replica-divergence
     dist.all_reduce(model[2].bias.grad)
     optimizer.step()
 
