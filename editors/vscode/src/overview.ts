@@ -25,7 +25,9 @@ export function registerOverview(server: Server): vscode.Disposable[] {
     if (turn !== latest) return;
     mesh.show(overview?.meshes.map((one) => meshRow(one, overview.rank)));
     modules.show(overview?.modules.map((root) => moduleRow(root)));
-    collectives.show(overview ? collectiveRows(overview.collectives) : undefined);
+    // A run's collectives are listed when it has ended.
+    const areKnown = overview?.collectives.length || server.status.state !== "capturing";
+    collectives.show(overview && areKnown ? collectiveRows(overview.collectives) : undefined);
     if (target && !overview) mesh.view.message = message;
     mesh.view.description = overview?.target ?? target ?? undefined;
     const subject = `rank ${overview?.rank ?? rank}${overview?.stale ? ", stale" : ""}`;
