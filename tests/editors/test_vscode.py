@@ -183,7 +183,7 @@ def test_settings_are_compared(code):
     code.command("shardlens: Compare Settings...")
     expect(code.picker.locator("input[type=text]")).to_have_value("--world-size 2,4")
     code.answer("--world-size 1,2")
-    expect(code.page.locator(".panel")).to_contain_text(re.compile(r"Best:\son\s1\srank"))
+    expect(code.page.locator(".part.panel")).to_contain_text(re.compile(r"Best:\son\s1\srank"))
     code.command("View: Toggle Panel Visibility")
 
 
@@ -253,6 +253,8 @@ def test_another_rank_and_the_output(code):
     code.command("shardlens: Show Script's Output")
     expect(code.active_tab).to_contain_text(".log")
     expect(code.active).to_contain_text("half way")
+    choose_rank(code, "0")
+    expect(code.status).to_contain_text("rank 0: up to date")
 
 
 def test_validation_can_be_cancelled(code):

@@ -149,6 +149,7 @@ class VsCode:
         tab = self.page.locator(".activitybar").get_by_role("tab", name=name)
         if tab.get_attribute("aria-expanded") != "true":
             tab.click()
+            self.page.mouse.move(0, 0)  # The tab's tooltip would cover the view.
 
     def turn_to(self, name):
         self.page.locator(".tab").get_by_text(name, exact=True).first.click()

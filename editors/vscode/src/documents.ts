@@ -22,6 +22,10 @@ export function registerDocuments(server: Server, memory: vscode.Memento): vscod
     server.onDocumentChange((uri) => {
       changed.fire(uri);
     }),
+    // VS Code drops a change that comes between the first text and the document's opening.
+    vscode.workspace.onDidOpenTextDocument(({ uri }) => {
+      if (uri.scheme === "shardlens") changed.fire(uri);
+    }),
     server.onStart(() => {
       for (const { uri } of vscode.workspace.textDocuments) {
         if (uri.scheme === "shardlens") changed.fire(uri);
