@@ -25,6 +25,8 @@ _C10D = "torch.distributed.distributed_c10d"
 _DIFFERENTIABLE = torch.distributed.nn.functional.__file__
 # Its stages would refuse to tell each other their shapes.
 _SCHEDULES = os.path.join(TORCH_FOLDER, "distributed", "pipelining", "schedules.py")
+# It moves offloaded weights to a device that the group can broadcast from.
+_STATE_DICTS = os.path.join(TORCH_FOLDER, "distributed", "_state_dict_utils.py")
 
 
 class ProcessGroups:
@@ -48,6 +50,7 @@ class ProcessGroups:
         patches.wrap(f"{_C10D}:monitored_barrier", self._monitored_barrier, everywhere=True)
         patches.wrap("torch.distributed:get_backend", self._get_backend)
         patches.wrap("torch.distributed:get_backend_config", _get_backend_config)
+        patches.replace("torch.distributed:ProcessGroup._device_types", self._device_types)
         patches.replace("torch.distributed:TCPStore", self._store_class)
         patches.wrap("torch.distributed.rpc:init_rpc", _init_rpc)
 
@@ -108,6 +111,16 @@ class ProcessGroups:
         if caller.startswith(TORCH_FOLDER) and not is_told:
             return backend
         return self._backends.asked_for(group) or NCCL
+
+    def _device_types(self, of_fake: property) -> property:
+        """A fake group takes every device, and the rest of torch relies on the host being one."""
+
+        def devices(group: dist.ProcessGroup) -> Any:
+            if calling_file() == _STATE_DICTS and self._backends.for_objects(group) == NCCL:
+                return [torch.device("cuda")]
+            return of_fake.__get__(group)
+
+        return property(devices)
 
     def _store_class(self, real: type) -> type:
         """Stays a class, for annotations and `isinstance`."""

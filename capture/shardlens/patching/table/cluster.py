@@ -11,7 +11,8 @@ FEATURES = [
         {
             _C10D: """init_process_group _new_process_group_helper new_group new_subgroups
                 split_group barrier monitored_barrier""",
-            "torch.distributed": "get_backend get_backend_config TCPStore",
+            "torch.distributed": """get_backend get_backend_config TCPStore
+                ProcessGroup._device_types""",
         },
         essential=True,
     ),
