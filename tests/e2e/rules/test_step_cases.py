@@ -67,8 +67,9 @@ def test_no_twin_gets_an_alarm(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_fault_that_check_warns_of_passes_validation(tmp_path):
-    names = [name for name in RULES if not EXPECTED[name].get("may_be_intended")]
+def test_no_fault_in_the_step_that_check_warns_of_passes_validation(tmp_path):
+    in_step = [name for name, rule in RULES.items() if rule != "checkpoint-collision"]
+    names = [name for name in in_step if not EXPECTED[name].get("may_be_intended")]
     validated = validate_targets(tmp_path, targets_in(tmp_path, names))
     assert [name for name in names if not validated[name].problems] == []
     assert [name for name in names if verdict_of(validated[name]) in ("passed", "partial")] == []
