@@ -301,6 +301,7 @@ def test_every_view_follows_the_rank_and_outlasts_a_restart(staged):
     showing(nvim.status, "stages, rank 3 (stage 1, pp=1 dp=1): up to date")
     showing(lambda: nvim.text(graph), "graph of stages, rank 3")
     assert "all_reduce on dp" in showing(collectives, "collectives of stages, rank 3")
+    nvim.run("vertical resize 170")  # The oldest Neovim puts lenses at the end of the line.
     showing(nvim.screen, "on rank 3")
 
     nvim.run("Shardlens restart")
