@@ -35,6 +35,17 @@ function drawGraph({ rank, parameters, earlier }) {
   ];
 }
 
+/** The top left corner of a wide diagram can be empty. */
+function revealFirstBox() {
+  const frame = document.querySelector(".stage > .scroll");
+  if (!frame) return;
+  const { right, bottom, left, width } = frame.getBoundingClientRect();
+  const boxes = [...frame.querySelector("section").querySelectorAll(".box")].map((box) => box.getBoundingClientRect());
+  if (boxes.every((box) => box.left > right || box.top > bottom) && boxes.length > 0) {
+    frame.scrollLeft = boxes.reduce((top, box) => (box.top < top.top ? box : top)).left - left - width / 2;
+  }
+}
+
 /** For each diagram's key, the diagrams on the shortest way to it from the whole step. */
 function pathsOf(diagrams) {
   const byKey = new Map(diagrams.map((diagram) => [diagram.key, diagram]));

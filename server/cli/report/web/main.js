@@ -59,6 +59,9 @@ addEventListener("DOMContentLoaded", () => {
         el("a", { href: address(name), "aria-current": name === tab && "page" }, name))));
     document.querySelector("main").replaceChildren(el(`div.${tab}-tab`, stopBanners(view), tabs[tab](view)));
     scrollers().forEach((each, index) => each.scrollTo(...(scrolled.get(placeOfView())?.[index] ?? [0, 0])));
+    if (!scrolled.has(placeOfView())) revealFirstBox();
+    const chosen = document.querySelector(".files [aria-current]");
+    if (chosen) chosen.parentNode.scrollTop = chosen.offsetTop;
     document.querySelector(".line.wanted")?.scrollIntoView({ block: "center" });
   }
 

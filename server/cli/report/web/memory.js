@@ -38,10 +38,11 @@ function memoryPlot({ samples, budget, peak }) {
     return svg("path.area", { style: seriesStyle(kind), d: `M${left},${y(0)}${steps.join("")}V${y(0)}Z` });
   }).reverse();
   const starts = [...samples.keys()].filter((index) => samples[index].phase !== samples[index - 1]?.phase);
+  const widthOf = (index) => x(starts[index + 1] ?? samples.length) - x(starts[index]);
+  // Phases that alternate quickly would hatch the plot.
   const phases = starts.map((start, index) => [
-    svg("line.phase", { x1: x(start), x2: x(start), y1: 10, y2: y(0) }),
-    x(starts[index + 1] ?? samples.length) - x(start) > 64 &&
-      svg("text.tick", { x: x(start) + 6, y: 22 }, samples[start].phase),
+    (widthOf(index) > 16 || widthOf(index - 1) > 16) && svg("line.phase", { x1: x(start), x2: x(start), y1: 10, y2: y(0) }),
+    widthOf(index) > 64 && svg("text.tick", { x: x(start) + 6, y: 22 }, samples[start].phase),
   ]);
   const level = (bytes, name) => [
     svg(`line.${name}`, { x1: left, x2: width - right, y1: y(bytes), y2: y(bytes) }),

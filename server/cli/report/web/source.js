@@ -24,12 +24,20 @@ function drawSource({ target, rank, parameters }) {
     return [line, (findingsEndingAt.get(number) ?? []).map((finding) =>
       el(`div.remark.${finding.severity}`, el("span.rule", finding.rule), " ", prose(finding.message)))];
   });
+  const folder = commonFolder(files.map(({ path }) => path));
   return [
     el("div.files", files.map((each) =>
-      el("a", { href: address("source", { file: each.path }), "aria-current": each === file && "page" }, each.path))),
+      el("a", { href: address("source", { file: each.path }), title: each.path, "aria-current": each === file && "page" },
+        each.path.slice(folder.length)))),
     el("p.muted", `Point at an expression to see its placements, local shape and gradient on ${nameOfRank(rank)}.`),
     el("div.code.card", lines),
   ];
+}
+
+/** With its last slash; empty if the paths share none. */
+function commonFolder(paths) {
+  const folders = [...paths[0].matchAll(/\//g)].map(({ index }) => paths[0].slice(0, index + 1));
+  return folders.findLast((folder) => paths.every((path) => path.startsWith(folder))) ?? "";
 }
 
 function trafficBadge(rows) {
