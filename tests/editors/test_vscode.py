@@ -350,6 +350,8 @@ def test_a_target_with_a_typo_is_edited_and_removed_and_its_hang_is_drawn(staged
     code.page.keyboard.press("ArrowDown")
     code.expect_cursor(place_of("dist.barrier", PIPELINE)[0])
     code.page.keyboard.press("Enter")
+    expect(code.picker).to_be_hidden()
+    expect(code.source.locator(".monaco-editor.focused")).to_be_visible()
 
     code.command("shardlens: Remove Target...")
     code.pick("pipeline")

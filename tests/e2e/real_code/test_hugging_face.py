@@ -49,6 +49,7 @@ def check(project, models, runs, **keys):
         assert "input input_ids: i64[2, 32]" in graph and "from_pretrained" not in graph, name
 
 
+@pytest.mark.slow
 def test_large_models_are_checked_without_reading_their_weights(models, tmp_path):
     runs = [("large_llama", "own_plan"), ("large_mixtral", "accelerate_fsdp")]
     check(tmp_path, models, runs, **WITHOUT_DYNAMO)
