@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <future>
 #include <iterator>
 #include <map>
 #include <tuple>
@@ -95,6 +96,9 @@ void run_rule(const Rule& rule, const Evidence& evidence, std::vector<Diagnostic
 }  // namespace
 
 Analysis analyze(const Capture& capture, const Settings& settings) {
+  // The estimate takes about as long as all rules. Evidence is not shared between threads.
+  auto estimate =
+      std::async(std::launch::async, [&] { return estimate_step(Evidence(capture, settings)); });
   const Evidence evidence(capture, settings);
   Analysis analysis{.complete = evidence.complete()};
   for (const Rule* rule : all_rules()) {
@@ -106,7 +110,7 @@ Analysis analyze(const Capture& capture, const Settings& settings) {
     analysis.collectives = summarize_collectives(trace);
     analysis.cost = estimate_cost(analysis.collectives, count_steps(trace), settings);
     analysis.memory = evidence.memory(trace);
-    analysis.estimate = estimate_step(evidence);
+    analysis.estimate = estimate.get();
     analysis.variations = {capture.ranks.at(0), evidence.variance().of_first_rank};
   }
   return analysis;
