@@ -204,7 +204,16 @@ def _replace_classes(patches: Patches, devices: Devices) -> None:
     def leave_index(_: Function, block: Any, *error: object) -> None:
         devices.current = block.prev_idx
 
+    def exchange(_: Function, index: int) -> int:
+        """The Dynamo of older torches calls this for a block of `torch.cuda.device`."""
+        if index < 0:
+            return -1
+        previous, devices.current = devices.current, index
+        return previous
+
     DeviceContext.devices = devices
+    patches.wrap("torch.cuda:_exchange_device", exchange)
+    patches.wrap("torch.cuda:_maybe_exchange_device", exchange)
     patches.set("torch.cuda:device", DeviceContext)
     patches.set("torch.cuda:device_of", DeviceOf)
     patches.wrap("torch.accelerator:device_index.__enter__", enter_index)

@@ -83,7 +83,7 @@ FEATURES = [
                 set_per_process_memory_fraction caching_allocator_enable
                 get_per_process_memory_fraction get_allocator_backend use_mem_pool
                 caching_allocator_disabled>=2.14 device device_of graph CUDAGraph MemPool
-                _compile_kernel""",
+                _compile_kernel _exchange_device _maybe_exchange_device""",
             "torch.cuda.memory": "_snapshot _record_memory_history _dump_snapshot",
             "torch.cuda.nccl": "version",
             "torch.cuda.nvtx": "range_push range_pop range_start range_end mark",
