@@ -30,9 +30,27 @@ void to_json(json& out, const Numbers& numbers) {
     out = {{"batch", numbers.batch}, {"index", numbers.index}};
   } else if (numbers.kind == Numbers::Kind::kAssembled) {
     out = {{"parts", numbers.parts}, {"axes", numbers.axes}};
+  } else if (numbers.kind == Numbers::Kind::kOrdered) {
+    out = {{"parts", numbers.parts}, {"keys", numbers.keys}, {"length", numbers.shape.at(0)}};
   } else {
     out = {{"parts", numbers.parts}, {"weights", numbers.weights}};
   }
+}
+
+void to_json(json& out, const GivenResult& given) {
+  out = {{"operation", given.operation},
+         {"frame", given.frame},
+         {"occurrence", given.occurrence},
+         {"output", given.output},
+         {"numbers", given.numbers}};
+}
+
+void to_json(json& out, const GivenMemory& given) {
+  out = {{"before", given.before},
+         {"storage", given.storage},
+         {"offset", given.offset},
+         {"strides", given.strides},
+         {"numbers", given.numbers}};
 }
 
 void to_json(json& out, const ReferenceCall& call) {
@@ -80,9 +98,25 @@ void from_json(const json& in, ModuleCall& call) {
   in.at("members").get_to(call.members);
   in.at("inputs").get_to(call.inputs);
   in.at("outputs").get_to(call.outputs);
-  for (const json& tangent : in.at("tangents")) {
-    call.tangents[tangent.at(0).get<int>()].push_back(tangent.at(1).get<Moment>());
+  for (const auto& [key, table] : {std::pair("tangents", &call.tangents),
+                                   std::pair("input_gradients", &call.input_gradients)}) {
+    for (const json& gradient : in.at(key)) {
+      (*table)[gradient.at(0).get<int>()].push_back(gradient.at(1).get<Moment>());
+    }
   }
+}
+
+void from_json(const json& in, Update& update) {
+  update = {in.at("context"), in.at("settings"), std::nullopt, in.at("result").get<Moment>()};
+  if (!in.at("gradient").is_null()) update.gradient = in.at("gradient").get<Moment>();
+}
+
+void from_json(const json& in, Parameter& parameter) {
+  using enum Parameter::Kind;
+  const std::map<std::string, Parameter::Kind> kinds = {
+      {"held", kHeld}, {"trainable", kTrainable}, {"fixed", kFixed}};
+  parameter = {kinds.at(in.at("kind").get<std::string>()), in.at("name"),
+               in.at("initial").get<Moment>(), in.at("updates").get<std::vector<Update>>()};
 }
 
 void from_json(const json& in, TopLevelModule& module) {
@@ -117,6 +151,8 @@ void from_json(const json& in, Recording& recording) {
   in.at("derailed").get_to(recording.derailed);
   in.at("got_made_up").get_to(recording.got_made_up);
   in.value("witnesses", json::array()).get_to(recording.witnesses);
+  recording.is_shrunk = in.value("is_shrunk", false);
+  in.value("parameters", json::array()).get_to(recording.parameters);
   in.value("modules", json::array()).get_to(recording.modules);
   in.value("gradients", json::array()).get_to(recording.gradients);
 }
@@ -202,10 +238,12 @@ class WorkerBackend final : public Backend {
     ask("progress", {{"message", message}, {"fraction", fraction}});
   }
 
-  Run record(RunKind kind, int world_size) override {
+  Run record(RunKind kind, int world_size, const Given& given) override {
     constexpr std::array kKinds = {"plain", "with_dropout", "exported", "alone"};
     const json answer = ask("record", {{"kind", kKinds.at(static_cast<std::size_t>(kind))},
-                                       {"world_size", world_size}});
+                                       {"world_size", world_size},
+                                       {"results", given.results},
+                                       {"memories", given.memories}});
     Run run;
     for (const json& rank : answer) {
       run.push_back(read_recording(rank, rank.at("program")));
@@ -243,8 +281,8 @@ class WorkerBackend final : public Backend {
     return ask("replicas_agree", {{"assembled", assembled}});
   }
 
-  std::vector<int> distinct(const std::vector<Numbers>& tensors) override {
-    return ask("distinct", {{"tensors", tensors}});
+  std::vector<int> first_equals(const std::vector<Numbers>& tensors) override {
+    return ask("first_equals", {{"tensors", tensors}});
   }
 
   std::vector<Magnitude> magnitudes(const std::vector<Numbers>& tensors) override {

@@ -6,6 +6,14 @@ from pathlib import Path
 from support.program import REPOSITORY, check_targets
 
 LIBRARIES = REPOSITORY / "build" / "backend"
+# These find some of the same faults without numbers.
+RULES_OF_CHECK = {
+    "lost-write",
+    "partial-escape",
+    "replica-divergence",
+    "shard-as-whole",
+    "wrong-gradient",
+}
 
 
 def share_backend():
@@ -34,5 +42,5 @@ def assert_passed(checked):
 
 def assert_diverges(checked, lines):
     assert verdict_of(checked) == "failed", checked.target["validation"]
-    (found,) = checked.diagnostics
+    (found,) = [each for each in checked.diagnostics if each["rule"] not in RULES_OF_CHECK]
     assert found["rule"] == "wrong-result" and found["line"] in lines, found

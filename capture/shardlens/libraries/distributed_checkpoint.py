@@ -29,17 +29,8 @@ _PACKAGE = "torch.distributed.checkpoint"
 
 
 class Checkpoints:
-    def __init__(
-        self,
-        objects: Objects,
-        make_up: Callable[[torch.Tensor], None],
-        on_save: Callable[[dict[str, Any], str], None],
-    ) -> None:
-        """`make_up` overwrites a tensor with numbers that are not known.
-
-        `on_save` gets the state and the folder of a checkpoint that all ranks write together.
-        """
-        self._on_save = on_save
+    def __init__(self, objects: Objects, make_up: Callable[[torch.Tensor], None]) -> None:
+        """`make_up` overwrites a tensor with numbers that are not known."""
         self._objects = objects
         self._make_up = make_up
         self._saved_as_safetensors: set[str] = set()
@@ -58,8 +49,6 @@ class Checkpoints:
             small = [item for item in plan.items if not _is_large_item(item)]
             return original(dataclasses.replace(plan, items=small), planner)
 
-        if _is_joint(given):
-            self._on_save(given["state_dict"], str(getattr(writer, "path", "")))
         if folder := _safetensors_folder(writer):
             self._saved_as_safetensors |= {folder, os.path.dirname(folder)}
         with Patches() as patches, self._together(given, "save", patches):
@@ -104,6 +93,18 @@ class Checkpoints:
                 # The shards of the ranks that are here do not cover the tensors.
                 patches.wrap(f"{_PACKAGE}.default_planner:_validate_global_plan", _accept_plan)
         return self._objects.among_running_ranks("checkpoint")
+
+
+def follow_saves(patches: Patches, on_save: Callable[[dict[str, Any], str], None]) -> None:
+    """`on_save` gets the state and the folder of a checkpoint that all ranks write together."""
+
+    def save(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        if _is_joint(given):
+            on_save(given["state_dict"], str(getattr(given["storage_writer"], "path", "")))
+        return original(*args, **kwargs)
+
+    patches.wrap(f"{_PACKAGE}.state_dict_saver:_save_state_dict", save)
 
 
 def _is_joint(given: dict[str, Any]) -> bool:

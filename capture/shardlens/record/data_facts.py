@@ -1,7 +1,8 @@
-"""Tells which data loaders read all of their dataset, and what a checkpoint holds."""
+"""Tells which loaders read all of their dataset, what a loss counts and a checkpoint holds."""
 
 from __future__ import annotations
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -47,6 +48,26 @@ def _reads_everything(loader: DataLoader[Any]) -> bool:
     if batches is None:
         return type(loader.sampler) in _UNAWARE_OF_RANKS
     return type(batches) is BatchSampler and type(batches.sampler) in _UNAWARE_OF_RANKS
+
+
+def follow_losses(patches: Patches, recorder: Recorder) -> None:
+    def take_mean(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        loss = original(*args, **kwargs)
+        if torch.compiler.is_compiling() or not recorder.is_live():
+            return loss
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        target, is_mean = given["target"], given.get("reduction", "mean") == "mean"
+        if is_mean and type(target) is torch.Tensor and not target.is_floating_point():
+            storage = recorder.values.of(target).storage
+            if not (storage.made_up or storage.meta or storage.shape_only):
+                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                    count = int(target.ne(given.get("ignore_index", -100)).sum())
+                value = recorder.values.of(loss).id
+                recorder.writer.fact("counted_targets", value=value, count=count)
+        return loss
+
+    patches.wrap("torch.nn.functional:cross_entropy", take_mean)
+    patches.wrap("torch.nn.functional:nll_loss", take_mean)
 
 
 def report_checkpoint(recorder: Recorder, state: Mapping[Any, Any], folder: str) -> None:

@@ -12,7 +12,7 @@ import torch
 from shardlens.cuda.gpu_tools import install_gpu_tools
 from shardlens.cuda.triton_kernels import skip_triton_kernels
 from shardlens.libraries import safetensors
-from shardlens.libraries.distributed_checkpoint import Checkpoints
+from shardlens.libraries.distributed_checkpoint import Checkpoints, follow_saves
 from shardlens.libraries.pipelining import install_pipelining
 from shardlens.libraries.sharded_optimizers import install_sharded_optimizers
 from shardlens.libraries.weight_files import install_weight_files
@@ -95,6 +95,7 @@ class Session:
         follow_optimizers(details, recorder, self.training)
         Ties(recorder).install(details)
         data_facts.follow_loaders(details, recorder)
+        data_facts.follow_losses(details, recorder)
         self._pytree = set_up_facts.PytreeRegistrations(details, recorder)
         self.instrument(see_values)
 
@@ -171,8 +172,8 @@ class Session:
             safetensors.leave_out_numbers(patches, simulation.arena)
             is_mirrored = len(simulation.peers.running) < self.request.world_size
             install_sharded_optimizers(patches, objects, is_mirrored)
-            on_save = functools.partial(data_facts.report_checkpoint, self.recorder)
-            Checkpoints(objects, opaque.make_up, on_save).install(patches)
+            Checkpoints(objects, opaque.make_up).install(patches)
+        follow_saves(patches, functools.partial(data_facts.report_checkpoint, self.recorder))
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:
         raise SimulationLimit(

@@ -1,40 +1,12 @@
-#include <algorithm>
 #include <set>
 #include <utility>
 
 #include "server/analysis/evidence.h"
+#include "server/analysis/loss_flow.h"
 #include "server/analysis/rules/rules.h"
 
 namespace shardlens::rules {
 namespace {
-
-/// Whether a loss is computed from what a collective has received.
-bool reaches_a_loss(const Trace& trace, Id collective) {
-  const auto storage_of = [&](Id value) { return trace.values[value].storage; };
-  std::set<Id> reached;
-  for (Id id = collective; id < std::ssize(trace.ops); ++id) {
-    const Op& op = trace.ops[id];
-    const Call& call = trace.calls[op.call];
-    const auto inputs = trace.inputs(op);
-    if (trace.contexts[op.context].phase == Phase::kBackward) {
-      break;
-    }
-    const auto is_reached = [&](Id value) { return reached.contains(storage_of(value)); };
-    if (id != collective &&
-        (call.kind == Call::Kind::kFactory || std::ranges::none_of(inputs, is_reached))) {
-      continue;
-    }
-    for (const int position : call.writes) {
-      reached.insert(storage_of(inputs[position]));
-    }
-    for (const Id output : trace.outputs(op)) {
-      reached.insert(storage_of(output));
-    }
-  }
-  return std::ranges::any_of(trace.roles, [&](const Role& role) {
-    return role.kind == Role::Kind::kLoss && reached.contains(storage_of(role.value));
-  });
-}
 
 void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
   std::set<Location> seen;

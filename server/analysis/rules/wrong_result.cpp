@@ -1,4 +1,7 @@
+#include <algorithm>
+#include <array>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -10,6 +13,22 @@
 
 namespace shardlens::rules {
 namespace {
+
+/// For the causes that a comparison of the whole step tells apart.
+using WayOut = std::pair<std::string_view, std::string_view>;
+constexpr std::array kWaysOut{
+    WayOut{"unreduced",
+           "ranks that hold the same parameter must reduce its gradient before the step"},
+    WayOut{"drift", "ranks that hold the same parameter must all get its update"},
+    WayOut{"scale",
+           "divide a sum over ranks by the number of batches that went into it, and only once"},
+    WayOut{"gradient", "check what reduces, scales or clips the gradient here"},
+    WayOut{"update",
+           "the gradient is right: check that the optimizer computes the same on a shard as on the "
+           "whole, and that its result reaches the model"},
+    WayOut{"printed", "the training is right: check how this number is reduced over the ranks"},
+    WayOut{"stages", "send back the gradient of the input of this very micro-batch, unchanged"},
+};
 
 std::string headline(const Fact& fact) {
   const std::string oracle = fact.text("oracle");
@@ -42,6 +61,10 @@ std::vector<std::string> ways_out(const Fact& fact) {
     return {"write to `to_local()` on the ranks that hold these elements, or use `masked_fill_`"};
   }
   if (cause == "read") return {"call `full_tensor()` first"};
+  if (const auto* found = std::ranges::find(kWaysOut, cause, &WayOut::first);
+      found != kWaysOut.end()) {
+    return {std::string(found->second)};
+  }
   if (fact.text("oracle") == "replicas" && fact.text("phase") == "backward") {
     return {"if each rank holds a term of the gradient, pass `grad_placements=[Partial()]`"};
   }

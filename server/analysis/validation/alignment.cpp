@@ -93,16 +93,20 @@ std::vector<std::pair<Pieces, Piece>> Alignment::outputs(Id node) const {
 }
 
 Trail follow_back(const std::vector<Id>& origins, const Match& result, const Alignment& alignment,
-                  const Values& values) {
+                  const Values& values, const Weigh& weigh) {
   std::vector<Piece> ours;
   std::vector<Piece> theirs;
-  for (const Id node : alignment.first().ancestors(origins)) {
+  const auto is_settled = [&weigh](Id node) {
+    return weigh && weigh(node, nullptr) == Weight::kRight;
+  };
+  for (const Id node : alignment.first().ancestors(origins, is_settled)) {
     for (const auto& [pieces, piece] : alignment.outputs(node)) {
       append_pieces(ours, pieces);
       theirs.push_back(piece);
     }
   }
   Values found = values.fresh();
+  found.try_more_layouts();
   found.execute(ours);
   Values expected = values_of(values.backend(), *alignment.reference);
   expected.execute(theirs);
@@ -110,14 +114,17 @@ Trail follow_back(const std::vector<Id>& origins, const Match& result, const Ali
   const double negligible = std::min(result.comparison.error, 1.0) * kNegligibleShare;
   Trail trail;
   trail.nodes = alignment.first().ancestors(origins, [&](Id node) {
+    if (is_settled(node)) return true;
     std::optional<bool> agrees;
     for (const auto& [pieces, piece] : alignment.outputs(node)) {
       std::optional<Match> match = found.match(pieces, expected[piece], true);
+      const bool has_match = match.has_value();
       if (match && match->comparison.differs() && match->comparison.error > negligible) {
-        trail.differing.emplace(node, std::move(*match));
-        return false;
+        const Weight weight = weigh ? weigh(node, &*match) : Weight::kWrong;
+        if (weight == Weight::kWrong) trail.differing.emplace(node, std::move(*match));
+        if (weight != Weight::kRight) return false;
       }
-      if (!agrees) agrees = match.has_value();
+      if (!agrees) agrees = has_match;
     }
     return agrees.value_or(false);
   });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <set>
 #include <utility>
@@ -44,10 +45,15 @@ struct Trail {
   std::map<Id, Match> differing;  ///< Some of those nodes.
 };
 
+/// What a node's value tells about the cause of a wrong result.
+enum class Weight : std::uint8_t { kRight, kUnknown, kWrong };
+/// Asked first with no match, where only `kRight` counts, and then with each output that differs.
+using Weigh = std::function<Weight(Id node, const Match* differing)>;
+
 /// Executes both sides again, this time looking at every value that the result, which `origins`
 /// made, depends on. `values` only tells the ranks' programs.
 Trail follow_back(const std::vector<Id>& origins, const Match& result, const Alignment& alignment,
-                  const Values& values);
+                  const Values& values, const Weigh& weigh = {});
 
 /// The first value of the trail that differs, or else the result itself.
 Divergence first_divergence(const Trail& trail, const Dataflow& rank, const Result& result,

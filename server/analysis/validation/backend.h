@@ -2,8 +2,10 @@
 
 #include <compare>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <optional>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -47,6 +49,9 @@ struct Numbers {
     kKept,       ///< Tensor `index` of `batch`.
     kAssembled,  ///< The whole of the `parts`, which lie on the `axes`.
     kSum,        ///< Of the `parts` times their `weights`, in single precision or better.
+    /// The elements of the `parts`, sorted by those of the `keys` and then by themselves. Both are
+    /// first filled up with zeros to the `shape`.
+    kOrdered,
   };
 
   Kind kind = Kind::kKept;
@@ -56,12 +61,40 @@ struct Numbers {
   std::vector<Numbers> parts;
   std::vector<Axis> axes;
   std::vector<double> weights;
+  std::vector<Numbers> keys;
+};
+
+/// Takes the place of an op's result in the script on one rank, whatever its shape.
+struct GivenResult {
+  std::string operation;
+  Id frame = kNone;
+  int occurrence = 0;  ///< Among the outermost local ops with that operation and frame.
+  int output = 0;
+  Numbers numbers;
+};
+
+/// Is written into a storage of the script on one rank, when `before` ops have begun.
+struct GivenMemory {
+  Id before = 0;
+  Id storage = kNone;
+  std::int64_t offset = 0;
+  Shape strides;
+  Numbers numbers;
+};
+
+/// Its ids are those of an earlier run of the script on one rank, which was given nothing.
+struct Given {
+  std::vector<GivenResult> results;
+  std::vector<GivenMemory> memories;
 };
 
 /// How a value was computed, as far as that bounds its rounding error.
 struct Precision {
   double epsilon = 0;      ///< Of the coarsest arithmetic.
   std::int64_t terms = 1;  ///< No sum is longer.
+
+  /// Than single precision.
+  [[nodiscard]] bool is_coarse() const { return epsilon > std::numeric_limits<float>::epsilon(); }
 };
 
 /// How far a value is from the expected one. Errors are relative, in the Euclidean norm.
@@ -209,7 +242,7 @@ class Backend {
   virtual void progress(const std::string& message, double fraction) = 0;
 
   /// The ranks' processes stay until `end_runs`. `world_size` is what the script is told.
-  virtual Run record(RunKind kind, int world_size) = 0;
+  virtual Run record(RunKind kind, int world_size, const Given& given) = 0;
   /// Lets go of all programs and numbers too.
   virtual void end_runs() = 0;
 
@@ -224,8 +257,14 @@ class Backend {
   virtual double tolerance(Precision precision) = 0;
   /// Whether the parts of an assembled value are equal where they are replicas.
   virtual bool replicas_agree(const Numbers& assembled) = 0;
+  /// For each tensor, the position of the first that is equal to it.
+  virtual std::vector<int> first_equals(const std::vector<Numbers>& tensors) = 0;
   /// The position of the first of each set of equal tensors.
-  virtual std::vector<int> distinct(const std::vector<Numbers>& tensors) = 0;
+  std::vector<int> distinct(const std::vector<Numbers>& tensors) {
+    const std::vector<int> firsts = first_equals(tensors);
+    const std::set<int> each_once(firsts.begin(), firsts.end());
+    return {each_once.begin(), each_once.end()};
+  }
   virtual std::vector<Magnitude> magnitudes(const std::vector<Numbers>& tensors) = 0;
 
   // These three throw `Incomparable` if the user's code does not run in that way.

@@ -134,7 +134,7 @@ std::vector<Exported> exported_by_ranks(Backend& backend, const Run& run) {
 
 void compare_exported(Backend& backend, const Options& options, Report& report) {
   backend.progress("exporting each rank's graph", 0.1);
-  const Run run = backend.record(RunKind::kExported, options.world_size);
+  const Run run = backend.record(RunKind::kExported, options.world_size, {});
   std::vector<Exported> ranks;
   try {
     ranks = exported_by_ranks(backend, run);

@@ -225,6 +225,7 @@ class ModuleComparison {
     const Dataflow& rank = stage.first();
     std::string reason = reason_to_skip_module(rank, stage.module());
     if (reason.empty() && result.gradient_of) reason = gradient_reason(run, stage, result, match);
+    if (reason.empty()) reason = reason_to_skip_own_inputs(rank, stage.module(), stage.ranks);
     if (!reason.empty()) return reason;
 
     std::vector<Scope> scopes;

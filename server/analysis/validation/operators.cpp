@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <set>
 
@@ -44,6 +45,15 @@ const std::map<Trait, std::set<std::string_view>> kTraits = {
       "aten.transpose_",
       "aten.unsafe_split",
       "aten.unsafe_split_with_sizes"}},
+    {Trait::kReshapes, {"aten._reshape_alias", "aten._unsafe_view", "aten.view"}},
+    {Trait::kSelectsSamples,
+     {"aten.cat", "aten.chunk", "aten.index", "aten.index_select", "aten.narrow", "aten.select",
+      "aten.slice", "aten.split", "aten.split_with_sizes", "aten.stack", "aten.tensor_split",
+      "aten.unbind"}},
+    {Trait::kLooksUp, {"aten.embedding", "aten.gather", "aten.index", "aten.index_select"}},
+    {Trait::kBatchNorm,
+     {"aten._native_batch_norm_legit", "aten.cudnn_batch_norm", "aten.native_batch_norm"}},
+    {Trait::kCountsTargets, {"aten.nll_loss2d_forward", "aten.nll_loss_forward"}},
     {Trait::kMultiplies, {"aten.mul", "aten.mul_"}},
     {Trait::kDivides, {"aten.div", "aten.div_"}},
     {Trait::kMatrixProduct,
@@ -129,6 +139,13 @@ std::optional<double> divisor_of(const Call& call) {
   if (other && has_trait(call, Trait::kDivides)) return other;
   if (other && *other != 0 && has_trait(call, Trait::kMultiplies)) return 1 / *other;
   return std::nullopt;
+}
+
+bool routes_all_tokens(const Collective& collective) {
+  return collective.kind == CollectiveKind::kAllToAll &&
+         (std::ranges::adjacent_find(collective.sent, std::not_equal_to()) !=
+              collective.sent.end() ||
+          collective.sent != collective.received);
 }
 
 bool same_arguments(const Call& one, const Call& other) {

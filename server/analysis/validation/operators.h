@@ -21,6 +21,11 @@ enum class Trait : std::uint8_t {
   kMayCopy,      ///< A view by its name, of which nobody expects that it shares memory.
   kListOfViews,
   kReorders,
+  kReshapes,
+  kSelectsSamples,  ///< Or collects them, if it does so along the first dimension.
+  kLooksUp,         ///< In its first operand.
+  kBatchNorm,
+  kCountsTargets,    ///< Its last result is the divisor of its mean.
   kJoinsStatistics,  ///< Of the batches of several ranks.
   kMultiplies,
   kDivides,
@@ -38,6 +43,8 @@ bool has_trait(const Call& call, Trait trait);
 bool draws(const Call& call);
 /// The plain number by which it divides its first operand, if that is all that it does.
 std::optional<double> divisor_of(const Call& call);
+/// An all-to-all whose pieces differ in size sends each token where it belongs, and drops none.
+bool routes_all_tokens(const Collective& collective);
 /// For calls of different traces. The index of a device does not count.
 bool same_arguments(const Call& one, const Call& other);
 

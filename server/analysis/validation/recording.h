@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -42,6 +43,7 @@ struct ModuleCall {
   std::vector<Moment> inputs;
   std::vector<Moment> outputs;
   std::map<int, std::vector<Moment>> tangents;  ///< For an output, the gradients that reached it.
+  std::map<int, std::vector<Moment>> input_gradients;
 };
 
 /// A module that the script itself calls, during the first training step.
@@ -62,6 +64,30 @@ struct TopLevelModule {
   bool in_autograd_grad = false;  ///< `autograd.grad` went through one of its outputs.
   bool has_other_paths = false;   ///< The loss reaches into it other than through its outputs.
   bool has_gradient_hooks = false;
+};
+
+/// One step of an optimizer, for one of its parameters.
+struct Update {
+  Id context = kNone;
+  std::string settings;            ///< Of its group, such as the learning rate.
+  std::optional<Moment> gradient;  ///< As the optimizer sees it.
+  Moment result;
+};
+
+/// A tensor that an optimizer holds, a member of a top-level module, or another leaf of backward.
+struct Parameter {
+  enum class Kind : std::uint8_t {
+    kHeld,
+    /// No optimizer holds it. Its one update has what the whole run made of it and, in a run
+    /// without optimizers, the first step's gradient.
+    kTrainable,
+    kFixed,  ///< It needs no gradient.
+  };
+
+  Kind kind = Kind::kHeld;
+  std::string name;  ///< Empty outside modules.
+  Moment initial;
+  std::vector<Update> updates;
 };
 
 /// The norm that a value had in the script's own process.
@@ -91,8 +117,10 @@ struct Recording {
   int dropouts = 0;          ///< Calls that were switched off.
   bool derailed = false;     ///< Real ranks would not have got past one of its collectives.
   bool got_made_up = false;  ///< From a collective, since some rank was derailed or had failed.
+  bool is_shrunk = false;    ///< It ran alone, though the script reckons with several ranks.
 
   std::vector<Witness> witnesses;
+  std::vector<Parameter> parameters;
   std::vector<TopLevelModule> modules;
   /// Of all leaves, when the first step ended. One that is no parameter is "#0", "#1" and so on.
   Named<Moment> gradients;

@@ -99,20 +99,6 @@ bool has_whole_inputs(const Replica& replica, const Values& values) {
   return true;
 }
 
-/// The rank from which a stage of a pipeline receives its input; -1 for the first stage.
-int sender_of(const Replica& replica) {
-  const Dataflow& rank = replica.first();
-  std::vector<Id> origins;
-  for (const Moment input : replica.module().calls.back().inputs) {
-    std::ranges::copy(rank.piece(input).origins, std::back_inserter(origins));
-  }
-  int sender = -1;
-  for (const Id node : rank.ancestors(origins)) {
-    if (rank[node].is(CollectiveKind::kRecv)) sender = rank[node].collective()->peer;
-  }
-  return sender;
-}
-
 }  // namespace
 
 const TopLevelModule& Replica::module_on(int rank) const {
@@ -210,6 +196,7 @@ std::vector<Piece> pieces_of_modules(const Ranks& ranks,
         add(call.inputs);
         add(call.outputs);
         for (const auto& [output, tangents] : call.tangents) add(tangents);
+        for (const auto& [input, gradients] : call.input_gradients) add(gradients);
       }
     }
   }
@@ -246,9 +233,23 @@ std::vector<Replica> find_replicas(const Ranks& ranks, const ModuleOnRanks& modu
   return replicas;
 }
 
+int sender_of(const Dataflow& rank, const ModuleCall& call) {
+  std::vector<Id> origins;
+  for (const Moment input : call.inputs) {
+    std::ranges::copy(rank.piece(input).origins, std::back_inserter(origins));
+  }
+  int sender = -1;
+  for (const Id node : rank.ancestors(origins)) {
+    if (rank[node].is(CollectiveKind::kRecv)) sender = rank[node].collective()->peer;
+  }
+  return sender;
+}
+
 std::vector<Stages> find_pipelines(const std::vector<Replica>& replicas) {
   std::vector<int> senders;
-  for (const Replica& replica : replicas) senders.push_back(sender_of(replica));
+  for (const Replica& replica : replicas) {
+    senders.push_back(sender_of(replica.first(), replica.module().calls.back()));
+  }
   std::vector<Stages> pipelines;
   for (std::size_t start = 0; start < replicas.size(); ++start) {
     if (senders[start] >= 0) continue;

@@ -1,7 +1,6 @@
 #include "server/analysis/validation/results.h"
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <set>
 #include <utility>
@@ -34,8 +33,11 @@ class ResultJudge {
     }
     if (match->comparison.differs()) return explain(result, *match);
     if (match->comparison.outcome == Comparison::Outcome::kAgrees) {
+      if (result.gradient_of && backend_.magnitudes({expected}).at(0).norm == 0) {
+        return kZeroProvesNothing;
+      }
       judgement.error = std::max(judgement.error, match->comparison.error);
-    } else if (!result.gradient_of || !vanishes(expected, *match)) {
+    } else if (!result.gradient_of || !vanishes(result, expected)) {
       return "it is not a number, or no larger than its rounding error";
     }
     ++(result.gradient_of ? judgement.gradients : judgement.values);
@@ -43,7 +45,7 @@ class ResultJudge {
   }
 
   void release() {
-    for (auto& [reference, runs] : disturbed_) std::ranges::for_each(runs, &Values::release);
+    for (auto& [reference, runs] : disturbed_) runs.release();
   }
 
  private:
@@ -60,41 +62,31 @@ class ResultJudge {
   }
 
   const std::vector<Values>& disturbed_runs(const Dataflow& reference) {
-    std::vector<Values>& runs = disturbed_[&reference];
-    if (!runs.empty()) return runs;
     std::vector<Piece> wanted;
     for (const Result& result : results_) {
       for (const Result::Term& term : result.terms) {
         if (term.reference == &reference) wanted.push_back(term.piece);
       }
     }
-    runs.assign(kDisturbedRuns, values_of(backend_, reference));
-    for (Values& run : runs) run.execute(wanted, Execution::Mode::kDisturbed);
-    return runs;
+    return disturbed_.try_emplace(&reference, backend_, reference, wanted).first->second.runs();
   }
 
-  /// The gradient of a bias that a softmax ignores is zero, but for its rounding error.
-  bool vanishes(const Numbers& expected, const Match& match) {
-    if (!floor_) {
-      std::vector<Numbers> gradients;
-      for (const Result& result : results_) {
-        for (const Result::Term& term : result.terms) {
-          if (result.gradient_of) gradients.push_back(term.numbers);
-        }
+  [[nodiscard]] bool vanishes(const Result& result, const Numbers& expected) const {
+    std::vector<Numbers> gradients;
+    for (const Result& other : results_) {
+      for (const Result::Term& term : other.terms) {
+        if (other.gradient_of) gradients.push_back(term.numbers);
       }
-      const Magnitude most =
-          std::ranges::max(backend_.magnitudes(gradients), {}, &Magnitude::largest);
-      floor_ = backend_.tolerance(values_.precision()) * most.largest;
     }
-    const double largest = backend_.magnitudes({expected}).at(0).largest;
-    return largest + std::abs(match.comparison.found) <= *floor_;
+    std::vector<Numbers> tensors = {expected};
+    for (const auto& [rank, piece] : result.pieces) tensors.push_back(values_[piece]);
+    return is_rounding_of_zero(values_, gradients, tensors);
   }
 
   const std::vector<Result>& results_;
   const Values& values_;
   Backend& backend_;
-  std::map<const Dataflow*, std::vector<Values>> disturbed_;
-  std::optional<double> floor_;
+  std::map<const Dataflow*, DisturbedRuns> disturbed_;
 };
 
 }  // namespace

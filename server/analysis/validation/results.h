@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <optional>
 #include <string>
@@ -10,6 +11,9 @@
 #include "server/analysis/validation/values.h"
 
 namespace shardlens::validation {
+
+inline constexpr const char* kZeroProvesNothing =
+    "it is zero or not a number, which proves nothing; a later one of the `steps` may tell more";
 
 /// An output or a gradient that must equal the sum of some references' values, over a divisor.
 struct Result {
@@ -34,12 +38,16 @@ struct Judgement {
   std::string subject;
   int values = 0;
   int gradients = 0;
+  int updates = 0;
   double error = 0;
   std::vector<Gap> gaps;
   std::optional<Divergence> divergence;
+  bool is_final = false;  ///< Its gaps are differences, which no other comparison can make good.
 
-  [[nodiscard]] int compared() const { return values + gradients; }
-  [[nodiscard]] bool is_clean() const { return !divergence && gaps.empty() && compared() > 0; }
+  [[nodiscard]] int compared() const { return values + gradients + updates; }
+  [[nodiscard]] bool is_clean() const {
+    return !divergence && std::ranges::all_of(gaps, &Gap::covered) && compared() > 0;
+  }
 };
 
 /// For a result that differs: where that begins, or a reason why it may be right all the same.

@@ -65,9 +65,8 @@ std::optional<RunFailure> find_failure(const Run& run) {
 
 std::string RunFailure::clause() const {
   if (fact == nullptr) return mismatch.message;
-  std::string message = first_line(fact->text("message"));
-  if (fact->kind != "exception") return message;
-  return fmt::format("it raises {}: {}", fact->text("type"), message);
+  if (fact->kind != "exception") return first_line(fact->text("message"));
+  return "the script does not get past " + Place{rank, fact->frame}.line();
 }
 
 void RunFailure::add_to(Report& report) const {

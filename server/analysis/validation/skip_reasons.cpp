@@ -204,6 +204,22 @@ std::string reason_to_skip_module(const Dataflow& rank, const TopLevelModule& mo
   return rearranged_parameter(rank, module);
 }
 
+std::string reason_to_skip_own_inputs(const Dataflow& rank, const TopLevelModule& module,
+                                      const std::vector<int>& batch) {
+  const auto is_inside = [&batch](int other) { return std::ranges::count(batch, other) > 0; };
+  for (const ModuleCall& call : module.calls) {
+    for (const Id node : rank.nodes_in(call.ops)) {
+      const Collective* collective = rank[node].collective();
+      if (collective != nullptr && rank.context(node).agent.empty() &&
+          !routes_all_tokens(*collective) && !collective->dtype.starts_with('i') &&
+          !std::ranges::all_of(rank.trace().groups[collective->group].ranks, is_inside)) {
+        return "it takes in what other ranks compute at " + rank.place(node).line();
+      }
+    }
+  }
+  return "";
+}
+
 std::string reason_to_skip_gradient(const Dataflow& rank, const TopLevelModule& module,
                                     const std::string& parameter) {
   const Moment* after_backward = find_named(module.gradients, parameter);

@@ -11,6 +11,9 @@ namespace shardlens::validation {
 
 /// The unsharded module gets the same parameters and inputs, and nothing else.
 std::string reason_to_skip_module(const Dataflow& rank, const TopLevelModule& module);
+/// Nor does it get the inputs of other ranks than `batch`, which may be parts of the same samples.
+std::string reason_to_skip_own_inputs(const Dataflow& rank, const TopLevelModule& module,
+                                      const std::vector<int>& batch);
 std::string reason_to_skip_gradient(const Dataflow& rank, const TopLevelModule& module,
                                     const std::string& parameter);
 

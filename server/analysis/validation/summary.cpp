@@ -49,6 +49,11 @@ std::string describe_comparison(const Fact& fact) {
   } else if (oracle == "cuda_graph") {
     what =
         fmt::format("{} of the replay, equal to the first execution's", counted(values, "value"));
+  } else if (fact.number("updates") > 0) {
+    what = fmt::format("{}, {} and {} of {}, equal to those of {} with the whole batch",
+                       counted(values, "result"), counted(fact.number("gradients"), "gradient"),
+                       counted(fact.number("updates"), "update"), fact.text("subject"),
+                       spell_reference(fact));
   } else {
     what = fmt::format("{} and {} of {}, equal to those of {}", counted(values, "result"),
                        counted(fact.number("gradients"), "gradient"), fact.text("subject"),

@@ -1,6 +1,7 @@
 #include "server/analysis/validation/unsharded_comparison.h"
 
 #include <algorithm>
+#include <memory>
 #include <optional>
 #include <set>
 #include <tuple>
@@ -10,9 +11,12 @@
 
 #include "server/analysis/validation/module_comparison.h"
 #include "server/analysis/validation/operators.h"
+#include "server/analysis/validation/pipeline_comparison.h"
 #include "server/analysis/validation/run_failure.h"
 #include "server/analysis/validation/script_comparison.h"
 #include "server/analysis/validation/skip_reasons.h"
+#include "server/analysis/validation/step_comparison.h"
+#include "server/analysis/validation/update_proof.h"
 
 namespace shardlens::validation {
 namespace {
@@ -46,6 +50,17 @@ bool has_messages(const Dataflow& rank) {
                              [](const Node& node) { return node.is(CollectiveKind::kRecv); });
 }
 
+bool updates_parameters(const Dataflow& rank) {
+  return std::ranges::any_of(rank.recording().parameters,
+                             [&rank](const Parameter& each) { return is_updated(rank, each); });
+}
+
+bool has_gradients(const Dataflow& rank) { return !rank.recording().gradients.empty(); }
+
+bool are_clean(const std::vector<Judgement>& judgements) {
+  return !judgements.empty() && std::ranges::all_of(judgements, &Judgement::is_clean);
+}
+
 template <typename Compare>
 Judgement attempt(ReferenceKind kind, const std::string& subject, Compare compare) {
   try {
@@ -67,21 +82,78 @@ Host own_process(const Replica& replica) {
 
 class UnshardedComparison {
  public:
-  UnshardedComparison(const Ranks& ranks, const Values& values) : ranks_(ranks), values_(values) {}
+  UnshardedComparison(const Ranks& ranks, const std::vector<ModuleOnRanks>& modules,
+                      const Values& values, const Sources& sources)
+      : ranks_(ranks),
+        modules_(modules),
+        values_(values),
+        sources_(sources),
+        is_pipeline_(!modules.empty() && std::ranges::any_of(ranks, has_messages)),
+        has_updates_(std::ranges::any_of(ranks, updates_parameters)) {}
 
-  std::vector<Judgement> against_the_script(const std::vector<ModuleOnRanks>& modules) {
+  std::vector<Judgement> against_the_script() {
     std::vector<Judgement> judgements;
-    for (const ModuleOnRanks& module : modules) {
+    for (const ModuleOnRanks& module : modules_) {
       judgements.push_back(judge_module(module));
       if (judgements.back().divergence) return judgements;
     }
-    if (!modules.empty() && std::ranges::any_of(ranks_, has_messages)) {
-      const std::string reason = fmt::format("its stages were compared one by one; {}", kNameOne);
-      judgements.push_back({.gaps = {{"the pipeline as a whole", reason}}});
+    if (is_pipeline_ && are_clean(judgements)) {
+      judgements.push_back(join_stages(ranks_, modules_, values_));
+      if (judgements.back().divergence) return judgements;
+    }
+    if (has_updates_) return with_the_step(std::move(judgements));
+    if (!are_clean(judgements) && std::ranges::any_of(ranks_, has_gradients)) {
+      if (Judgement step = judge_step(false); step.is_clean()) return {std::move(step)};
+    }
+    return is_pipeline_ ? judgements : with_the_last_values(std::move(judgements));
+  }
+
+  std::vector<Judgement> against_the_function() {
+    std::vector<Judgement> judgements = {judge_function()};
+    if (!has_updates_ || !are_clean(judgements) ||
+        !gap_in_updates(ranks_, modules_, values_, is_pipeline_)) {
       return judgements;
     }
-    const bool all_clean =
-        !modules.empty() && std::ranges::all_of(judgements, &Judgement::is_clean);
+    return with_the_step(std::move(judgements));
+  }
+
+ private:
+  /// Where the script is no reference on one rank, the step may follow from its modules.
+  std::vector<Judgement> with_the_step(std::vector<Judgement> judgements) {
+    const bool modules_agree = are_clean(judgements);
+    Judgement step = judge_step(modules_agree);
+    if (step.is_clean() || step.is_final) {
+      std::erase_if(judgements, std::not_fn(&Judgement::is_clean));
+    } else if (modules_agree && !step.divergence) {
+      const std::optional<Gap> gap = gap_in_updates(ranks_, modules_, values_, is_pipeline_);
+      for (Gap& own : step.gaps) own.covered = !gap;
+      if (is_pipeline_ && step.compared() == 0) step.gaps.clear();
+      if (gap) step.gaps.push_back(*gap);
+    }
+    judgements.push_back(std::move(step));
+    return judgements;
+  }
+
+  Judgement judge_step(bool modules_agree) {
+    const RunAlone run = [this](const Given& given) {
+      const std::shared_ptr<const Dataflow> as_written = alone();
+      if (given.results.empty() && given.memories.empty()) return as_written;
+      Run again = values_.backend().record(RunKind::kAlone, as_written->trace().world_size, given);
+      if (const std::optional<RunFailure> failure = find_failure(again)) {
+        throw Incomparable("with the ranks' batches joined, " + failure->clause());
+      }
+      return std::make_shared<const Dataflow>(std::move(again.at(0)));
+    };
+    try {
+      return compare_step(values_.backend(), ranks_, run, sources_, modules_agree);
+    } catch (const Incomparable& error) {
+      return {.gaps = {{"the step on one rank", error.what()}}};
+    }
+  }
+
+  /// For a script that changes no parameter.
+  std::vector<Judgement> with_the_last_values(std::vector<Judgement> judgements) {
+    const bool all_clean = are_clean(judgements);
     const std::optional<Place> by_hand = sharding_outside_modules(ranks_);
     if (all_clean && inputs_depend_on_rank(ranks_)) {
       const char* reason = "it is outside the model, and the script's data depends on the rank";
@@ -91,7 +163,7 @@ class UnshardedComparison {
       return judgements;
     }
     Judgement script = attempt(ReferenceKind::kScript, "the script", [this] {
-      return compare_script(values_.backend(), ranks_, alone());
+      return compare_script(values_.backend(), ranks_, *alone());
     });
     if (script.is_clean()) std::erase_if(judgements, std::not_fn(&Judgement::is_clean));
     if (script.is_clean() || script.divergence || !all_clean || by_hand) {
@@ -100,10 +172,10 @@ class UnshardedComparison {
     return judgements;
   }
 
-  Judgement against_the_function(const std::vector<ModuleOnRanks>& modules) {
+  Judgement judge_function() {
     return attempt(ReferenceKind::kFunction, "the model", [&] {
       std::vector<Replica> replicas;
-      for (const ModuleOnRanks& module : modules) {
+      for (const ModuleOnRanks& module : modules_) {
         std::ranges::move(find_replicas(ranks_, module, values_), std::back_inserter(replicas));
       }
       if (replicas.empty()) throw Incomparable("the script calls no sharded module");
@@ -120,7 +192,6 @@ class UnshardedComparison {
     });
   }
 
- private:
   Judgement judge_module(const ModuleOnRanks& module) {
     const auto [rank, position] = *module.begin();
     const std::string subject =
@@ -144,7 +215,7 @@ class UnshardedComparison {
   }
 
   Host process_alone(const Replica& replica) {
-    const Recording& recording = alone().recording();
+    const Recording& recording = alone()->recording();
     const int position = own_process(replica).module;
     if (std::cmp_greater_equal(position, recording.modules.size()) ||
         recording.modules[position].calls.empty() ||
@@ -155,22 +226,26 @@ class UnshardedComparison {
   }
 
   /// A script that insists on its world size may still take meshes of ones.
-  const Dataflow& alone() {
+  std::shared_ptr<const Dataflow> alone() {
     if (!alone_ && alone_failure_.empty()) {
       for (const int size : std::set{1, static_cast<int>(ranks_.size())}) {
-        Run run = values_.backend().record(RunKind::kAlone, size);
+        Run run = values_.backend().record(RunKind::kAlone, size, {});
         const std::optional<RunFailure> failure = find_failure(run);
-        if (!failure) return alone_.emplace(std::move(run.at(0)));
+        if (!failure) return alone_ = std::make_shared<const Dataflow>(std::move(run.at(0)));
         if (alone_failure_.empty()) alone_failure_ = failure->clause();
       }
     }
     if (!alone_) throw Incomparable(alone_failure_);
-    return *alone_;
+    return alone_;
   }
 
   const Ranks& ranks_;
+  const std::vector<ModuleOnRanks>& modules_;
   const Values& values_;
-  std::optional<Dataflow> alone_;
+  const Sources& sources_;
+  bool is_pipeline_;
+  bool has_updates_;
+  std::shared_ptr<const Dataflow> alone_;
   std::string alone_failure_;
 };
 
@@ -178,10 +253,10 @@ class UnshardedComparison {
 
 std::vector<Judgement> compare_with_unsharded(const Ranks& ranks,
                                               const std::vector<ModuleOnRanks>& modules,
-                                              const Values& values, bool has_reference) {
-  UnshardedComparison comparison(ranks, values);
-  if (has_reference) return {comparison.against_the_function(modules)};
-  return comparison.against_the_script(modules);
+                                              const Values& values, const Sources& sources,
+                                              bool has_reference) {
+  UnshardedComparison comparison(ranks, modules, values, sources);
+  return has_reference ? comparison.against_the_function() : comparison.against_the_script();
 }
 
 }  // namespace shardlens::validation

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "server/analysis/sources.h"
 #include "server/analysis/validation/replicas.h"
 #include "server/analysis/validation/results.h"
 
@@ -12,6 +13,7 @@ namespace shardlens::validation {
 /// `reference` is the only one. `values` must hold `pieces_of_modules`.
 std::vector<Judgement> compare_with_unsharded(const Ranks& ranks,
                                               const std::vector<ModuleOnRanks>& modules,
-                                              const Values& values, bool has_reference);
+                                              const Values& values, const Sources& sources,
+                                              bool has_reference);
 
 }  // namespace shardlens::validation

@@ -22,9 +22,11 @@ namespace {
 /// whether the validation goes on.
 class RunValidation {
  public:
-  RunValidation(Backend& backend, const Ranks& ranks, const Options& options, Report& report)
+  RunValidation(Backend& backend, const Ranks& ranks, const Sources& sources,
+                const Options& options, Report& report)
       : backend_(backend),
         ranks_(ranks),
+        sources_(sources),
         options_(options),
         report_(report),
         ops_(ranks),
@@ -93,7 +95,7 @@ class RunValidation {
     backend_.progress("comparing with the unsharded model", 0.85);
     std::optional<Divergence> divergence;
     for (const Judgement& judgement :
-         compare_with_unsharded(ranks_, modules_, values_, options_.has_reference)) {
+         compare_with_unsharded(ranks_, modules_, values_, sources_, options_.has_reference)) {
       if (!divergence) divergence = judgement.divergence;
       if (judgement.compared() > 0 && !judgement.divergence) {
         report_.add("compared", {{"oracle", "unsharded"},
@@ -101,6 +103,7 @@ class RunValidation {
                                  {"subject", judgement.subject},
                                  {"values", static_cast<double>(judgement.values)},
                                  {"gradients", static_cast<double>(judgement.gradients)},
+                                 {"updates", static_cast<double>(judgement.updates)},
                                  {"error", judgement.error}});
       }
       gaps.insert(gaps.end(), judgement.gaps.begin(), judgement.gaps.end());
@@ -149,6 +152,7 @@ class RunValidation {
 
   Backend& backend_;
   const Ranks& ranks_;
+  const Sources& sources_;
   const Options& options_;
   Report& report_;
   OpComparison ops_;
@@ -160,7 +164,7 @@ class RunValidation {
 /// Nothing, and the cause in `report`, unless all ranks reach their end.
 std::optional<Ranks> record_ranks(Backend& backend, RunKind kind, const Options& options,
                                   Report& report) {
-  Run run = backend.record(kind, options.world_size);
+  Run run = backend.record(kind, options.world_size, {});
   for (const Recording& rank : run) {
     for (const Fact& fact : rank.trace->facts) {
       if (fact.kind == "degraded" && !fact.flag("essential")) report.add(*rank.trace, fact);
@@ -175,20 +179,21 @@ std::optional<Ranks> record_ranks(Backend& backend, RunKind kind, const Options&
   return ranks;
 }
 
-/// Judges a run. The rules speak only if the numbers agree: a value that diverges says more.
+/// By its numbers, and by the rules for silent faults.
 bool judge_run(Backend& backend, const Ranks& ranks, const Options& options, Report& report,
                RunKind kind) {
   Capture recorded{.world_size = options.world_size, .finished = true};
   for (const Dataflow& rank : ranks) recorded.ranks[rank.rank()] = rank.recording().trace;
   const std::vector<Diagnostic> faults = find_silent_faults(recorded);
-  RunValidation validation(backend, ranks, options, report);
-  if (!(kind == RunKind::kPlain ? validation.judge() : validation.judge_replicas())) return false;
+  const Sources sources(recorded);
+  RunValidation validation(backend, ranks, sources, options, report);
+  const bool goes_on = kind == RunKind::kPlain ? validation.judge() : validation.judge_replicas();
   for (const Diagnostic& fault : faults) {
     const int rank = fault.ranks.empty() ? 0 : fault.ranks.front();
     add_finding(report, "finding", fault, *recorded.ranks.at(rank));
   }
-  backend.end_runs();
-  return true;
+  if (goes_on) backend.end_runs();
+  return goes_on;
 }
 
 void run_all_stages(Backend& backend, const Options& options, Report& report) {

@@ -1,9 +1,37 @@
 #include "server/analysis/validation/values.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 namespace shardlens::validation {
+namespace {
+
+/// Each of two axes cuts a dimension in which the shapes differ or, with `sums`, holds terms.
+std::vector<Sharding> grids_of(const std::vector<int>& ranks, const Shape& own, const Shape& whole,
+                               bool sums) {
+  std::vector<Axis> choices;
+  for (std::size_t dim = 0; dim < std::min(own.size(), whole.size()); ++dim) {
+    if (own[dim] != whole[dim]) {
+      choices.push_back({.kind = Placement::Kind::kShard, .dim = static_cast<int>(dim)});
+    }
+  }
+  if (sums) choices.push_back({.kind = Placement::Kind::kPartial, .reduce = "sum"});
+  std::vector<Sharding> grids;
+  const auto count = static_cast<int>(ranks.size());
+  for (int size = 2; size < count; ++size) {
+    for (Axis outer : count % size == 0 ? choices : std::vector<Axis>()) {
+      for (Axis inner : choices) {
+        outer.size = count / size;
+        inner.size = size;
+        grids.push_back({.ranks = ranks, .axis_names = {"", ""}, .axes = {outer, inner}});
+      }
+    }
+  }
+  return grids;
+}
+
+}  // namespace
 
 Values::Values(Backend& backend, std::vector<int> programs, Precision precision)
     : backend_(&backend), programs_(std::move(programs)), precision_(precision) {}
@@ -114,6 +142,11 @@ std::vector<Values::Layout> Values::layouts(const Pieces& pieces, const Shape& s
     const auto dim = static_cast<int>(ours - own.begin());
     add({Sharding::plain(ranks, kShard, dim)});
     add({Sharding::plain(distinct, kShard, dim)});
+    if (tries_more_layouts_) {
+      for (Sharding& grid : grids_of(distinct, own, shape, sums && is_floating(*first.local))) {
+        add({std::move(grid)});
+      }
+    }
     return found;
   }
   Layout each;
@@ -123,8 +156,25 @@ std::vector<Values::Layout> Values::layouts(const Pieces& pieces, const Shape& s
     add({Sharding::plain(ranks, kPartial, 0, "sum")});
     add({Sharding::plain(distinct, kPartial, 0, "sum")});
     add({Sharding::plain(ranks, kPartial, 0, "avg")});
+  } else if (sums && tries_more_layouts_ && first.local->dtype == "i64") {
+    add({Sharding::plain(ranks, kPartial, 0, "sum")});
+    add({Sharding::plain(distinct, kPartial, 0, "sum")});
   }
   return found;
+}
+
+DisturbedRuns::DisturbedRuns(Backend& backend, const Dataflow& reference, std::vector<Piece> wanted)
+    : blank_(values_of(backend, reference)), wanted_(std::move(wanted)) {}
+
+const std::vector<Values>& DisturbedRuns::runs() {
+  while (runs_.size() < kDisturbedRuns) {
+    runs_.emplace_back(blank_).execute(wanted_, Execution::Mode::kDisturbed);
+  }
+  return runs_;
+}
+
+void DisturbedRuns::release() {
+  for (Values& run : std::exchange(runs_, {})) run.release();
 }
 
 Values values_of(Backend& backend, const Ranks& ranks) {
@@ -153,6 +203,33 @@ Numbers total_of(std::vector<Numbers> terms, double divisor) {
   total.weights.assign(terms.size(), 1 / divisor);
   total.parts = std::move(terms);
   return total;
+}
+
+double ranks_factor(const Comparison& comparison, std::size_t world_size) {
+  constexpr double kLeast = 1e-3;
+  constexpr double kMost = 0.03;
+  const bool is_scalar = std::ranges::all_of(comparison.element, [](auto at) { return at == 0; }) &&
+                         std::abs(std::abs(comparison.found - comparison.expected) -
+                                  (comparison.error * std::abs(comparison.expected))) <=
+                             1e-6 * std::abs(comparison.expected);
+  const double factor = is_scalar ? comparison.found / comparison.expected : comparison.factor;
+  const double share = std::clamp(comparison.tolerance, kLeast, kMost);
+  for (std::size_t size = 2; size <= world_size; ++size) {
+    for (const double wanted : {static_cast<double>(size), 1 / static_cast<double>(size)}) {
+      if (world_size % size == 0 && std::abs(factor - wanted) <= share * wanted) return wanted;
+    }
+  }
+  return 0;
+}
+
+bool is_rounding_of_zero(const Values& values, const std::vector<Numbers>& gradients,
+                         const std::vector<Numbers>& tensors) {
+  Backend& backend = values.backend();
+  const auto largest = [&backend](const std::vector<Numbers>& some) {
+    return std::ranges::max(backend.magnitudes(some), {}, &Magnitude::largest).largest;
+  };
+  const double own = largest(tensors);
+  return own > 0 && 2 * own <= backend.tolerance(values.precision()) * largest(gradients);
 }
 
 /// torch adds no numbers of 8 bits or fewer.

@@ -34,6 +34,8 @@ class Values {
                    const std::vector<Check>& checks = {});
   /// For the same programs, with nothing kept.
   [[nodiscard]] Values fresh() const { return {*backend_, programs_, precision_}; }
+  /// From now on, a plain tensor may also lie on two axes of ranks, and integers may be terms.
+  void try_more_layouts() { tries_more_layouts_ = true; }
   /// Has the backend free what was kept.
   void release();
 
@@ -67,8 +69,23 @@ class Values {
   Backend* backend_;
   std::vector<int> programs_;
   Precision precision_;
+  bool tries_more_layouts_ = false;
   std::vector<int> batches_;
   std::map<Probe, Numbers> kept_;
+};
+
+/// Executions of a reference with errors of the size of rounding, made when they are first needed.
+class DisturbedRuns {
+ public:
+  DisturbedRuns(Backend& backend, const Dataflow& reference, std::vector<Piece> wanted);
+
+  const std::vector<Values>& runs();
+  void release();
+
+ private:
+  Values blank_;
+  std::vector<Piece> wanted_;
+  std::vector<Values> runs_;
 };
 
 Values values_of(Backend& backend, const Ranks& ranks);
@@ -80,6 +97,13 @@ void append_pieces(std::vector<Piece>& list, const Pieces& pieces);
 inline const Piece& first_piece(const Pieces& pieces) { return pieces.begin()->second; }
 /// The sum of `terms`, which have one shape, over `divisor`.
 Numbers total_of(std::vector<Numbers> terms, double divisor = 1);
+/// The multiple of the expected value that was found, if that is a number of ranks into which
+/// `world_size` can be grouped, or one over it; else 0.
+double ranks_factor(const Comparison& comparison, std::size_t world_size);
+/// Whether `tensors` vanish within the rounding of the largest of the `gradients`, as the gradient
+/// of a bias that a softmax ignores does.
+bool is_rounding_of_zero(const Values& values, const std::vector<Numbers>& gradients,
+                         const std::vector<Numbers>& tensors);
 bool is_floating(const TensorType& type);
 
 }  // namespace shardlens::validation

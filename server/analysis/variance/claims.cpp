@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <string>
 
+#include "server/analysis/variance/dimensions.h"
 #include "server/analysis/variance/interpreter.h"
 #include "server/trace/nesting.h"
 
@@ -10,6 +11,23 @@ namespace {
 /// `local_loss = loss.to_local().item()` says that the user wants this rank's share.
 bool names_a_share(const std::string& name) {
   return name.find("local") != std::string::npos || name.find("partial") != std::string::npos;
+}
+
+/// Whether each element of the result depends on all of the first operand's along `dim`.
+bool works_along(const Step& step, int dim) {
+  const std::string_view name = step.known.name;
+  const auto rank = static_cast<int>(step.operands[0].type->shape.size());
+  if (const Argument* shape = find_argument(step.call, "normalized_shape")) {
+    return dim >= rank - std::ssize(shape->items);
+  }
+  const bool is_statistic = name == "var" || name == "std" || name == "var_mean" ||
+                            name == "linalg_vector_norm" || name == "logsumexp";
+  const bool keeps_shape =
+      name == "_softmax" || name == "_log_softmax" || name == "_safe_softmax" || name == "cumsum";
+  // A reduction over the first dimension too is a rank's own loss or metric.
+  return reduces_over(step.call, rank, dim) &&
+         (keeps_shape || ((is_statistic || step.known.family == Family::kSum) &&
+                          !reduces_over(step.call, rank, 0)));
 }
 
 }  // namespace
@@ -50,6 +68,37 @@ void Interpreter::check_linearity(const Step& step) {
         attach(source.value, doubt);
       }
     }
+  }
+}
+
+/// A sum over a shard is a term of the whole's, until something that is not linear takes it.
+void Interpreter::check_sharded_dimension(const Step& step) {
+  if (step.operands.empty() || context_of(step.op).phase != Phase::kForward ||
+      !hand_written(step.op)) {
+    return;
+  }
+  const Family family = step.known.family;
+  for (const Operand& term : step.operands) {
+    const bool divides = family == Family::kDivide && &term != step.operands.data();
+    const bool centers = family == Family::kAdd && step.operands[0].state.sharded();
+    if (term.state.pending() &&
+        (divides || centers || family == Family::kNonlinear || family == Family::kLoss)) {
+      if (const auto sum = sums_over_shards_.extract(term.state.summed_at)) {
+        suspect(Kind::kShardAsWhole, sum.key(), sum.mapped().value, sum.mapped().state);
+      }
+    }
+  }
+  const Operand& shard = step.operands[0];
+  const State& state = shard.state;
+  const bool may_be_the_batch = state.dim == 0 && state.source != State::Source::kPlacement;
+  if (!state.sharded() || state.guessed() || state.outer > 1 || may_be_the_batch ||
+      !works_along(step, state.dim)) {
+    return;
+  }
+  if (family == Family::kSum) {
+    sums_over_shards_.emplace(step.op, shard);
+  } else {
+    suspect(Kind::kShardAsWhole, step.op, shard.value, state);
   }
 }
 

@@ -68,6 +68,7 @@ std::vector<Contradiction> Doubts::remaining(Coverage coverage) {
         return coverage.ended && !happened(doubt, Event::kAveraged);
       case Contradiction::Kind::kUpdateDiffers:
       case Contradiction::Kind::kEqualGradientsReduced:
+      case Contradiction::Kind::kShardAsWhole:
         return coverage.ended;
     }
     return false;

@@ -68,6 +68,7 @@ class Interpreter {
   // Claims.
   void check_read(Id op);
   void check_linearity(const Step& step);
+  void check_sharded_dimension(const Step& step);
   Id check_sum(Id op, const Operand& summand, bool declared);
   void check_operands(Id op);
   void check_declaration(Id op, const State& state);
@@ -91,6 +92,8 @@ class Interpreter {
   std::size_t next_disturbance_ = 0;
   std::unordered_map<Id, Pairing::Verdict> draws_;  ///< By random op.
   std::unordered_set<Id> parameters_;
+  /// By op, the operands of sums over a sharded dimension that have had no nonlinear use yet.
+  std::unordered_map<Id, Operand> sums_over_shards_;
   /// By storage, the parameters that FSDP has packed into it.
   std::unordered_map<Id, std::vector<State>> packed_;
 

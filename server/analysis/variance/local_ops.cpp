@@ -77,6 +77,7 @@ void Interpreter::compute(Id op) {
                     axis_.size()};
     if (index == 0) {
       check_linearity(step);
+      check_sharded_dimension(step);
     }
     results.push_back(evaluate(step, targets[index], static_cast<int>(index)));
     results.back().from_peer = (aliases || known.family == Family::kCopy) && !operands.empty() &&

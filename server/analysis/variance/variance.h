@@ -25,6 +25,7 @@ struct Contradiction {
     /// `value`, a parameter whose gradient the ranks agreed on, ends up different; `op` did that.
     kUpdateDiffers,
     kEqualGradientsReduced,  ///< DDP or FSDP averages, in `op`, what is the same on all ranks.
+    kShardAsWhole,           ///< `op` works along the dimension in which `value` is sharded.
   };
 
   Kind kind = Kind::kReplicaDiffers;

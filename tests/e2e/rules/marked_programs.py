@@ -45,10 +45,10 @@ class Program:
         return found
 
 
-def read_programs():
+def read_programs(folder=FOLDER):
     """Each cell keeps the line numbers that it has in its file."""
     programs = []
-    for path in sorted(FOLDER.glob("*.py")):
+    for path in sorted(folder.glob("*.py")):
         source = path.read_text(encoding="utf-8")
         cells = list(_CELL.finditer(source))
         ends = [cell.start() for cell in cells[1:]] + [len(source)]

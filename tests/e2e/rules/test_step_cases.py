@@ -18,11 +18,14 @@ RULES = {
     "long_accumulation.py": "wrong-gradient",
     "norm_clipping.py": "replica-divergence",
     "optimizer_order.py": "untrained-parameter",
+    "padded_tokens.py": "unequal-token-counts",
+    "pipeline_accumulation.py": "rescaled-gradient",
     "pipeline_tied.py": "broken-tie",
     "recomputed_block.py": "recompute-mismatch",
     "shard_clipping.py": "local-clipping",
     "shuffled_loader.py": "same-samples",
     "skipped_batch.py": "collective-mismatch",
+    "softmax_across_shards.py": "shard-as-whole",
     "tied_head_meta.py": "broken-tie",
 }
 TWINS = [name for name, case in EXPECTED.items() if not case["faulty"]]
@@ -50,13 +53,17 @@ def test_a_fault_gets_its_rule_at_its_line(faulty, name):
 
 
 def test_a_validation_whose_numbers_agree_fails_on_a_silent_fault(tmp_path):
-    targets = targets_in(tmp_path, ["optimizer_order.py"])
-    targets["off"] = {"script": "optimizer_order.py", "world-size": 2, "args": ["again"]}
-    targets["off"]["rules"] = {"untrained-parameter": "off"}
+    targets = targets_in(tmp_path, ["optimizer_order.py", "expert_checkpoint.py"])
+    for name, rule in RULES.items():
+        if name in targets:
+            keys = {"script": name, "args": ["again"], "rules": {rule: "off"}}
+            targets[f"{name} off"] = targets[name] | keys
     found = validate_targets(tmp_path, targets)
     assert verdict_of(found["optimizer_order.py"]) == "failed"
     assert found["optimizer_order.py"].lines_of("untrained-parameter") == [13]
-    assert verdict_of(found["off"]) == "passed"
+    assert found["expert_checkpoint.py"].lines_of("checkpoint-collision") == [26]
+    assert verdict_of(found["expert_checkpoint.py off"]) == "passed"
+    assert verdict_of(found["optimizer_order.py off"]) == "partial"
 
 
 @pytest.mark.slow
@@ -67,9 +74,14 @@ def test_no_twin_gets_an_alarm(tmp_path):
 
 
 @pytest.mark.slow
-def test_no_fault_in_the_step_that_check_warns_of_passes_validation(tmp_path):
-    in_step = [name for name, rule in RULES.items() if rule != "checkpoint-collision"]
-    names = [name for name in in_step if not EXPECTED[name].get("may_be_intended")]
-    validated = validate_targets(tmp_path, targets_in(tmp_path, names))
-    assert [name for name in names if not validated[name].problems] == []
-    assert [name for name in names if verdict_of(validated[name]) in ("passed", "partial")] == []
+def test_validation_fails_each_fault_at_its_line_and_passes_the_twins(tmp_path):
+    validated = validate_targets(tmp_path, targets_in(tmp_path, EXPECTED))
+    for name, case in EXPECTED.items():
+        lines = {found["line"] for found in validated[name].problems}
+        if case["faulty"] and not case.get("may_be_intended"):
+            assert lines and lines <= set(case["lines"]), (name, validated[name].problems)
+            assert verdict_of(validated[name]) not in ("passed", "partial"), name
+        else:
+            assert not lines, (name, validated[name].problems)
+    # On one rank, the whole batch gives it no reason to skip a step.
+    assert [n for n in TWINS if verdict_of(validated[n]) != "passed"] == ["skipped_batch_fixed.py"]

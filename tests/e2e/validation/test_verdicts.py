@@ -25,6 +25,11 @@ NEEDS_TWO_RANKS = """
 assert mesh.size() == 2
 distribute_tensor(torch.arange(8.0), mesh, [Shard(0)]).square()
 """
+STAGES_WITH_A_GAP = """
+layer, x = nn.Linear(8, 8), torch.randn(4, 8)
+dist.recv(x, 0) if rank else dist.send(layer(x).detach().tanh(), 1)
+layer(x) if rank else None
+"""
 MAKES_A_FOLDER = """
 import os
 if rank == 0:
@@ -52,7 +57,8 @@ def found(tmp_path_factory):
     targets = case_targets(CORRECT + FAULTY) | write_variants(folder, USUAL_VARIANTS)
     targets["pipeline_alone"] = {"script": "pipeline.py", "world-size": 2}
     write_files(folder, {"makes_a_folder.py": PRELUDE + MAKES_A_FOLDER})
-    targets["makes_a_folder.py"] = {"world-size": 2}
+    write_files(folder, {"two_stages_with_a_gap.py": PRELUDE + STAGES_WITH_A_GAP})
+    targets["makes_a_folder.py"] = targets["two_stages_with_a_gap.py"] = {"world-size": 2}
     return validate_targets(folder, targets | {"decoder": decoder()})
 
 
@@ -80,8 +86,16 @@ def test_a_finding_tells_rank_module_values_and_the_size_of_the_error(found):
     assert "in module `0`" in finding["notes"]
 
 
+def test_a_pipeline_needs_no_reference(found):
+    assert_passed(found["pipeline_alone"])
+    assert (
+        "the pipeline's joined stages"
+        in found["pipeline_alone"].target["validation"]["details"][-1]
+    )
+
+
 def test_what_was_not_compared_does_not_pass(found):
-    checked = found["pipeline_alone"]
+    checked = found["two_stages_with_a_gap.py"]
     assert verdict_of(checked) == "partial" and not checked.diagnostics
     assert checked.target["validation"]["details"][-1].startswith("not validated: the pipeline")
 

@@ -54,7 +54,7 @@ class AgreeingBackend : public Backend {
   std::function<void()> on_alone = [] {};
 
   void progress(const std::string& /*message*/, double /*fraction*/) override {}
-  Run record(RunKind kind, int /*world_size*/) override {
+  Run record(RunKind kind, int /*world_size*/, const Given& /*given*/) override {
     if (kind != RunKind::kAlone) return run_of(product);
     on_alone();
     return run_of([](TraceBuilder& run, Id, Recording&) {
@@ -73,7 +73,9 @@ class AgreeingBackend : public Backend {
   }
   double tolerance(Precision /*precision*/) override { return 0; }
   bool replicas_agree(const Numbers& /*assembled*/) override { return true; }
-  std::vector<int> distinct(const std::vector<Numbers>& /*tensors*/) override { return {0}; }
+  std::vector<int> first_equals(const std::vector<Numbers>& tensors) override {
+    return std::vector(tensors.size(), 0);
+  }
   std::vector<Magnitude> magnitudes(const std::vector<Numbers>& /*tensors*/) override { return {}; }
   std::vector<std::vector<ReferenceValue>> reference_forward(
       int, int, ReferenceKind, const std::vector<ReferenceCall>&) override {
@@ -207,7 +209,7 @@ TEST_CASE("a reference that the script rules out gives `partial`, and an excepti
   AgreeingBackend backend;
   const ValidationSummary ruled_out = summarize_validation(validate(backend, {.world_size = 2}));
   CHECK(ruled_out.verdict == Verdict::kPartial);
-  CHECK_THAT(ruled_out.lines.back(), Catch::Contains("it raises AssertionError: needs 2 ranks"));
+  CHECK_THAT(ruled_out.lines.back(), Catch::Contains("the script does not get past"));
 
   backend.on_alone = [] { throw std::out_of_range("no such row"); };
   const ValidationSummary broken = summarize_validation(validate(backend, {.world_size = 2}));

@@ -22,6 +22,7 @@ from shardlens.jobs.validate.backend.numbers import Batches, Numbers, as_json
 from shardlens.jobs.validate.errors import Incomparable, Limit, own_fault
 from shardlens.jobs.validate.ranks.launcher import Launcher
 from shardlens.jobs.validate.ranks.processes import Process
+from shardlens.jobs.validate.recording.given import GivenMemory, GivenResult
 from shardlens.record.writer import Writer
 from shardlens.request import Record, Request, Send
 
@@ -90,8 +91,17 @@ class Answers:
             except Incomparable as error:
                 answer = {"incomparable": str(error)}
 
-    def record(self, kind: str, world_size: int) -> list[Fields]:
-        ranks = self._launcher.record(kind, world_size)
+    def record(
+        self, kind: str, world_size: int, results: list[Fields], memories: list[Fields]
+    ) -> list[Fields]:
+        def with_numbers(fields: Fields) -> Fields:
+            return fields | {"numbers": self.batches.compute(fields["numbers"])}
+
+        given = (
+            [GivenResult(**with_numbers(each)) for each in results],
+            [GivenMemory(**with_numbers(each)) for each in memories],
+        )
+        ranks = self._launcher.record(kind, world_size, given)
         for _, recording in ranks:
             if recording.pop("failed"):
                 recording["records"] = json.dumps(self._amend(json.loads(recording["records"])))
@@ -128,8 +138,8 @@ class Answers:
     def replicas_agree(self, assembled: Numbers) -> bool:
         return self.batches.replicas_agree(assembled)
 
-    def distinct(self, tensors: list[Numbers]) -> list[int]:
-        return self.batches.distinct(tensors)
+    def first_equals(self, tensors: list[Numbers]) -> list[int]:
+        return self.batches.first_equals(tensors)
 
     def magnitudes(self, tensors: list[Numbers]) -> list[tuple[float, float]]:
         return self.batches.magnitudes(tensors)

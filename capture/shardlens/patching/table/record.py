@@ -185,6 +185,11 @@ FEATURES = [
         {"torch.nn": "Module.to_empty"},
     ),
     Feature(
+        "the check of token counts",
+        "means over unequal numbers of tokens go unnoticed",
+        {"torch.nn.functional": "cross_entropy nll_loss"},
+    ),
+    Feature(
         "the check of data loaders",
         "data-parallel ranks that read the same samples are not reported",
         {"torch.utils.data": "DataLoader.__init__"},

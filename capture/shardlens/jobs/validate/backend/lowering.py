@@ -68,8 +68,8 @@ class Supplement:
     """Their conjugate and negative bits, if one is set."""
     repeatable: dict[int, list[int]] = field(default_factory=dict)
     """The ops that are run again, each with the positions of its results that are None."""
-    overwritten: dict[int, list[tuple[int, torch.Tensor]]] = field(default_factory=dict)
-    """What any other op, such as a random draw, left in the values that it wrote."""
+    overwritten: dict[int, list[tuple[int | View, torch.Tensor]]] = field(default_factory=dict)
+    """What any other op, such as a random draw, left in the values or windows that it wrote."""
     transfers: dict[int, list[Transfer]] = field(default_factory=dict)
     """By the op after which they take place: a message arrives when it is waited for."""
 
@@ -117,10 +117,10 @@ class _Lowering:
         supplement = self._supplement
         if op in supplement.repeatable:
             self._add_call(self._tables["op"][op], supplement.repeatable[op])
-        for value, numbers in supplement.overwritten.get(op, ()):
-            window = self._window(value)
+        for target, numbers in supplement.overwritten.get(op, ()):
+            window = target if isinstance(target, View) else self._window(target)
             source = self._fresh(window, numbers.reshape(-1).view(torch.uint8))
-            self._emit_call("copy", _COPY, (self._view(value), source), ())
+            self._emit_call("copy", _COPY, (self._place(window), source), ())
         for collective, *sides in supplement.transfers.get(op, ()):
             sends, receives = (tuple(self._piece(op, view) for view in views) for views in sides)
             number = _intern(self._collectives, collective)

@@ -12,7 +12,7 @@ from shardlens.jobs.validate.backend import native
 from shardlens.jobs.validate.backend.program import read_axes
 
 Numbers = dict[str, Any]
-"""As in `server/analysis/validation/backend.h`: a kept tensor, or a whole or a sum of `parts`."""
+"""As in `server/analysis/validation/backend.h`: a kept tensor, or something of `parts`."""
 
 
 class Batches:
@@ -34,6 +34,9 @@ class Batches:
         parts = list(map(self.compute, numbers["parts"]))
         if "axes" in numbers:
             return native.assemble(read_axes(numbers["axes"]), parts)[0]
+        if "keys" in numbers:
+            keys = list(map(self.compute, numbers["keys"]))
+            return _ordered(parts, keys, numbers["length"])
         dtype = torch.promote_types(parts[0].dtype, torch.float32)
         pairs = zip(parts, numbers["weights"], strict=True)
         terms = [part.to(dtype) * weight for part, weight in pairs]
@@ -43,14 +46,14 @@ class Batches:
         parts = list(map(self.compute, assembled["parts"]))
         return native.assemble(read_axes(assembled["axes"]), parts)[1]
 
-    def distinct(self, tensors: list[Numbers]) -> list[int]:
-        found: dict[int, torch.Tensor] = {}
+    def first_equals(self, tensors: list[Numbers]) -> list[int]:
+        distinct: dict[int, torch.Tensor] = {}
+        firsts: list[int] = []
         for position, tensor in enumerate(map(self.compute, tensors)):
-            if not any(
-                tensor.dtype == seen.dtype and tensor.equal(seen) for seen in found.values()
-            ):
-                found[position] = tensor
-        return list(found)
+            alike = (at for at, seen in distinct.items() if tensor.dtype == seen.dtype)
+            firsts.append(next((at for at in alike if tensor.equal(distinct[at])), position))
+            distinct.setdefault(firsts[-1], tensor)
+        return firsts
 
     def magnitudes(self, tensors: list[Numbers]) -> list[tuple[float, float]]:
         return [
@@ -74,6 +77,15 @@ def as_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: as_json(item) for key, item in value.items()}
     return value
+
+
+def _ordered(parts: list[torch.Tensor], keys: list[torch.Tensor], length: int) -> torch.Tensor:
+    def joined(tensors: list[torch.Tensor]) -> torch.Tensor:
+        flat = torch.cat([tensor.flatten().double() for tensor in tensors])
+        return torch.nn.functional.pad(flat, (0, length - len(flat)))
+
+    values, order = joined(parts).sort(stable=True)
+    return values[joined(keys)[order].argsort(stable=True)]
 
 
 def _absolute(tensor: torch.Tensor) -> torch.Tensor:

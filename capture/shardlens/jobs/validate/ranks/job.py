@@ -17,6 +17,7 @@ from shardlens.jobs.validate.ranks import memory
 from shardlens.jobs.validate.ranks.channel import Channel
 from shardlens.jobs.validate.ranks.exporting_rank import ExportingRank
 from shardlens.jobs.validate.ranks.rank import Rank, Role
+from shardlens.jobs.validate.recording.given import Given
 from shardlens.request import Request, Send
 
 
@@ -35,6 +36,8 @@ def run(request: Request, _: Send) -> None:
             native.load(Path(role.library))
             kind = ExportingRank if role.kind == "exported" else Rank
             ranks.append(kind(request, role, matcher))
+            if role.kind == "alone":
+                ranks[0].take(Given(*channel.receive()))
             return ranks[0].record()
         finally:
             matcher.close()

@@ -20,7 +20,10 @@ from shardlens.jobs.validate.ranks import memory, torchrun
 from shardlens.jobs.validate.ranks.channel import Channel
 from shardlens.jobs.validate.ranks.processes import Process, Supervisor
 from shardlens.jobs.validate.ranks.rank import Role
+from shardlens.jobs.validate.recording.given import GivenMemory, GivenResult
 from shardlens.request import Request
+
+Gifts = tuple[list[GivenResult], list[GivenMemory]]
 
 
 class Options(NamedTuple):
@@ -53,14 +56,14 @@ class Launcher:
         if self.torchrun and self.torchrun.rank == 0:
             self._peers = torchrun.Peers(self.torchrun)
 
-    def record(self, kind: str, world_size: int) -> list[tuple[Process, Any]]:
+    def record(self, kind: str, world_size: int, given: Gifts) -> list[tuple[Process, Any]]:
         """Runs the ranks together, and returns their processes and recordings."""
         size = 1 if kind == "alone" else world_size
         if self._processes_here * memory.PROCESS_BYTES > self._memory:
             raise memory.refusal(size * memory.PROCESS_BYTES, self._memory, size)
-        ranks = self._run(kind, size, world_size)
+        ranks = self._run(kind, size, world_size, given)
         if kind != "alone" and any(recording["too_large"] for _, recording in ranks):
-            ((_, needed),) = self._run("estimate", 1, self._request.world_size)
+            ((_, needed),) = self._run("estimate", 1, self._request.world_size, given)
             raise memory.refusal(needed, self._memory, size)
         return ranks
 
@@ -88,7 +91,9 @@ class Launcher:
             return self.torchrun.address._replace(prefix=name)
         return Store(path=os.path.join(tempfile.gettempdir(), name))
 
-    def _run(self, kind: str, size: int, world_size: int) -> list[tuple[Process, Any]]:
+    def _run(
+        self, kind: str, size: int, world_size: int, given: Gifts
+    ) -> list[tuple[Process, Any]]:
         shared = dataclasses.replace(
             self._request,
             world_size=world_size,
@@ -108,6 +113,8 @@ class Launcher:
             return Process(name, Channel(ours), end)
 
         processes = list(map(start, range(size)))
+        if kind == "alone":
+            processes[0].send(*given)
         link.serve(dict(enumerate(each.channel.connection for each in processes)), world_size)
         return [(process, process.result()) for process in processes]
 

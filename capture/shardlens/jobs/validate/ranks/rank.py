@@ -19,7 +19,9 @@ from shardlens.jobs.validate.backend.runner import Runner
 from shardlens.jobs.validate.errors import is_own_fault, own_fault
 from shardlens.jobs.validate.ranks.memory import Budget
 from shardlens.jobs.validate.recording import one_rank, randomness
+from shardlens.jobs.validate.recording.given import Given
 from shardlens.jobs.validate.recording.observer import Observer
+from shardlens.jobs.validate.recording.parameters import Parameters
 from shardlens.jobs.validate.recording.top_level import TopLevelModules
 from shardlens.jobs.validate.references import modules
 from shardlens.jobs.validate.references.fx_graphs import RunOrder
@@ -60,11 +62,16 @@ class Rank:
         self._peers.reconnect(one_rank.AloneLink(request) if self._is_alone else matcher)
         self._journal = Journal(self._session.writer)
         self._modules = TopLevelModules(observer, self._session.recorder, self._journal)
+        self._parameters = Parameters(observer, self._session.recorder, self._modules)
+        self._is_shrunk = self._is_alone and request.world_size > 1
         self._runner = Runner(request, role.device)
         self._programs: list[Supplement] = []
         self._reference: modules.ReferenceRun | None = None
         self._dropouts = 0
         self._records_sent = 0
+
+    def take(self, given: Given) -> None:
+        self._observer.given = given
 
     def record(self) -> Fields:
         """Returns the server's `Recording`."""
@@ -72,17 +79,18 @@ class Rank:
         self._take_device()
         session.record_everything(see_values=False)
         patches = session.details
-        for part in (self._journal, self._modules):
+        for part in (self._journal, self._modules, self._parameters):
             part.install(patches)
         randomness.draw_factories_in_full(patches)
         if self._role.kind != "with_dropout":
             randomness.switch_dropout_off(patches, self._count_dropout)
         if self._is_alone:
-            one_rank.shrink_meshes(patches)
+            one_rank.shrink_meshes(patches, self._note_shrinking)
         self._budget.watch_parameters()
         error = session.run_script()
         self._modules.end_step()
-        return self._finish(error) | self._modules.describe()
+        step = {"parameters": self._parameters.describe(), "is_shrunk": self._is_shrunk}
+        return self._finish(error) | self._modules.describe() | step
 
     def serve(self, name: str, arguments: tuple[Any, ...]) -> Any:
         return (getattr(self, name, None) or getattr(self._runner, name))(*arguments)
@@ -130,6 +138,9 @@ class Rank:
 
     def _count_dropout(self) -> None:
         self._dropouts += 1
+
+    def _note_shrinking(self) -> None:
+        self._is_shrunk = True
 
     def _take_device(self) -> None:
         if self._role.device != "cpu":

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from shardlens.jobs.validate.backend.calls import object_argument
+from shardlens.jobs.validate.backend.calls import dtype_code, object_argument
 from shardlens.jobs.validate.backend.lowering import Supplement, Tables
 from shardlens.jobs.validate.backend.numbers import norm_of
-from shardlens.jobs.validate.backend.program import Storage
+from shardlens.jobs.validate.backend.program import Storage, View
 from shardlens.jobs.validate.errors import own_code
 from shardlens.jobs.validate.ranks.memory import Budget
+from shardlens.jobs.validate.recording.given import Given
 from shardlens.jobs.validate.recording.randomness import FullDraws
 from shardlens.jobs.validate.recording.shards import (
     embedding_mask,
@@ -26,7 +27,7 @@ from shardlens.jobs.validate.recording.transfers import Transfers, allocate_resu
 from shardlens.patching.limit import SimulationLimit
 from shardlens.record.communication import Pending
 from shardlens.record.recorder import Recorder
-from shardlens.record.values import Value, fingerprint
+from shardlens.record.values import Value, fingerprint, short_dtype
 from shardlens.tensors.operators import Operator, tensors_in
 
 Moment = tuple[int, int]
@@ -52,6 +53,9 @@ class Observer:
         self.handled_ops: list[int] = []
         self.witnesses: list[tuple[Moment, int, float]] = []
         self.got_made_up = False
+        self.given = Given([], [])
+        self._is_given = False
+        """The result of the op that is being written was handed to it."""
         self._budget = budget
         self._allocated = 0
         self._draws = FullDraws()
@@ -109,6 +113,9 @@ class Observer:
     def run(self, operator: Operator, args: Any, kwargs: Any, context: int) -> Any:
         operands = tensors_in([*args, *kwargs.values()])
         _refuse_other_layouts(operands)
+        with own_code:
+            self._write_given()
+        self._is_given = False
         if operator.kind == "wait":
             return args[0]
         if operator.collective:
@@ -126,7 +133,13 @@ class Observer:
         if operator.kind == "read" and not self._open and operands[0].is_floating_point():
             with own_code:
                 self.witness(operands[0], context)
-        return operator.function(*args, **kwargs)
+        result = operator.function(*args, **kwargs)
+        if self._recorder.enclosing is not None:
+            return result
+        with own_code:
+            replaced = self.given.replace(operator, self._recorder.contexts.place.frame, result)
+        self._is_given = replaced is not None
+        return replaced if self._is_given else result
 
     def note(self, operator: Operator, call: int, args: Any, kwargs: Any, result: Any) -> None:
         if operator.kind in ("view", "wait", "read") or operator.function is _RECORD_STREAM:
@@ -146,7 +159,7 @@ class Observer:
                     tensor.zero_()
             elif operator.collective:
                 pass
-            elif draws or has_meta or self._has_object_argument(call):
+            elif draws or has_meta or self._is_given or self._has_object_argument(call):
                 return self._keep_results(op, results, written, draws)
             else:
                 self.supplement.repeatable[op] = _none_positions(result)
@@ -175,6 +188,13 @@ class Observer:
             for tensor in tensors_in(result):
                 if isinstance(tensor, DTensor):
                     self._note_placements(tensor)
+
+    def _write_given(self) -> None:
+        ops = self._recorder.writer.ops
+        for _, storage, offset, strides, numbers in self.given.write_due(ops):
+            dtype, sizes = dtype_code(short_dtype(numbers.dtype)), tuple(numbers.shape)
+            window = View(storage, dtype, offset, sizes, tuple(strides), False, False)
+            self.supplement.overwritten.setdefault(ops - 1, []).append((window, numbers))
 
     def _note_mesh(self, number: int, mesh: Any) -> None:
         with own_code:
@@ -209,7 +229,7 @@ class Observer:
     ) -> None:
         written = [tensor for tensor in written if not tensor.is_meta]
         kept = [(self._values.of(tensor).id, self.copy_of(tensor)) for tensor in written]
-        self.supplement.overwritten[op] = kept
+        self.supplement.overwritten[op] = list(kept)
         for value, numbers in kept if draws else ():
             self._recorder.writer.write("digest", value, fingerprint(numbers), False)
 
@@ -222,6 +242,7 @@ class Observer:
             if storage.id in supplement.storages:
                 return
             memory, data = tensor.untyped_storage(), None
+            self.given.note_storage(storage.id, memory)
             is_constant = memory._cdata not in self._computed
             self._computed.discard(memory._cdata)
             if storage.meta:

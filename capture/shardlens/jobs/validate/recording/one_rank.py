@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,24 +35,32 @@ class AloneLink(LoneLink):
         super().tell(message)
 
 
-def shrink_meshes(patches: Patches) -> None:
+def shrink_meshes(patches: Patches, on_shrinking: Callable[[], None]) -> None:
+    """`on_shrinking` is called when the script gets fewer ranks than it asks for."""
+
+    def ones(sizes: Sequence[int]) -> tuple[int, ...]:
+        if math.prod(sizes) > 1:
+            on_shrinking()
+        return (1,) * len(sizes)
+
     def init_mesh(original: Function, /, device_type: str, mesh_shape: Any, **options: Any) -> Any:
-        return original(device_type, (1,) * len(mesh_shape), **options)
+        return original(device_type, ones(mesh_shape), **options)
 
     def create(
         original: Function, owner: Any, /, device_type: str, mesh: Any = None, **kw: Any
     ) -> None:
         if mesh is not None:
             with torch._C._DisableTorchDispatch():
-                mesh = torch.zeros([1] * torch.as_tensor(mesh).ndim, dtype=torch.int, device="cpu")
+                mesh = torch.zeros(ones(torch.as_tensor(mesh).shape), dtype=torch.int, device="cpu")
         original(owner, device_type, mesh, **kw)
 
     def unflatten(
         original: Function, mesh: Any, /, dim: Any, mesh_sizes: Any, *rest: Any, **kw: Any
     ) -> Any:
-        return original(mesh, dim, (1,) * len(mesh_sizes), *rest, **kw)
+        return original(mesh, dim, ones(mesh_sizes), *rest, **kw)
 
     def new_group(original: Function, /, ranks: Any = None, *rest: Any, **options: Any) -> Any:
+        ones([len(ranks or ())])
         return original(ranks if called_by_torch() else [0], *rest, **options)
 
     meshes, c10d = "torch.distributed.device_mesh", "torch.distributed.distributed_c10d"

@@ -46,6 +46,7 @@ class ModuleCall:
     inputs: list[Moment]
     outputs: list[Moment] = dataclasses.field(default_factory=list)
     tangents: list[tuple[int, Moment]] = dataclasses.field(default_factory=list)
+    input_gradients: list[tuple[int, Moment]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
@@ -80,6 +81,10 @@ class Followed:
 class TopLevelModules:
     def __init__(self, observer: Observer, recorder: Recorder, journal: Journal) -> None:
         self.followed: dict[nn.Module, Followed] = {}
+        self.gradient_by_leaf: dict[int, Moment] = {}
+        """For the id of one of the `named_leaves`, its gradient when the step ended."""
+        self.first_seen: dict[int, tuple[Moment, int]] = {}
+        """For the id of such a tensor, its moment and the context when it was first used."""
         self._observer = observer
         self._recorder = recorder
         self._journal = journal
@@ -113,8 +118,10 @@ class TopLevelModules:
             context = self._recorder.contexts.current()
             for followed in self.followed.values():
                 followed.told.final_gradients = self._witness(followed.members, context)
-            now = self._witness(self._named_leaves(), context)
+            leaves = self.named_leaves()
+            now = self._witness(leaves, context)
             self._gradients = now if len(now) == len(self._after_backward) else []
+            self.gradient_by_leaf = {id(leaves[name]): each for name, each in self._gradients}
 
     def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kw: Any) -> Any:
         in_backward = self._recorder.contexts.backward_frame is not None
@@ -149,9 +156,15 @@ class TopLevelModules:
 
         context, first_op = self._recorder.contexts.current(), writer.ops
         members = [(name, observer.moment(tensor)) for name, tensor in self._members(followed)]
+        for tensor in followed.members.values():
+            self._see(tensor, context)
         call = ModuleCall(context, (0, 0), members, list(map(observer.moment, inputs)))
         template = Template(leaves, structure, _settings(module), *_modes())
         entries, first_node = [tensor.grad_fn for tensor in inputs], _sequence_number()
+
+        for position, tensor in enumerate(inputs):
+            if tensor.requires_grad:
+                self._await_gradient(tensor, call, position)
 
         def end_call(result: Any) -> None:
             outputs = tensors_in(tree_leaves(result))
@@ -194,6 +207,17 @@ class TopLevelModules:
 
         return arrive
 
+    def _await_gradient(self, tensor: torch.Tensor, call: ModuleCall, position: int) -> None:
+        """A pipeline receives the inputs of later calls into the same tensor."""
+
+        def arrive(gradient: torch.Tensor | None) -> None:
+            if gradient is not None and not self._ended and position not in dict(arrivals):
+                with own_code:
+                    arrivals.append((position, self._observer.moment(gradient)))
+
+        arrivals = call.input_gradients
+        tensor.register_hook(arrive)
+
     def _run_backward(self, original: Function, /, losses: Any, *args: Any, **kwargs: Any) -> Any:
         recorder = self._recorder
         if self._ended or recorder.contexts.backward_frame is not None or not recorder.is_live():
@@ -205,7 +229,7 @@ class TopLevelModules:
             # The script may have used and cleared the gradients without an optimizer.
             self._ended = _of_parameters(self._states()) != _of_parameters(self._after_backward)
             if not self._ended:
-                self._note_leaves([tensor.grad_fn for tensor in tensors_in(losses)])
+                self._note_leaves([tensor.grad_fn for tensor in tensors_in(losses)], context)
         if self._ended:
             return original(losses, *args, **kwargs)
         self._accumulates = True
@@ -219,14 +243,19 @@ class TopLevelModules:
                 followed.told.gradients = self._witness(followed.members, context)
         return result
 
-    def _note_leaves(self, starts: list[Any]) -> None:
+    def _see(self, tensor: torch.Tensor, context: int) -> None:
+        if id(tensor) not in self.first_seen and holds_numbers(tensor):
+            self.first_seen[id(tensor)] = (self._observer.moment(tensor), context)
+
+    def _note_leaves(self, starts: list[Any], context: int) -> None:
         for node in _reachable(starts, {}):
             if (leaf := getattr(node, "variable", None)) is not None:
                 self._leaves.setdefault(id(leaf), leaf)
+                self._see(leaf, context)
         for followed in self.followed.values():
             _look_for_other_paths(followed, starts)
 
-    def _named_leaves(self) -> dict[str, torch.Tensor]:
+    def named_leaves(self, with_gradient: bool = True) -> dict[str, torch.Tensor]:
         """Parameters by their names, and other leaves by their order."""
         named: dict[int, tuple[str, torch.Tensor]] = {}
         for index, followed in enumerate(self.followed.values()):
@@ -234,11 +263,11 @@ class TopLevelModules:
             for name, tensor in followed.members.items():
                 named.setdefault(id(tensor), (prefix + name, tensor))
         others = [leaf for key, leaf in self._leaves.items() if key not in named]
-        others = [leaf for leaf in others if leaf.grad is not None]
+        others = [leaf for leaf in others if leaf.grad is not None or not with_gradient]
         return dict(named.values()) | {f"#{i}": leaf for i, leaf in enumerate(others)}
 
     def _states(self) -> dict[str, tuple[int, int]]:
-        gradients = _gradients_of(self._named_leaves())
+        gradients = _gradients_of(self.named_leaves())
         return {name: self._observer.state_of(gradient) for name, gradient in gradients}
 
     def _witness(self, tensors: dict[str, torch.Tensor], context: int) -> list[tuple[str, Moment]]:

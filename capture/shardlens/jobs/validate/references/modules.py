@@ -126,7 +126,7 @@ def users_code() -> Iterator[None]:
     except Exception as error:
         if is_own_fault(error):
             raise own_fault(error) from error
-        raise Incomparable(f"it raises {type(error).__name__}: {first_line(error)}") from error
+        raise Incomparable("its code does not run without the other ranks") from error
 
 
 def unshard(followed: Followed, journal: Journal) -> nn.Module:

@@ -1,0 +1,46 @@
+"""Training scripts against the same on one rank with the whole batch (programs/README.md)."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from e2e.rules import marked_programs
+from support.backend import validate_targets, verdict_of
+
+PROGRAMS = marked_programs.read_programs(Path(__file__).parent / "programs")
+
+
+def has_fault(program):
+    return len(re.findall(r"\bOK\b", program.text)) > 1
+
+
+def complaints(program, found):
+    correct, faulty = found[program.name], found.get(f"{program.name} faulty")
+    details = "\n".join(correct.target["validation"]["details"])
+    partial = re.search(r"# partial: (.*)", program.text)
+    verdicts = ("partial", "not_validated") if partial else ("passed",)
+    if correct.problems or verdict_of(correct) not in verdicts:
+        yield f"{program.name} is {verdict_of(correct)}: {correct.problems} {details}"
+    elif partial and partial[1] not in details:
+        yield f"{program.name} has other reasons: {details}"
+    lines = {n for n, line in enumerate(program.text.splitlines(), 1) if line.endswith("# here")}
+    if faulty and (
+        verdict_of(faulty) != "failed" or not any(p["line"] in lines for p in faulty.problems)
+    ):
+        yield f"{program.name} with its fault: {faulty.problems} {faulty.target['validation']}"
+
+
+@pytest.mark.parametrize("slow", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_correct_step_passes_and_a_fault_is_found_at_its_line(slow, tmp_path):
+    shutil.copy(marked_programs.FOLDER / "header.py", tmp_path)
+    programs = [program for program in PROGRAMS if program.slow == slow]
+    targets = {}
+    for program in programs:
+        (tmp_path / program.name).write_text(program.text, encoding="utf-8")
+        keys = targets[program.name] = {"world-size": program.ranks, "steps": 2}
+        if has_fault(program):
+            targets[f"{program.name} faulty"] = keys | {"script": program.name, "args": ["--fault"]}
+    found = validate_targets(tmp_path, targets)
+    assert [text for program in programs for text in complaints(program, found)] == []
