@@ -39,8 +39,9 @@ def follow_loaders(patches: Patches, recorder: Recorder) -> None:
             recorder.writer.fact("loader", frame=frames[loader], whole=whole, iterable=iterable)
         return original(loader)
 
-    patches.wrap("torch.utils.data:DataLoader.__init__", create)
-    patches.wrap("torch.utils.data:DataLoader.__iter__", iterate)
+    for kind in ("torch.utils.data:DataLoader", "torchdata.stateful_dataloader:StatefulDataLoader"):
+        patches.wrap(f"{kind}.__init__", create)
+        patches.wrap(f"{kind}.__iter__", iterate)
 
 
 def _reads_everything(loader: DataLoader[Any]) -> bool:

@@ -29,6 +29,7 @@ class EntrySearch {
         trace_(rank.trace()),
         expressions_(expressions),
         derived_(depends_on_parameters(rank)),
+        initialization_(initialization_of(rank)),
         seen_(rank.size()),
         loaded_(rank.size()) {
     for (Id node = 0; node < rank.size(); ++node) loaded_[node] = holds_data(node);
@@ -39,10 +40,9 @@ class EntrySearch {
     for (const Piece& piece : pieces_of_parameters(rank_)) {
       std::ranges::copy(piece.origins, std::back_inserter(results));
     }
-    const std::set<Id> initialization = initialization_of(rank_);
     const std::vector<Piece> losses = losses_of(rank_);
     for (const Id user : rank_.ancestors(results)) {
-      if (!derived_[user] || initialization.contains(user)) continue;
+      if (!derived_[user] || initialization_.contains(user)) continue;
       const auto begun = std::ranges::count_if(
           losses, [&](const Piece& loss) { return loss.probe.before <= rank_[user].op; });
       const bool in_backward = rank_.context(user).phase == Phase::kBackward;
@@ -68,7 +68,9 @@ class EntrySearch {
     while (!pending.empty()) {
       const Id node = pending.back();
       pending.pop_back();
-      if (derived_[node] || seen_[node] || takes_anothers(rank_[node])) continue;
+      if (derived_[node] || seen_[node] || initialization_.contains(node) ||
+          takes_anothers(rank_[node]))
+        continue;
       seen_[node] = true;
       std::optional<DataEntry> entry = entry_at(node);
       if (entry && (expressions_ == nullptr || expressions_->contains(entry->expression))) {
@@ -142,6 +144,7 @@ class EntrySearch {
   const Trace& trace_;
   const std::set<std::string_view>* expressions_;
   std::vector<bool> derived_;
+  std::set<Id> initialization_;
   std::vector<bool> seen_;
   std::vector<bool> loaded_;
   std::vector<DataEntry> entries_;
@@ -167,13 +170,22 @@ std::vector<bool> depends_on_parameters(const Dataflow& rank) {
   const auto is_parameter = [&](Id value) {
     return storages.contains(trace.values[value].storage);
   };
+  // ZeRO-3 computes with copies that lead back to no tensor which a module or an optimizer holds.
+  std::vector<bool> is_differentiated(trace.ops.size());
+  for (const Op& op : trace.ops) {
+    if (op.origin != kNone &&
+        has_trait(trace.calls[trace.ops[op.origin].call], Trait::kMatrixProduct)) {
+      is_differentiated[op.origin] = true;
+    }
+  }
   std::vector<bool> derived(rank.size());
   for (Id id = 0; id < rank.size(); ++id) {
     const Node& node = rank[id];
     derived[id] =
         std::ranges::any_of(node.parents, [&](Id from) -> bool { return derived[from]; }) ||
         (node.call != nullptr &&
-         (std::ranges::any_of(trace.inputs(trace.ops[node.op]), is_parameter) ||
+         (is_differentiated[node.op] ||
+          std::ranges::any_of(trace.inputs(trace.ops[node.op]), is_parameter) ||
           std::ranges::any_of(trace.outputs(trace.ops[node.op]), is_parameter)));
   }
   return derived;

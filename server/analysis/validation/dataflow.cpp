@@ -74,6 +74,29 @@ Dataflow::Dataflow(Recording recording) : recording_(std::move(recording)) {
     stack_keys_.push_back(stack_key(frame.caller) + frame_keys_.back());
   }
   for (Id op = recording_.ops.first; op < recording_.ops.end; op = trace.ops.at(op).end) add(op);
+  find_unclipped_gradients();
+}
+
+void Dataflow::find_unclipped_gradients() {
+  const auto is_wide = [this](Id node) {
+    return nodes_[node].outputs.size() != 1 || nodes_[node].outputs[0].local->elements() != 1;
+  };
+  const auto has = [this](Id node, Trait trait) {
+    return nodes_[node].call != nullptr && has_trait(*nodes_[node].call, trait);
+  };
+  for (Parameter& parameter : recording_.parameters) {
+    for (Update& update : parameter.updates) {
+      if (!update.gradient) continue;
+      const Id writer = last_below(writers_, piece(*update.gradient).storage,
+                                   nodes_before(update.gradient->before));
+      if (writer != kNone && has(writer, Trait::kMultiplies) &&
+          !nodes_[writer].call->writes.empty() &&
+          std::ranges::any_of(ancestors(nodes_[writer].parents, is_wide),
+                              [&](Id node) { return has(node, Trait::kClamps); })) {
+        update.unclipped = {update.gradient->value, nodes_[writer].op};
+      }
+    }
+  }
 }
 
 void Dataflow::read_shardings() {

@@ -97,6 +97,7 @@ class Dataflow {
   using Window = std::tuple<Id, Id, std::int64_t>;
 
   void read_shardings();
+  void find_unclipped_gradients();
   void add(Id op);
   void add_choice(Id op, Id value);
   void append(Node node, const std::vector<Id>& written);

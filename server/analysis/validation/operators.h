@@ -27,6 +27,7 @@ enum class Trait : std::uint8_t {
   kBatchNorm,
   kCountsTargets,    ///< Its last result is the divisor of its mean.
   kJoinsStatistics,  ///< Of the batches of several ranks.
+  kClamps,
   kMultiplies,
   kDivides,
   kMatrixProduct,

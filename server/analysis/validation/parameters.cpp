@@ -343,6 +343,14 @@ Aspect gradient_in(std::size_t update) {
   };
 }
 
+Aspect unclipped_gradient_in(std::size_t update) {
+  return [update](const Parameter& parameter) -> std::vector<std::pair<Moment, double>> {
+    const std::optional<Moment>& unclipped = parameter.updates.at(update).unclipped;
+    if (unclipped) return {{*unclipped, 1}};
+    return gradient_in(update)(parameter);
+  };
+}
+
 Aspect change_in(std::size_t update) {
   return [update](const Parameter& parameter) -> std::vector<std::pair<Moment, double>> {
     return {{parameter.updates.at(update).result, 1},
@@ -410,6 +418,7 @@ std::vector<Piece> pieces_of_parameters(const Dataflow& rank) {
     for (const Update& update : parameter->updates) {
       pieces.push_back(rank.piece(update.result));
       if (update.gradient) pieces.push_back(rank.piece(*update.gradient));
+      if (update.unclipped) pieces.push_back(rank.piece(*update.unclipped));
     }
   }
   return pieces;

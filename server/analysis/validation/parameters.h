@@ -17,6 +17,8 @@ using Aspect = std::function<std::vector<std::pair<Moment, double>>(const Parame
 
 /// Zeros where there was none.
 Aspect gradient_in(std::size_t update);
+/// Also where it was not clipped.
+Aspect unclipped_gradient_in(std::size_t update);
 Aspect change_in(std::size_t update);
 
 /// Parameters of the script on one rank, and what the ranks hold of them.

@@ -72,6 +72,8 @@ struct Update {
   std::string settings;            ///< Of its group, such as the learning rate.
   std::optional<Moment> gradient;  ///< As the optimizer sees it.
   Moment result;
+  /// Before the gradient was clipped by its norm, which hides a wrong scale. `Dataflow` sets it.
+  std::optional<Moment> unclipped;
 };
 
 /// A tensor that an optimizer holds, a member of a top-level module, or another leaf of backward.

@@ -18,6 +18,8 @@ namespace {
 
 using Outcome = Comparison::Outcome;
 
+enum class Subject : std::uint8_t { kUnclipped, kGradient, kChange };
+
 class StepComparison {
  public:
   StepComparison(const Ranks& ranks, const Values& ours, const WholeBatchRun& run,
@@ -90,7 +92,10 @@ class StepComparison {
       if (pair.first().kind == kind && update < pair.updates()) pairs.push_back(&pair);
     }
     for (const Counterparts* pair : pairs) {
-      if (has_gradient(*pair, update) && !compare(*pair, update, true)) return false;
+      if (is_clipped(*pair, update) && !compare(*pair, update, Subject::kUnclipped)) return false;
+    }
+    for (const Counterparts* pair : pairs) {
+      if (has_gradient(*pair, update) && !compare(*pair, update, Subject::kGradient)) return false;
     }
     for (const Counterparts* pair : pairs) {
       const Counterparts::Part& part = pair->copies.front().parts.front();
@@ -104,7 +109,7 @@ class StepComparison {
       return false;
     }
     return std::ranges::all_of(
-        pairs, [&](const Counterparts* pair) { return compare(*pair, update, false); });
+        pairs, [&](const Counterparts* pair) { return compare(*pair, update, Subject::kChange); });
   }
 
   static bool has_gradient(const Counterparts& pair, std::size_t update) {
@@ -117,8 +122,18 @@ class StepComparison {
            });
   }
 
-  bool compare(const Counterparts& pair, std::size_t update, bool is_gradient) {
-    const Aspect aspect = is_gradient ? gradient_in(update) : change_in(update);
+  static bool is_clipped(const Counterparts& pair, std::size_t update) {
+    const auto was_clipped = [update](const Counterparts::Part& part) {
+      return part.parameter->updates[update].unclipped.has_value();
+    };
+    return std::ranges::any_of(pair.alone, was_clipped) &&
+           std::ranges::any_of(pair.copies.front().parts, was_clipped);
+  }
+
+  bool compare(const Counterparts& pair, std::size_t update, Subject subject) {
+    const bool is_gradient = subject != Subject::kChange;
+    Aspect aspect = is_gradient ? gradient_in(update) : change_in(update);
+    if (subject == Subject::kUnclipped) aspect = unclipped_gradient_in(update);
     const Numbers expected = pair.expected(aspect, run_.values, run_.values);
     std::vector<Numbers> copies;
     for (const auto& copy : pair.copies) copies.push_back(pair.of_copy(copy, aspect, ours_, ours_));
@@ -140,14 +155,15 @@ class StepComparison {
         const bool are_unequal =
             distinct.size() > 1 &&
             backend_.compare(copies[distinct[1]], copies[0], ours_.precision(), {}).differs();
-        return report({&pair, &pair.copies[index], update, is_gradient, comparison, are_unequal});
+        return report(
+            {&pair, &pair.copies[index], update, aspect, is_gradient, comparison, are_unequal});
       } else if (comparison.outcome != Outcome::kAgrees) {
         is_decided = false;
       } else if (is_gradient) {
         judgement_.error = std::max(judgement_.error, comparison.error);
       }
     }
-    if (is_decided) count(pair, aspect, is_gradient);
+    if (is_decided && subject != Subject::kUnclipped) count(pair, aspect, is_gradient);
     return true;
   }
 

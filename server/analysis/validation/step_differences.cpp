@@ -106,9 +106,7 @@ class Explainer {
   }
 
   [[nodiscard]] Piece piece_of(const Counterparts::Part& part) const {
-    const Update& update = part.parameter->updates[difference_.update];
-    return part.rank->piece(difference_.is_gradient ? update.gradient.value_or(update.result)
-                                                    : update.result);
+    return part.rank->piece(difference_.aspect(*part.parameter).front().first);
   }
 
   /// On the first rank, to which the others are aligned.
@@ -147,7 +145,7 @@ class Explainer {
   }
 
   [[nodiscard]] bool scales_all() const {
-    return has_common_factor(context_, difference_.update, difference_.comparison.factor);
+    return has_common_factor(context_, difference_, difference_.comparison.factor);
   }
 
   [[nodiscard]] std::string cause(bool is_in_forward) const {

@@ -12,6 +12,7 @@ struct StepDifference {
   const Counterparts* pair = nullptr;
   const Counterparts::Copy* copy = nullptr;
   std::size_t update = 0;
+  Aspect aspect;
   bool is_gradient = false;
   Comparison comparison;
   bool between_replicas = false;  ///< They also differ from each other.

@@ -89,7 +89,7 @@ std::string StepReasons::about_the_reference() const {
 std::string StepReasons::about_the_factor() const {
   const double factor = ranks_factor(difference_.comparison, alignment_.ranks.size());
   if (factor * batches_.count == 1 && adds_up_the_loss() &&
-      has_common_factor(context_, difference_.update, factor)) {
+      has_common_factor(context_, difference_, factor)) {
     return fmt::format(
         "its loss is a sum over the samples, of which the {} data-parallel ranks take the average",
         batches_.count);
@@ -246,16 +246,14 @@ bool StepReasons::means_the_whole_batch() const {
   });
 }
 
-bool has_common_factor(const StepContext& context, std::size_t update, double factor) {
+bool has_common_factor(const StepContext& context, const StepDifference& difference,
+                       double factor) {
   const WholeBatchRun& run = context.run;
   std::vector<Numbers> tensors;
   for (const Counterparts& pair : run.parameters.pairs) {
-    if (update >= pair.updates()) continue;
-    const Aspect aspect =
-        pair.first().updates[update].gradient || pair.first().kind == Parameter::Kind::kHeld
-            ? gradient_in(update)
-            : change_in(update);
-    if (pair.first().kind != run.parameters.pairs.front().first().kind) continue;
+    if (difference.update >= pair.updates() || pair.first().kind != difference.pair->first().kind)
+      continue;
+    const Aspect& aspect = difference.aspect;
     const Numbers found = pair.of_copy(pair.copies.front(), aspect, context.values, context.values);
     const Numbers expected = total_of({pair.expected(aspect, run.values, run.values)}, 1 / factor);
     tensors.push_back(

@@ -40,7 +40,7 @@ class StepReasons {
   std::optional<Id> first_;  ///< The first that differs, if that is in a forward pass.
 };
 
-/// Whether every gradient of an update is that multiple of the expected one.
-bool has_common_factor(const StepContext& context, std::size_t update, double factor);
+/// Whether what differs is that multiple of the expected value for every parameter.
+bool has_common_factor(const StepContext& context, const StepDifference& difference, double factor);
 
 }  // namespace shardlens::validation

@@ -91,8 +91,8 @@ void Interpreter::check_sharded_dimension(const Step& step) {
   const Operand& shard = step.operands[0];
   const State& state = shard.state;
   const bool may_be_the_batch = state.dim == 0 && state.source != State::Source::kPlacement;
-  if (!state.sharded() || state.guessed() || state.outer > 1 || may_be_the_batch ||
-      !works_along(step, state.dim)) {
+  if (!state.sharded() || (state.guessed() && !state.presumed) || state.outer > 1 ||
+      may_be_the_batch || !works_along(step, state.dim)) {
     return;
   }
   if (family == Family::kSum) {

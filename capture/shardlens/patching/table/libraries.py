@@ -28,7 +28,8 @@ FEATURES = [
         {
             "torch.utils.data": "DataLoader._get_iterator DataLoader.__iter__ get_worker_info",
             "torch.utils.data.dataloader": "_BaseDataLoaderIter.__next__",
-            "torchdata.stateful_dataloader": "StatefulDataLoader._get_iterator",
+            "torchdata.stateful_dataloader": """StatefulDataLoader._get_iterator
+                StatefulDataLoader.__init__ StatefulDataLoader.__iter__""",
         },
     ),
     Feature(

@@ -82,6 +82,15 @@ for x, y in batches():
     optimizer.step()
     optimizer.zero_grad()
 
+# %% scale_that_clipping_hides slow
+model = DistributedDataParallel(mlp())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x, y in batches():
+    (F.mse_loss(model(x), y) * (1 if OK else world)).backward()  # here
+    nn.utils.clip_grad_norm_(model.parameters(), 0.001)
+    optimizer.step()
+    optimizer.zero_grad()
+
 # %% global_count_under_an_average slow
 model = fully_shard(mlp(), mesh=line("dp"))
 optimizer = torch.optim.Adam(model.parameters())

@@ -259,7 +259,8 @@ class TopLevelModules:
         """Parameters by their names, and other leaves by their order."""
         named: dict[int, tuple[str, torch.Tensor]] = {}
         for index, followed in enumerate(self.followed.values()):
-            prefix = f"{followed.told.class_name} {index}: " if len(self.followed) > 1 else ""
+            taken = {name for name, _ in named.values()}
+            prefix = f"{followed.told.class_name} {index}: " if taken & {*followed.members} else ""
             for name, tensor in followed.members.items():
                 named.setdefault(id(tensor), (prefix + name, tensor))
         others = [leaf for key, leaf in self._leaves.items() if key not in named]
