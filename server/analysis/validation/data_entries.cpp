@@ -173,8 +173,7 @@ std::vector<bool> depends_on_parameters(const Dataflow& rank) {
   // ZeRO-3 computes with copies that lead back to no tensor which a module or an optimizer holds.
   std::vector<bool> is_differentiated(trace.ops.size());
   for (const Op& op : trace.ops) {
-    if (op.origin != kNone &&
-        has_trait(trace.calls[trace.ops[op.origin].call], Trait::kMatrixProduct)) {
+    if (op.origin != kNone && trace.contexts[trace.ops[op.origin].context].module != kNone) {
       is_differentiated[op.origin] = true;
     }
   }

@@ -406,7 +406,12 @@ bool is_updated(const Dataflow& rank, const Parameter& parameter) {
 std::vector<const Parameter*> parameters_of(const Dataflow& rank) {
   std::vector<const Parameter*> found;
   for (const Parameter& parameter : rank.recording().parameters) {
-    if (!parameter.name.empty() || is_updated(rank, parameter)) found.push_back(&parameter);
+    // ZeRO-3 leaves empty tensors in the modules.
+    const bool is_placeholder = parameter.kind != Parameter::Kind::kHeld &&
+                                rank.trace().type_of(parameter.initial.value).elements() == 0;
+    if (!is_placeholder && (!parameter.name.empty() || is_updated(rank, parameter))) {
+      found.push_back(&parameter);
+    }
   }
   return found;
 }
