@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from shardlens.patching import events
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.values import fingerprint
@@ -52,23 +54,44 @@ def _reads_everything(loader: DataLoader[Any]) -> bool:
 
 
 def follow_losses(patches: Patches, recorder: Recorder) -> None:
+    """Tells what a mean was divided by, where the numbers for that are real."""
+    values = recorder.values
+
+    def is_real(tensor: Any) -> bool:
+        known = type(tensor) is torch.Tensor and values.storage_of(tensor.untyped_storage())
+        return bool(known and not (known.made_up or known.meta or known.shape_only))
+
     def take_mean(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         loss = original(*args, **kwargs)
         if torch.compiler.is_compiling() or not recorder.is_live():
             return loss
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        target, is_mean = given["target"], given.get("reduction", "mean") == "mean"
-        if is_mean and type(target) is torch.Tensor and not target.is_floating_point():
-            storage = recorder.values.of(target).storage
-            if not (storage.made_up or storage.meta or storage.shape_only):
-                with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                    count = int(target.ne(given.get("ignore_index", -100)).sum())
-                value = recorder.values.of(loss).id
-                recorder.writer.fact("counted_targets", value=value, count=count)
+        target, weight = given["target"], given.get("weight")
+        is_mean = given.get("reduction", "mean") == "mean"
+        if is_mean and is_real(target) and not target.is_floating_point():
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                counted = target[target != given.get("ignore_index", -100)]
+                count = float(weight[counted.long()].sum()) if is_real(weight) else len(counted)
+            recorder.writer.fact("count", value=values.of(loss).id, count=count)
         return loss
+
+    def run_backward(original: Function, /, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        node = getattr(roots[0], "grad_fn", None) if roots and recorder.is_live() else None
+        while node is not None and node.name() in ("DivBackward0", "MulBackward0"):
+            # To unpack what a hook has saved might recompute it.
+            if node.name() == "DivBackward0" and node._raw_saved_other.unpack_hook is None:
+                divisor = node._raw_saved_other.data
+                if is_real(divisor) and divisor.numel() == 1 and node.next_functions[1][0] is None:
+                    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+                        count = float(divisor)
+                    if math.isfinite(count):
+                        recorder.writer.fact("count", value=values.of(divisor).id, count=count)
+            node = node.next_functions[0][0]
+        return original(roots, *args, **kwargs)
 
     patches.wrap("torch.nn.functional:cross_entropy", take_mean)
     patches.wrap("torch.nn.functional:nll_loss", take_mean)
+    events.backward.subscribe(patches, run_backward)
 
 
 def report_checkpoint(recorder: Recorder, state: Mapping[Any, Any], folder: str) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardlens.patching import events
-from shardlens.patching.callers import TORCH_FOLDER, calling_frame
+from shardlens.patching.callers import TORCH_FOLDER, WORKER_FOLDER, calling_frame
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.optimizer_facts import has_gradient
 from shardlens.record.recorder import Recorder
@@ -109,6 +109,9 @@ class Ties:
 def _is_assigned_by_torch() -> bool:
     """Anybody else who assigns a parameter means to."""
     frame = calling_frame()
-    while frame.f_back and frame.f_code.co_name in ("register_parameter", "__setattr__"):
+    while frame.f_back and (
+        frame.f_code.co_name in ("register_parameter", "__setattr__")
+        or frame.f_code.co_filename.startswith(WORKER_FOLDER)
+    ):
         frame = frame.f_back
     return frame.f_code.co_filename.startswith(TORCH_FOLDER)

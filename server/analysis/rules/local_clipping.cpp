@@ -59,7 +59,7 @@ class NormFlow {
   NormFlow(const Trace& trace, const OtherParts& others) : trace_(trace), others_(others) {
     for (const Role& role : trace.roles) {
       if (role.kind == Role::Kind::kGradient) {
-        gradients_[storage_of(role.value)] =
+        gradients_[storage_of(role.value)] |=
             !trace.type_of(role.value).is_dtensor() &&
             (role.name.ends_with("_flat_param") || others.flattened_modules.contains(role.module));
       }

@@ -22,6 +22,7 @@ extern const Rule kUntrainedParameter;
 extern const Rule kBrokenTie;
 extern const Rule kRecomputeMismatch;
 extern const Rule kLocalClipping;
+extern const Rule kUnreducedGradient;
 extern const Rule kRescaledGradient;
 extern const Rule kShardAsWhole;
 extern const Rule kSameSamples;

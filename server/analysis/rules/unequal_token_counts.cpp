@@ -1,5 +1,5 @@
-#include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -9,6 +9,7 @@
 #include "server/analysis/evidence.h"
 #include "server/analysis/loss_flow.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/variance/operators.h"
 
 namespace shardlens::rules {
 namespace {
@@ -19,21 +20,38 @@ struct Means {
   std::set<double> factors;  ///< By which they are multiplied before backward.
 };
 
+bool is_a_sum(const Call& call) {
+  const variance::Operator known = variance::classify(call);
+  return known.name == "sum" || (known.family == variance::Family::kLoss && !takes_a_mean(call));
+}
+
+/// What a loss function, a division by a tensor or one by a number has divided a sum by.
+std::optional<double> count_of_mean(const Trace& trace, const ScaledLoss& loss,
+                                    const std::map<Id, double>& counts) {
+  const Op& op = trace.ops[loss.op];
+  const Call& call = trace.calls[op.call];
+  if (is_a_sum(call)) return 1 / loss.factor;
+  const bool divides = variance::classify(call).family == variance::Family::kDivide;
+  const auto found = counts.find(divides ? trace.inputs(op).back() : trace.outputs(op).front());
+  return found == counts.end() ? std::nullopt : std::optional(found->second);
+}
+
 void find_unequal_token_counts(const Evidence& evidence, Findings& findings) {
   std::map<std::pair<Location, int>, Means> by_place;
   for (const Trace* trace : evidence.ranks()) {
-    const auto counts_targets = [](const Fact& fact) { return fact.kind == "counted_targets"; };
-    if (std::ranges::none_of(trace->facts, counts_targets)) continue;
+    std::map<Id, double> counts;
+    for (const Fact& fact : trace->facts) {
+      const auto value =
+          fact.kind == "count" ? fact.index("value", trace->values.size()) : std::nullopt;
+      if (value) counts[*value] = fact.number("count");
+    }
     for (const ScaledLoss& loss : scaled_losses(*trace)) {
       const Op& op = trace->ops[loss.op];
-      for (const Fact& fact : trace->facts) {
-        if (counts_targets(fact) && op.output_count > 0 &&
-            fact.index("value", trace->values.size()) == trace->outputs(op)[0]) {
-          Means& means = by_place[{trace->location_of(op), trace->contexts[op.context].step}];
-          means.counts.insert(fact.number("count"));
-          means.factors.insert(loss.factor);
-        }
-      }
+      const std::optional<double> count = count_of_mean(*trace, loss, counts);
+      if (!count) continue;
+      Means& means = by_place[{trace->location_of(op), trace->contexts[op.context].step}];
+      means.counts.insert(*count);
+      means.factors.insert(is_a_sum(trace->calls[op.call]) ? 1 : loss.factor);
     }
   }
   std::set<Location> seen;

@@ -43,7 +43,7 @@ bool is_left_out_by_mistake(const Trace& trace, const Fact& fact, Id storage) {
   const bool is_newer = trace.storages[storage].before >= fact.number("created");
   const bool is_of_its_model =
       sibling != kNone && top_level_of(trace, sibling) == top_level_of(trace, module);
-  return is_newer && (fact.flag("replaces") || fact.flag("idle") || is_of_its_model);
+  return fact.flag("replaces") || (is_newer && (fact.flag("idle") || is_of_its_model));
 }
 
 void find_untrained_parameter(const Evidence& evidence, Findings& findings) {

@@ -124,6 +124,7 @@ bool lacks_sum_for_input(const Contradiction& first) {
 Diagnostic of_parameter(const Repeated& repeated, const Sources& sources) {
   const Contradiction& first = repeated.first();
   const Trace& trace = *first.trace;
+  const bool is_a_shard = first.state.source == variance::State::Source::kPlacement;
   Diagnostic diagnostic{
       .severity = Severity::kError,
       .message = fmt::format("{} gets a different gradient on each {} rank, and nothing sums them",
@@ -131,15 +132,19 @@ Diagnostic of_parameter(const Repeated& repeated, const Sources& sources) {
       .location = repeated.location,
       .label = "the gradient here depends on " + spell_cause(first, sources),
       .notes = {"the parameter starts the same on these ranks, and will drift apart"},
-      .help = {fmt::format(
-          "all-reduce the gradient over {}, or let torch do it: {}", repeated.axes(),
-          first.state.guessed() ? "`fully_shard` or DDP around all of the model"
-                                : "`SequenceParallel()` in the plan, or a replicated DTensor")}};
+      .help = {
+          fmt::format("all-reduce the gradient over {}, or let torch do it: {}", repeated.axes(),
+                      !is_a_shard ? "`fully_shard` or DDP around all of the model"
+                                  : "`SequenceParallel()` in the plan, or a replicated DTensor")}};
   if (lacks_sum_for_input(first)) {
     diagnostic.help = {fmt::format(
         "each rank has one term of the gradient of this layer's input: pass the input through a "
         "function that all-reduces over {} in its backward",
         repeated.axes())};
+  } else if (!is_a_shard && std::ranges::count(trace.contexts, "ddp", &Context::agent) > 0) {
+    diagnostic.help = {
+        "call the model through DDP, with this parameter in it, and leave `no_sync` "
+        "for the last micro-batch before the optimizer's step"};
   }
   if (const std::string others = list_other_parameters(repeated, sources); !others.empty()) {
     diagnostic.notes.push_back("the same holds for " + others);

@@ -27,6 +27,8 @@ constexpr std::array kWaysOut{
            "the gradient is right: check that the optimizer computes the same on a shard as on the "
            "whole, and that its result reaches the model"},
     WayOut{"printed", "the training is right: check how this number is reduced over the ranks"},
+    WayOut{"stage_scale",
+           "scale the gradients of all stages alike, and add up those of a tied weight"},
     WayOut{"stages", "send back the gradient of the input of this very micro-batch, unchanged"},
 };
 
@@ -132,8 +134,8 @@ const Rule kWrongResult{
     .severity = Severity::kError,
     .summary = "validation found a value or gradient that differs from the unsharded one",
     .explanation = R"(Sharding must not change what a model computes. `shardlens validate` runs
-the captured graphs with real numbers and compares them with the unsharded model's. The finding stands at
-the first value that diverges and that a wrong output or gradient depends on.)",
+the recorded step with real numbers and compares it with one device's on the whole batch. The finding
+stands at the first value that diverges and that a wrong output, gradient or update depends on.)",
     .bad = R"py(
 class Gated(nn.Module):
     def __init__(self):

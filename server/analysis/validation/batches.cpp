@@ -67,7 +67,15 @@ class Joining {
     }
     std::map<Key, Input> inputs = inputs_of(entries, false);
     std::map<Key, const DataEntry*> alone = by_key(entries_alone, false);
-    for (auto& [key, input] : inputs) input.alone = alone.contains(key) ? alone.at(key) : nullptr;
+    for (auto& [key, input] : inputs) {
+      const auto at = [&key](const auto& each) {
+        return std::get<0>(each.first) == std::get<0>(key) &&
+               std::get<1>(each.first) == std::get<1>(key);
+      };
+      const bool corresponds =
+          std::ranges::count_if(inputs, at) == std::ranges::count_if(alone, at);
+      input.alone = corresponds ? alone.at(key) : nullptr;
+    }
     tell_batches_apart(inputs);
     const std::size_t passes = losses_of(ranks_.front()).size();
     batches_.take_turns =
@@ -81,6 +89,13 @@ class Joining {
     for (const bool differs : {true, false}) {
       for (const auto& [key, input] : inputs) {
         if ((input.distinct.size() > 1) == differs) join(input);
+      }
+    }
+    // Where all other data was the same without help, so is what all ranks have alike.
+    for (const auto& [key, input] : inputs) {
+      if (input.alone == nullptr && !input.is_scalar() &&
+          (input.distinct.size() > 1 || !batches_.given.empty() || batches_.accounted.empty())) {
+        leave(input);
       }
     }
     return std::move(batches_);
@@ -164,9 +179,8 @@ class Joining {
 
   void join(const Input& input) {
     if (input.is_scalar()) return note_scalar(input);
-    if (input.alone == nullptr || input.alone->piece.local->shape.size() != input.shape().size()) {
-      return leave(input);
-    }
+    if (input.alone == nullptr) return;
+    if (input.alone->piece.local->shape.size() != input.shape().size()) return leave(input);
     const Shape& wanted = input.alone->piece.local->shape;
     const bool is_same = input.distinct.size() == 1;
     std::optional<Numbers> whole = side_by_side(input, input.distinct);

@@ -74,26 +74,45 @@ Dataflow::Dataflow(Recording recording) : recording_(std::move(recording)) {
     stack_keys_.push_back(stack_key(frame.caller) + frame_keys_.back());
   }
   for (Id op = recording_.ops.first; op < recording_.ops.end; op = trace.ops.at(op).end) add(op);
-  find_unclipped_gradients();
+  find_unscaled_gradients();
 }
 
-void Dataflow::find_unclipped_gradients() {
+Moment Dataflow::before_scaling(Moment moment, bool by_clipping) const {
   const auto is_wide = [this](Id node) {
     return nodes_[node].outputs.size() != 1 || nodes_[node].outputs[0].local->elements() != 1;
   };
   const auto has = [this](Id node, Trait trait) {
     return nodes_[node].call != nullptr && has_trait(*nodes_[node].call, trait);
   };
+  const auto scales = [&](Id node) {
+    return (has(node, Trait::kMultiplies) || has(node, Trait::kDivides)) &&
+           !nodes_[node].call->writes.empty() && context(node).agent.empty() &&
+           (!by_clipping ||
+            std::ranges::any_of(ancestors(nodes_[node].parents, is_wide),
+                                [&](Id from) { return has(from, Trait::kClamps); }));
+  };
+  // Several gradients may lie in one storage, and each be scaled by an op of its own.
+  const Id storage = piece(moment).storage;
+  for (Id writer = last_below(writers_, storage, nodes_before(moment.before));
+       writer != kNone && scales(writer); writer = last_below(writers_, storage, writer)) {
+    moment.before = nodes_[writer].op;
+  }
+  return moment;
+}
+
+void Dataflow::find_unscaled_gradients() {
   for (Parameter& parameter : recording_.parameters) {
     for (Update& update : parameter.updates) {
       if (!update.gradient) continue;
-      const Id writer = last_below(writers_, piece(*update.gradient).storage,
-                                   nodes_before(update.gradient->before));
-      if (writer != kNone && has(writer, Trait::kMultiplies) &&
-          !nodes_[writer].call->writes.empty() &&
-          std::ranges::any_of(ancestors(nodes_[writer].parents, is_wide),
-                              [&](Id node) { return has(node, Trait::kClamps); })) {
-        update.unclipped = {update.gradient->value, nodes_[writer].op};
+      const Moment unclipped = before_scaling(*update.gradient, true);
+      if (unclipped.before != update.gradient->before) update.unclipped = unclipped;
+    }
+  }
+  // In a pipeline, FSDP reduces only after the last backward pass.
+  for (TopLevelModule& module : recording_.modules) {
+    for (const auto& [name, gradient] : module.final_gradients) {
+      if (find_named(module.gradients, name) == nullptr) {
+        module.gradients.emplace_back(name, before_scaling(gradient, false));
       }
     }
   }

@@ -97,7 +97,9 @@ class Dataflow {
   using Window = std::tuple<Id, Id, std::int64_t>;
 
   void read_shardings();
-  void find_unclipped_gradients();
+  void find_unscaled_gradients();
+  /// The moment before the last writes that only multiply or divide.
+  [[nodiscard]] Moment before_scaling(Moment moment, bool by_clipping) const;
   void add(Id op);
   void add_choice(Id op, Id value);
   void append(Node node, const std::vector<Id>& written);

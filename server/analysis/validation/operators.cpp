@@ -155,7 +155,7 @@ bool same_arguments(const Call& one, const Call& other) {
 }
 
 std::string spell_operation(std::string_view name) {
-  name = without_overload(name);
+  name = name == "pick" ? "split" : without_overload(name);
   for (const std::string_view known : {"aten.", "dtensor."}) {
     if (name.starts_with(known)) name.remove_prefix(known.size());
   }

@@ -77,8 +77,11 @@ Id written_before(const Dataflow& rank, const Piece& piece) {
 class Pairing {
  public:
   Pairing(const Ranks& ranks, const Values& ours, const Dataflow& alone, const Values& theirs,
-          Parameter::Kind kind)
+          Parameter::Kind kind, const std::deque<Parameter>& further = {})
       : ours_(ours), theirs_(theirs), backend_(ours.backend()), alone_(list(alone, kind)) {
+    for (const Parameter& each : further) {
+      if (each.kind == kind) alone_.push_back({&alone, &each});
+    }
     for (const Dataflow& rank : ranks) ranks_.push_back(list(rank, kind));
     by_position_ = std::ranges::all_of(
         ranks_, [this](const Parts& own) { return own.size() == alone_.size(); });
@@ -324,8 +327,23 @@ std::pair<std::size_t, std::size_t> range_of_updates(const Counterparts& pair) {
 ParameterPairing pair_parameters(const Ranks& ranks, const Values& ours, const Dataflow& alone,
                                  const Values& theirs) {
   ParameterPairing pairing;
+  std::set<std::string_view> unheld;
+  for (const Dataflow& rank : ranks) {
+    for (const Parameter* each : parameters_of(rank)) {
+      if (each->kind == Parameter::Kind::kTrainable) unheld.insert(each->name);
+    }
+  }
+  for (const Parameter* each : parameters_of(alone)) {
+    if (each->kind == Parameter::Kind::kHeld && !each->name.empty() &&
+        unheld.contains(each->name) && !each->updates.empty()) {
+      const Update whole{.context = each->updates.back().context,
+                         .result = each->updates.back().result};
+      pairing.whole_runs->push_back(
+          {Parameter::Kind::kTrainable, each->name, each->initial, {whole}});
+    }
+  }
   for (const Parameter::Kind kind : {Parameter::Kind::kHeld, Parameter::Kind::kTrainable}) {
-    const Pairing of_kind(ranks, ours, alone, theirs, kind);
+    const Pairing of_kind(ranks, ours, alone, theirs, kind, *pairing.whole_runs);
     if (auto pairs = of_kind.by_values()) {
       std::ranges::move(*pairs, std::back_inserter(pairing.pairs));
     } else {

@@ -1,7 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <functional>
-#include <map>
+#include <memory>
 #include <set>
 #include <string>
 #include <utility>
@@ -56,6 +57,8 @@ struct ParameterPairing {
   std::vector<GivenMemory> given;
   /// Plain shards among those were taken to lie side by side, in the order of the ranks.
   bool is_guessed = false;
+  /// Of what is held on one rank and not on some of the others, the change over the whole run.
+  std::shared_ptr<std::deque<Parameter>> whole_runs = std::make_shared<std::deque<Parameter>>();
 };
 
 /// The values must hold `pieces_of_parameters`. Throws `Incomparable`.

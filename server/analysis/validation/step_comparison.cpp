@@ -91,25 +91,63 @@ class StepComparison {
     for (const Counterparts& pair : run_.parameters.pairs) {
       if (pair.first().kind == kind && update < pair.updates()) pairs.push_back(&pair);
     }
+    const auto other = std::ranges::find_if(
+        pairs, [update](const Counterparts* pair) { return has_other_settings(*pair, update); });
+    const auto changes_alike = [&](const Counterparts* pair) {
+      return agrees(*pair, change_in(update));
+    };
+    // A smaller learning rate may make up for a sum of the gradients.
+    if (other != pairs.end() && std::ranges::all_of(pairs, changes_alike)) {
+      for (const Counterparts* pair : pairs) count(*pair, gradient_in(update), true);
+      return true;
+    }
     for (const Counterparts* pair : pairs) {
       if (is_clipped(*pair, update) && !compare(*pair, update, Subject::kUnclipped)) return false;
     }
     for (const Counterparts* pair : pairs) {
       if (has_gradient(*pair, update) && !compare(*pair, update, Subject::kGradient)) return false;
     }
-    for (const Counterparts* pair : pairs) {
-      const Counterparts::Part& part = pair->copies.front().parts.front();
-      const Update& own = part.parameter->updates[update];
-      if (pair->is_pooled || own.settings == pair->first().updates[update].settings) continue;
-      judgement_.gaps.push_back({is_last ? "the update" : "the update and the steps after it",
-                                 "the optimizer has other settings on one rank, such as its "
-                                 "learning rate",
-                                 part.rank->place_of_context(own.context), is_last});
-      note_what_proved_nothing();
-      return false;
+    if (other == pairs.end()) {
+      return std::ranges::all_of(pairs, [&](const Counterparts* pair) {
+        return compare(*pair, update, Subject::kChange);
+      });
     }
-    return std::ranges::all_of(
-        pairs, [&](const Counterparts* pair) { return compare(*pair, update, Subject::kChange); });
+    const Counterparts::Part& part = (*other)->copies.front().parts.front();
+    judgement_.gaps.push_back(
+        {is_last ? "the update" : "the update and the steps after it",
+         "the optimizer has other settings on one rank, such as its learning rate",
+         part.rank->place_of_context(part.parameter->updates[update].context), is_last});
+    note_what_proved_nothing();
+    return false;
+  }
+
+  static bool has_other_settings(const Counterparts& pair, std::size_t update) {
+    const auto settings = [update](const Counterparts::Part& part) -> const std::string& {
+      return part.parameter->updates[update].settings;
+    };
+    return std::ranges::count(pair.alone, settings(pair.copies.front().parts.front()), settings) ==
+           0;
+  }
+
+  [[nodiscard]] Comparison measure(const Counterparts& pair, const Aspect& aspect,
+                                   const Numbers& found) {
+    const Numbers expected = pair.expected(aspect, run_.values, run_.values);
+    const Comparison comparison = backend_.compare(found, expected, ours_.precision(), {});
+    if (!comparison.differs()) return comparison;
+    std::vector<Numbers> variants;
+    for (const Values& run : disturbed_.runs()) {
+      variants.push_back(pair.expected(aspect, run, run_.values));
+    }
+    return backend_.compare(found, expected, ours_.precision(), variants);
+  }
+
+  /// Zeros do not.
+  bool agrees(const Counterparts& pair, const Aspect& aspect) {
+    return std::ranges::all_of(pair.copies, [&](const Counterparts::Copy& copy) {
+      const Numbers found = pair.of_copy(copy, aspect, ours_, ours_);
+      return backend_.magnitudes({found}).at(0).norm > 0 &&
+             measure(pair, aspect, found).outcome == Outcome::kAgrees;
+    });
   }
 
   static bool has_gradient(const Counterparts& pair, std::size_t update) {
@@ -140,14 +178,7 @@ class StepComparison {
     const std::vector<int> distinct = backend_.distinct(copies);
     bool is_decided = true;
     for (const int index : distinct) {
-      Comparison comparison = backend_.compare(copies[index], expected, ours_.precision(), {});
-      if (comparison.differs()) {
-        std::vector<Numbers> variants;
-        for (const Values& run : disturbed_.runs()) {
-          variants.push_back(pair.expected(aspect, run, run_.values));
-        }
-        comparison = backend_.compare(copies[index], expected, ours_.precision(), variants);
-      }
+      const Comparison comparison = measure(pair, aspect, copies[index]);
       if (is_gradient && comparison.outcome != Outcome::kAgrees &&
           vanishes(copies[index], expected, update)) {
         vanishing_.insert(&pair);

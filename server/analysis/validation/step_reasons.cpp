@@ -43,7 +43,7 @@ StepReasons::StepReasons(const StepContext& context, const StepDifference& diffe
 }
 
 std::optional<Gap> StepReasons::find() const {
-  if (difference_.between_replicas) return std::nullopt;
+  if (difference_.between_replicas) return about_the_replicas();
   if (std::string reason = about_the_reference(); !reason.empty()) {
     return Gap{.reason = std::move(reason), .covered = true};
   }
@@ -54,6 +54,21 @@ std::optional<Gap> StepReasons::find() const {
   if (std::string reason = is_multiple ? about_the_factor() : about_the_forward_pass();
       !reason.empty()) {
     return Gap{.reason = std::move(reason), .covered = is_multiple};
+  }
+  return std::nullopt;
+}
+
+std::optional<Gap> StepReasons::about_the_replicas() const {
+  const Counterparts::Part& part = difference_.copy->parts.front();
+  const Dataflow& rank = *part.rank;
+  const Moment initial = part.parameter->initial;
+  for (const Id node : rank.nodes_in({initial.before, rank.recording().ops.end})) {
+    if (is_hand_written_collective(rank, node) && !rank[node].collective()->reduce.empty() &&
+        std::ranges::count(rank[node].outputs, rank.piece(initial).storage, &Piece::storage) > 0) {
+      return Gap{
+          .reason = fmt::format("each rank takes a step of its own, and {} averages the parameters",
+                                rank.place(node).line())};
+    }
   }
   return std::nullopt;
 }

@@ -19,6 +19,7 @@ class StepReasons {
   [[nodiscard]] std::optional<Gap> find() const;
 
  private:
+  [[nodiscard]] std::optional<Gap> about_the_replicas() const;
   [[nodiscard]] std::string about_the_reference() const;
   [[nodiscard]] std::string about_the_factor() const;
   [[nodiscard]] std::string about_the_forward_pass() const;

@@ -110,10 +110,9 @@ class UnshardedComparison {
 
   std::vector<Judgement> against_the_function() {
     std::vector<Judgement> judgements = {judge_function()};
-    if (!has_updates_ || !are_clean(judgements) ||
-        !gap_in_updates(ranks_, modules_, values_, is_pipeline_)) {
-      return judgements;
-    }
+    if (!has_updates_ || !are_clean(judgements)) return judgements;
+    const Judgement updates = judge_updates(ranks_, modules_, values_, is_pipeline_);
+    if (!updates.divergence && updates.gaps.empty()) return judgements;
     return with_the_step(std::move(judgements));
   }
 
@@ -125,10 +124,11 @@ class UnshardedComparison {
     if (step.is_clean() || step.is_final) {
       std::erase_if(judgements, std::not_fn(&Judgement::is_clean));
     } else if (modules_agree && !step.divergence) {
-      const std::optional<Gap> gap = gap_in_updates(ranks_, modules_, values_, is_pipeline_);
-      for (Gap& own : step.gaps) own.covered = !gap;
+      const Judgement updates = judge_updates(ranks_, modules_, values_, is_pipeline_);
+      for (Gap& own : step.gaps) own.covered = updates.gaps.empty();
       if (is_pipeline_ && step.compared() == 0) step.gaps.clear();
-      if (gap) step.gaps.push_back(*gap);
+      std::ranges::copy(updates.gaps, std::back_inserter(step.gaps));
+      step.divergence = updates.divergence;
     }
     judgements.push_back(std::move(step));
     return judgements;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -101,29 +102,62 @@ class StageGradients {
   }
 
   /// All must be one multiple of those that were compared.
-  std::optional<Gap> gap(const Ranks& ranks) {
-    std::optional<double> common;
+  Judgement judge(const Ranks& ranks) {
+    std::vector<std::pair<const Gradient*, double>> factors;
     std::set<double> norms;
     for (const Gradient& gradient : gradients_) {
       if (gradient.compared_norm == 0 && gradient.last_norm == 0) continue;
       const std::optional<double> factor = factor_of(gradient);
-      if (!factor || std::abs(*factor - common.value_or(*factor)) > tolerance_ * *factor) {
-        const Dataflow& rank = *gradient.rank;
-        return Gap{
-            fmt::format("the gradient of `{}`", gradient.name),
-            "after backward it is changed in another way than the other stages' are",
-            gradient.last.origins.empty() ? Place() : rank.place(gradient.last.origins.back())};
-      }
-      common = common.value_or(*factor);
+      if (!factor) return changed(gradient);
+      factors.emplace_back(&gradient, *factor);
       norms.insert(gradient.last_norm);
     }
-    double total = 0;
-    for (const double norm : norms) total = std::hypot(total, norm / *common);
-    return gap_in_clipping(ranks, total);
+    if (factors.empty()) return {};
+    const auto factor = [](const auto& each) { return each.second; };
+    const auto [least, most] = std::ranges::minmax(factors, {}, factor);
+    if (are_close(least.second, most.second)) {
+      double total = 0;
+      for (const double norm : norms) total = std::hypot(total, norm / most.second);
+      const std::optional<Gap> gap = gap_in_clipping(ranks, total);
+      return gap ? Judgement{.gaps = {*gap}} : Judgement{};
+    }
+    // One layer may be meant to learn more slowly, but hardly a stage or by a number of ranks.
+    const bool is_by_stage = std::ranges::all_of(factors, [&](const auto& each) {
+      return each.first->rank != least.first->rank || are_close(each.second, least.second);
+    });
+    const Comparison comparison = values_.backend().compare(
+        values_[least.first->last],
+        total_of({values_[least.first->last]}, least.second / most.second), values_.precision(),
+        {});
+    if (!is_by_stage && ranks_factor(comparison, ranks.size()) == 0) return changed(*least.first);
+    return {.divergence =
+                Divergence{"unsharded",
+                           last_place(*least.first),
+                           least.first->rank->rank(),
+                           comparison,
+                           "",
+                           {{"reference", spell(ReferenceKind::kModule)},
+                            {"subject", fmt::format("the gradient of `{}`", least.first->name)},
+                            {"cause", std::string("stage_scale")}}}};
   }
 
  private:
   static constexpr double kLeastTolerance = 1e-3;
+
+  [[nodiscard]] bool are_close(double one, double other) const {
+    return std::abs(one - other) <= tolerance_ * other;
+  }
+
+  static Place last_place(const Gradient& gradient) {
+    const std::vector<Id>& origins = gradient.last.origins;
+    return origins.empty() ? Place() : gradient.rank->place(origins.back());
+  }
+
+  static Judgement changed(const Gradient& gradient) {
+    return {.gaps = {{fmt::format("the gradient of `{}`", gradient.name),
+                      "after backward it is changed in another way than the other stages' are",
+                      last_place(gradient)}}};
+  }
 
   /// Tied weights and data-parallel replicas start with equal numbers.
   [[nodiscard]] std::optional<double> factor_of(const Gradient& own) const {
@@ -157,7 +191,7 @@ class StageGradients {
   }
 
   /// A number that scales the gradients must come from the norm of all of them, which is `total`
-  /// before any division by a count.
+  /// before any division by the micro-batches or the ranks.
   [[nodiscard]] std::optional<Gap> gap_in_clipping(const Ranks& ranks, double total) const {
     std::map<const Dataflow*, std::vector<Id>> scalars;
     std::vector<Piece> wanted;
@@ -180,9 +214,16 @@ class StageGradients {
     if (wanted.empty()) return std::nullopt;
     Values found = values_.fresh();
     found.execute(wanted);
+    double most = 0;
+    for (const Dataflow& rank : ranks) {
+      for (const TopLevelModule& module : rank.recording().modules) {
+        most = std::max(most, static_cast<double>(module.calls.size() * ranks.size()));
+      }
+    }
     const auto is_the_norm = [&](const Magnitude& magnitude) {
       const double count = total / magnitude.norm;
-      return std::round(count) >= 1 && std::abs(count - std::round(count)) <= tolerance_ * count;
+      return std::round(count) >= 1 && count < most + 1 &&
+             std::abs(count - std::round(count)) <= tolerance_ * count;
     };
     std::optional<Gap> gap;
     for (const auto& [rank, nodes] : scalars) {
@@ -209,8 +250,8 @@ class StageGradients {
 
 }  // namespace
 
-std::optional<Gap> gap_in_updates(const Ranks& ranks, const std::vector<ModuleOnRanks>& modules,
-                                  const Values& values, bool is_pipeline) {
+Judgement judge_updates(const Ranks& ranks, const std::vector<ModuleOnRanks>& modules,
+                        const Values& values, bool is_pipeline) {
   const std::vector<Gradient> gradients = gradients_of(ranks, modules);
   bool has_later_steps = false;
   for (const Dataflow& rank : ranks) {
@@ -226,8 +267,8 @@ std::optional<Gap> gap_in_updates(const Ranks& ranks, const std::vector<ModuleOn
       };
       const bool is_trained = update.gradient || parameter->kind != Parameter::Kind::kHeld;
       if (is_trained && std::ranges::none_of(gradients, is_it)) {
-        return Gap{"the update of " + spell_parameter(rank, *parameter),
-                   "its gradient is not one of those that were compared"};
+        return {.gaps = {{"the update of " + spell_parameter(rank, *parameter),
+                          "its gradient is not one of those that were compared"}}};
       }
       std::ranges::copy(rank.piece(update.result).origins, std::back_inserter(results));
       has_later_steps = has_later_steps || parameter->updates.size() > 1;
@@ -235,15 +276,17 @@ std::optional<Gap> gap_in_updates(const Ranks& ranks, const std::vector<ModuleOn
     const auto from = is_pipeline ? &Gradient::last : &Gradient::compared;
     for (const Id node : nodes_after(rank, results, gradients, from)) {
       if (!means_the_same_everywhere(rank, node)) {
-        return Gap{"the update", "the script works on the ranks' parts by hand", rank.place(node)};
+        return {.gaps = {{"the update", "the script works on the ranks' parts by hand",
+                          rank.place(node)}}};
       }
     }
   }
   if (is_pipeline) {
-    if (std::optional<Gap> gap = StageGradients(gradients, values).gap(ranks)) return gap;
+    Judgement stages = StageGradients(gradients, values).judge(ranks);
+    if (stages.divergence || !stages.gaps.empty()) return stages;
   }
-  if (!has_later_steps) return std::nullopt;
-  return Gap{"the steps after the first", "modules are compared in the first step alone"};
+  if (!has_later_steps) return {};
+  return {.gaps = {{"the steps after the first", "modules are compared in the first step alone"}}};
 }
 
 }  // namespace shardlens::validation

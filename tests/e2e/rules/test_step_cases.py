@@ -7,7 +7,7 @@ import pytest
 
 from e2e.rules.marked_programs import NO_DYNAMO
 from support.backend import validate_targets, verdict_of
-from support.program import CASES, check_targets
+from support.program import CASES, check_targets, write_files
 
 EXPECTED = json.loads((CASES / "step" / "expected.json").read_text(encoding="utf-8"))
 RULES = {
@@ -85,3 +85,24 @@ def test_validation_fails_each_fault_at_its_line_and_passes_the_twins(tmp_path):
             assert not lines, (name, validated[name].problems)
     # On one rank, the whole batch gives it no reason to skip a step.
     assert [n for n in TWINS if verdict_of(validated[n]) != "passed"] == ["skipped_batch_fixed.py"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "is_noted"),
+    [
+        ("(errors * kept).sum() / kept.sum()", True),
+        ("(errors * kept).sum() / int(kept.sum())", True),
+        ("(errors * kept).sum() / kept.numel()", False),
+    ],
+)
+def test_a_masked_mean_over_unequal_counts_is_noted(tmp_path, loss, is_noted):
+    script = f"""
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        errors = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))(torch.ones(4))
+        kept = torch.arange(4) <= dist.get_rank()
+        ({loss}).backward()
+    """
+    write_files(tmp_path, {"train.py": script})
+    checked = check_targets(tmp_path, {"train.py": {"world-size": 2, "rules": NO_DYNAMO}})
+    assert bool(checked["train.py"].lines_of("unequal-token-counts")) == is_noted

@@ -139,3 +139,83 @@ for batch in DataLoader(data.flatten(0, 1), batch_size=2, shuffle=True):
 parallel = parallel_mlp(line("tp"))
 for batch in DataLoader(data[0], batch_size=2):
     parallel(batch).sum().backward()
+
+# %% all_reduce_off_in_the_last_micro_batch ranks=4 slow
+fully_shard(model, mesh=grid())
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for index in range(2):
+    model.set_requires_all_reduce(index == 0)
+    model(data[rank]).square().mean().backward()  # expect: unreduced-gradient
+optimizer.step()
+
+# %% two_losses_through_a_frozen_sharded_model slow
+critic = fully_shard(mlp(), mesh=line("dp"))
+wrapped = DistributedDataParallel(model)
+optimizer = torch.optim.SGD([*model.parameters(), *critic.parameters()], lr=0.1)
+critic(data[rank]).square().mean().backward()
+critic.requires_grad_(False)
+critic(wrapped(data[rank])).mean().backward()
+optimizer.step()
+
+# %% parameters_listed_before_they_were_parallelized slow
+parameters = list(model.parameters())
+parallelize_module(model, line("tp"), {"0": ColwiseParallel(output_layouts=Replicate())})
+optimizer = torch.optim.SGD(parameters, lr=0.1)  # expect: untrained-parameter "0.weight"
+model(data[0]).square().mean().backward()
+optimizer.step()
+
+# %% shards_of_original_parameters_clipped slow
+from torch.distributed.fsdp import FullyShardedDataParallel
+
+wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=True)
+optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+wrapped(data[rank]).square().mean().backward()
+nn.utils.clip_grad_norm_(wrapped.parameters(), 100.0)  # expect: local-clipping
+optimizer.step()
+
+# %% closure_reads_the_loops_variable slow
+h = data[0]
+for index, layer in enumerate([nn.Linear(8, 8), nn.Linear(8, 8)]):
+
+    def block(x, layer=layer):
+        return (layer(x) / (index + 2)).tanh()  # noqa: B023  # expect: recompute-mismatch "another number"
+
+    h = checkpoint(block, h, use_reentrant=False)
+h.sum().backward()
+
+# %% each_recomputed_layer_has_its_own_number slow
+h = data[0]
+for index, layer in enumerate([nn.Linear(8, 8), nn.Linear(8, 8)]):
+    h = checkpoint(lambda x, f, n: (f(x) / n).tanh(), h, layer, index + 2, use_reentrant=False)
+h.sum().backward(retain_graph=True)
+h.square().sum().backward()
+
+# %% windows_drawn_with_one_seed slow
+text, wrapped = torch.randn(100), DistributedDataParallel(model)
+starts = torch.randint(90, (4,))  # expect: same-samples
+wrapped(torch.stack([text[start : start + 8] for start in starts])).square().mean().backward()
+
+# %% rows_drawn_with_one_seed slow
+table, wrapped = torch.randn(100, 8), DistributedDataParallel(model)
+wrapped(table[torch.randint(100, (4,))]).square().mean().backward()  # expect: same-samples
+
+# %% rows_drawn_with_the_ranks_seed slow
+table, wrapped = torch.randn(100, 8), DistributedDataParallel(model)
+torch.manual_seed(rank)
+wrapped(table[torch.randint(100, (4,))]).square().mean().backward()
+
+# %% accumulated_gradients_averaged_after_each_micro_batch slow
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in data[rank].chunk(2):
+    (model(batch).square().mean() / 2).backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+        parameter.grad /= world
+optimizer.step()
+
+# %% softmax_of_shards_that_their_sums_put_right slow
+weight = nn.Parameter(torch.randn(32, 8).chunk(world)[rank].clone())
+logits = F.linear(data[0], weight)
+own = logits.logsumexp(-1, keepdim=True)
+total = funcol.all_reduce(own.detach().exp(), "sum", dist.group.WORLD)
+(logits.softmax(-1) * own.exp() / total).square().sum().backward()

@@ -286,3 +286,46 @@ model = DistributedDataParallel(mlp())
 nn.init.zeros_(model.module[2].weight)
 # partial: it is zero or not a number, which proves nothing
 train(model, batches(), torch.optim.SGD(model.parameters(), lr=0.0))
+
+# %% flat_buffer_of_original_parameters_clipped slow
+model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"), use_orig_params=True)
+optimizer = torch.optim.AdamW(model.parameters())
+for x, y in batches():
+    F.mse_loss(model(x), y).backward()
+    model.clip_grad_norm_(0.01)
+    optimizer.step()
+    optimizer.zero_grad()
+
+# %% sum_with_a_smaller_learning_rate slow
+model = mlp()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1 / world)
+for x, y in batches():
+    F.mse_loss(model(x), y).backward()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.grad)
+    optimizer.step()
+    optimizer.zero_grad()
+
+# %% parameters_averaged_after_the_step slow
+model = mlp()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x, y in batches():
+    F.mse_loss(model(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.data)  # partial: averages the parameters
+        parameter.data /= world
+
+# %% each_rank_updates_some_parameters slow
+model = mlp()
+parameters = list(model.parameters())
+optimizer = torch.optim.Adam(parameters[rank::world])
+for x, y in batches():
+    model.zero_grad()
+    (F.mse_loss(model(x), y) / world).backward()
+    for index, parameter in enumerate(parameters):
+        dist.reduce(parameter.grad, index % world)
+    optimizer.step()
+    for index, parameter in enumerate(parameters):
+        dist.broadcast(parameter.data, index % world if OK else 0)  # here

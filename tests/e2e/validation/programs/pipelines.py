@@ -65,3 +65,19 @@ for x, y in torch.randn(3, 2, 8, 8):
     schedule.step(*([x] if rank == 0 else []), target=y if rank == world - 1 else None)
     optimizer.step()
     optimizer.zero_grad()
+
+# %% stages_that_are_fully_sharded ranks=4 slow
+mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+index, own = mesh.get_coordinate()
+part = fully_shard(whole[:2] if index == 0 else whole[2:], mesh=mesh["dp"])
+optimizer = torch.optim.Adam(part.parameters())
+stage = PipelineStage(part, index, 2, torch.device("cpu"), group=mesh.get_group("pp"))
+schedule = Schedule1F1B(stage, 2, loss_fn=F.mse_loss)
+schedule.step(x.chunk(2)[own]) if index == 0 else schedule.step(target=y.chunk(2)[own])
+optimizer.step()
+
+# %% one_stage_divides slow
+stage = PipelineStage(part, rank, 2, torch.device("cpu"))
+schedule = ScheduleGPipe(stage, 2, loss_fn=F.mse_loss, scale_grads=OK or rank == 1)
+schedule.step(x) if rank == 0 else schedule.step(target=y)  # here
+optimizer.step()

@@ -98,7 +98,7 @@ class TopLevelModules:
 
     def install(self, patches: Patches) -> None:
         def begin_update(*_: Any) -> None:
-            if self._after_backward:
+            if self._leaves:
                 self.end_step()
 
         events.module_call.subscribe(patches, self._call_module)
@@ -227,7 +227,8 @@ class TopLevelModules:
         with own_code:
             context = recorder.contexts.current()
             # The script may have used and cleared the gradients without an optimizer.
-            self._ended = _of_parameters(self._states()) != _of_parameters(self._after_backward)
+            now, before = map(self._of_parameters, (self._states(), self._after_backward))
+            self._ended = now != before
             if not self._ended:
                 self._note_leaves([tensor.grad_fn for tensor in tensors_in(losses)], context)
         if self._ended:
@@ -267,6 +268,13 @@ class TopLevelModules:
         others = [leaf for leaf in others if leaf.grad is not None or not with_gradient]
         return dict(named.values()) | {f"#{i}": leaf for i, leaf in enumerate(others)}
 
+    def _of_parameters(self, gradients: dict[str, Any]) -> dict[str, Any]:
+        """All of them, if no module is trained. A pipeline clears those of its inputs at once."""
+        members = (each for own in self.followed.values() for each in own.members.values())
+        if not any(member.requires_grad for member in members):
+            return gradients
+        return {name: each for name, each in gradients.items() if not name.startswith("#")}
+
     def _states(self) -> dict[str, tuple[int, int]]:
         gradients = _gradients_of(self.named_leaves())
         return {name: self._observer.state_of(gradient) for name, gradient in gradients}
@@ -280,11 +288,6 @@ def _gradients_of(tensors: dict[str, torch.Tensor]) -> Iterator[tuple[str, torch
     for name, tensor in tensors.items():
         if tensor.is_leaf and tensor.grad is not None and holds_numbers(tensor.grad):
             yield name, tensor.grad
-
-
-def _of_parameters(gradients: dict[str, Any]) -> dict[str, Any]:
-    """All of them, if no module has one. A pipeline clears those of its inputs at once."""
-    return {name: each for name, each in gradients.items() if not name.startswith("#")} or gradients
 
 
 def _infers_shapes() -> bool:
