@@ -66,7 +66,7 @@ def follow_losses(patches: Patches, recorder: Recorder) -> None:
         if torch.compiler.is_compiling() or not recorder.is_live():
             return loss
         given = inspect.signature(original).bind(*args, **kwargs).arguments
-        target, weight = given["target"], given.get("weight")
+        target, weight = given["target"], given.get("weight", ())
         is_mean = given.get("reduction", "mean") == "mean"
         if is_mean and is_real(target) and not target.is_floating_point():
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
@@ -76,7 +76,8 @@ def follow_losses(patches: Patches, recorder: Recorder) -> None:
         return loss
 
     def run_backward(original: Function, /, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        node = getattr(roots[0], "grad_fn", None) if roots and recorder.is_live() else None
+        is_live = roots and recorder.is_live()
+        node: Any = getattr(roots[0], "grad_fn", None) if is_live else None
         while node is not None and node.name() in ("DivBackward0", "MulBackward0"):
             # To unpack what a hook has saved might recompute it.
             if node.name() == "DivBackward0" and node._raw_saved_other.unpack_hook is None:

@@ -65,6 +65,9 @@ bool gets_gradients_again(const Trace& trace, Id first, Id last) {
 
 void find_unreduced_gradient(const Evidence& evidence, Findings& findings) {
   for (const Trace* trace : evidence.ranks()) {
+    // A pipeline's schedule reduces each stage by itself, after that stage's last backward pass.
+    const auto is_a_stage = [](const Region& region) { return region.name.starts_with("stage="); };
+    if (std::ranges::any_of(trace->regions, is_a_stage)) continue;
     std::set<Id> sharded;
     for (const Role& role : trace->roles) {
       if (role.kind == Role::Kind::kGradient && trace->type_of(role.value).is_dtensor()) {

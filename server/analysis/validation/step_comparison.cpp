@@ -132,7 +132,7 @@ class StepComparison {
   [[nodiscard]] Comparison measure(const Counterparts& pair, const Aspect& aspect,
                                    const Numbers& found) {
     const Numbers expected = pair.expected(aspect, run_.values, run_.values);
-    const Comparison comparison = backend_.compare(found, expected, ours_.precision(), {});
+    Comparison comparison = backend_.compare(found, expected, ours_.precision(), {});
     if (!comparison.differs()) return comparison;
     std::vector<Numbers> variants;
     for (const Values& run : disturbed_.runs()) {

@@ -136,7 +136,7 @@ class UnshardedComparison {
 
   Judgement judge_step(bool modules_agree) {
     const RunAlone run = [this](const Given& given) {
-      const std::shared_ptr<const Dataflow> as_written = alone();
+      std::shared_ptr<const Dataflow> as_written = alone();
       if (given.results.empty() && given.memories.empty()) return as_written;
       Run again = values_.backend().record(RunKind::kAlone, as_written->trace().world_size, given);
       if (const std::optional<RunFailure> failure = find_failure(again)) {

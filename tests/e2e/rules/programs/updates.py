@@ -219,3 +219,14 @@ logits = F.linear(data[0], weight)
 own = logits.logsumexp(-1, keepdim=True)
 total = funcol.all_reduce(own.detach().exp(), "sum", dist.group.WORLD)
 (logits.softmax(-1) * own.exp() / total).square().sum().backward()
+
+# %% fully_sharded_stages_in_a_loop slow
+from torch.distributed.pipelining import ScheduleInterleaved1F1B
+
+mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+parts = nn.ModuleList(fully_shard(mlp(), mesh=mesh["dp"]) for _ in range(2))
+stages = [PipelineStage(p, rank + 2 * i, 4, torch.device("cpu")) for i, p in enumerate(parts)]
+schedule = ScheduleInterleaved1F1B(stages, 4, loss_fn=F.mse_loss)
+optimizer = torch.optim.SGD(parts.parameters(), lr=0.1)
+schedule.step(*([data[0]] if rank == 0 else []), target=data[1] if rank else None)
+optimizer.step()
