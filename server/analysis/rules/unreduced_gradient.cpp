@@ -21,11 +21,9 @@ std::map<int, std::vector<Id>> backward_passes(const Trace& trace) {
   return passes;
 }
 
-/// Whether FSDP has written a sharded gradient in the step before `last` and not since, though it
-/// has had gradients to reduce.
+/// Whether FSDP has written a sharded gradient in the step before `last` and not since.
 bool is_held_back(const Trace& trace, const std::set<Id>& sharded, int step, Id last) {
   bool wrote_earlier = false;
-  bool has_run = false;
   bool has_updated = false;
   for (Id id = 0; id < std::ssize(trace.ops); ++id) {
     const Op& op = trace.ops[id];
@@ -34,7 +32,6 @@ bool is_held_back(const Trace& trace, const std::set<Id>& sharded, int step, Id 
     if (context.step != step) continue;
     has_updated = has_updated || (id >= last && context.phase == Phase::kOptimizer);
     if (context.agent != "fsdp" || context.phase != Phase::kBackward) continue;
-    has_run = has_run || id >= last;
     if (std::ranges::any_of(call.writes, [&](int position) {
           return sharded.contains(trace.values[trace.inputs(op)[position]].storage);
         })) {
@@ -42,14 +39,24 @@ bool is_held_back(const Trace& trace, const std::set<Id>& sharded, int step, Id 
       wrote_earlier = true;
     }
   }
-  return wrote_earlier && has_run && has_updated;
+  return wrote_earlier && has_updated;
 }
 
 /// A model that only passes a gradient on, as a frozen one does, gets none for its parameters.
 bool gets_gradients_again(const Trace& trace, Id first, Id last) {
+  std::set<Id> gathered;
+  for (const Op& op : trace.ops) {
+    if (trace.contexts[op.context].agent != "fsdp") continue;
+    for (const int position : trace.calls[op.call].writes) {
+      gathered.insert(trace.values[trace.inputs(op)[position]].storage);
+    }
+  }
   std::set<Id> parameters;
   for (const Role& role : trace.roles) {
-    if (role.kind == Role::Kind::kParameter) parameters.insert(role.value);
+    if (role.kind == Role::Kind::kParameter &&
+        gathered.contains(trace.values[role.value].storage)) {
+      parameters.insert(role.value);
+    }
   }
   std::set<Id> earlier;
   for (const Gradient& each : trace.gradients) {
