@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 #include <utility>
 
 #include <fmt/format.h>
@@ -42,17 +41,6 @@ std::vector<Port> ports_of(const Ranks& ranks, const std::vector<ModuleOnRanks>&
   return ports;
 }
 
-/// The rank that sent what an input was made of; nothing if it is the rank's own.
-std::optional<int> sender_of(const Port& input, const std::vector<bool>& derived) {
-  const Dataflow& rank = *input.rank;
-  const auto is_own = [&derived](Id node) -> bool { return derived[node]; };
-  std::optional<int> sender;
-  for (const Id node : rank.ancestors(input.piece.origins, is_own)) {
-    if (rank[node].is(CollectiveKind::kRecv)) sender = rank[node].collective()->peer;
-  }
-  return is_floating(*input.piece.local) ? sender : std::nullopt;
-}
-
 }  // namespace
 
 Judgement join_stages(const Ranks& ranks, const std::vector<ModuleOnRanks>& modules,
@@ -71,11 +59,12 @@ Judgement join_stages(const Ranks& ranks, const std::vector<ModuleOnRanks>& modu
   for (const Dataflow& rank : ranks) derived.push_back(depends_on_parameters(rank));
   std::map<const Port*, std::vector<Numbers>> returned;
   for (const Port& input : ports_of(ranks, modules, true)) {
-    const std::optional<int> sender = sender_of(input, derived[input.rank->rank()]);
-    if (!sender) continue;
+    const auto is_own = [&](Id node) -> bool { return derived[input.rank->rank()][node]; };
+    const int sender = sender_of(*input.rank, input.piece.origins, is_own);
+    if (sender < 0 || !is_floating(*input.piece.local)) continue;
     const Port* source = nullptr;
     for (const Port& output : outputs) {
-      if (output.rank->rank() == *sender && output.piece.local->shape == input.piece.local->shape &&
+      if (output.rank->rank() == sender && output.piece.local->shape == input.piece.local->shape &&
           (source == nullptr || returned.contains(source)) &&
           backend.distinct({values[output.piece], values[input.piece]}).size() == 1) {
         source = &output;

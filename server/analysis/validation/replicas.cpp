@@ -233,16 +233,20 @@ std::vector<Replica> find_replicas(const Ranks& ranks, const ModuleOnRanks& modu
   return replicas;
 }
 
+int sender_of(const Dataflow& rank, std::vector<Id> origins, const std::function<bool(Id)>& stop) {
+  int sender = -1;
+  for (const Id node : rank.ancestors(std::move(origins), stop)) {
+    if (rank[node].is(CollectiveKind::kRecv)) sender = rank[node].collective()->peer;
+  }
+  return sender;
+}
+
 int sender_of(const Dataflow& rank, const ModuleCall& call) {
   std::vector<Id> origins;
   for (const Moment input : call.inputs) {
     std::ranges::copy(rank.piece(input).origins, std::back_inserter(origins));
   }
-  int sender = -1;
-  for (const Id node : rank.ancestors(origins)) {
-    if (rank[node].is(CollectiveKind::kRecv)) sender = rank[node].collective()->peer;
-  }
-  return sender;
+  return sender_of(rank, std::move(origins), {});
 }
 
 std::vector<Stages> find_pipelines(const std::vector<Replica>& replicas) {

@@ -49,6 +49,8 @@ std::vector<Piece> pieces_of_modules(const Ranks& ranks, const std::vector<Modul
 /// `Incomparable`. `ranks` and `module` must outlive the result.
 std::vector<Replica> find_replicas(const Ranks& ranks, const ModuleOnRanks& module,
                                    const Values& values);
+/// Of the last message among `Dataflow::ancestors`; -1 if there is none.
+int sender_of(const Dataflow& rank, std::vector<Id> origins, const std::function<bool(Id)>& stop);
 /// The rank from which a stage of a pipeline receives its input; -1 for the first stage.
 int sender_of(const Dataflow& rank, const ModuleCall& call);
 /// Chains each replica to the one that sends it its input. Throws `Incomparable`.

@@ -114,14 +114,12 @@ std::string StepReasons::about_the_factor() const {
   for (const Id node : nodes_) {
     const Node* theirs = alignment_.counterpart(node);
     if (theirs == nullptr || theirs->call == nullptr) continue;
-    const double divisor = divisor_of(*theirs->call).value_or(0);
-    const bool feeds_a_sum = std::ranges::any_of(nodes_, [&](Id user) {
-      return std::abs(divisor - factor) < 1e-6 && reduces(user) &&
-             std::ranges::count(rank_[user].parents, node) > 0;
-    });
-    if (std::abs(divisor - factor) < 1e-6 &&
-        (context_.run.alone->recording().is_shrunk || feeds_a_sum ||
-         std::ranges::any_of(rank_[node].parents, reduces))) {
+    if (std::abs(divisor_of(*theirs->call).value_or(0) - factor) >= 1e-6) continue;
+    const auto sums_it = [&](Id user) {
+      return reduces(user) && std::ranges::count(rank_[user].parents, node) > 0;
+    };
+    if (context_.run.alone->recording().is_shrunk || std::ranges::any_of(nodes_, sums_it) ||
+        std::ranges::any_of(rank_[node].parents, reduces)) {
       return fmt::format("on one rank it still takes {:g} for the number of ranks at {}",
                          std::max(factor, 1 / factor), rank_.place(node).line());
     }

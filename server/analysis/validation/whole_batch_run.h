@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "server/analysis/validation/batches.h"
-#include "server/analysis/validation/parameters.h"
+#include "server/analysis/validation/parameter_pairing.h"
 
 namespace shardlens::validation {
 

@@ -3,7 +3,20 @@
 import random
 from dataclasses import dataclass
 
-HEAD = """\
+# They need a function `summed`.
+COPY_AND_REDUCE = """\
+class Copy(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.view_as(x))
+    backward = staticmethod(lambda ctx, grad: summed(grad))
+
+
+class Reduce(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: summed(x))
+    backward = staticmethod(lambda ctx, grad: grad)
+
+
+"""
+HEAD = f"""\
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -28,17 +41,7 @@ def summed(tensor):
     return tensor
 
 
-class Copy(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.view_as(x))
-    backward = staticmethod(lambda ctx, grad: summed(grad))
-
-
-class Reduce(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: summed(x))
-    backward = staticmethod(lambda ctx, grad: grad)
-
-
-"""
+{COPY_AND_REDUCE}"""
 ACTIVATIONS = ("F.gelu", "F.silu", "torch.tanh", "torch.sigmoid")
 
 

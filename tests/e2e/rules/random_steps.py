@@ -2,9 +2,9 @@
 
 import random
 
-from e2e.rules.random_programs import ACTIVATIONS, RandomProgram
+from e2e.rules.random_programs import ACTIVATIONS, COPY_AND_REDUCE, RandomProgram
 
-HEAD = """\
+HEAD = f"""\
 from contextlib import nullcontext
 import torch
 import torch.distributed as dist
@@ -29,17 +29,7 @@ def squares(parameters):
     return sum(each.grad.square().sum() for each in parameters)
 
 
-class Copy(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: x.view_as(x))
-    backward = staticmethod(lambda ctx, grad: summed(grad))
-
-
-class Reduce(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: summed(x))
-    backward = staticmethod(lambda ctx, grad: grad)
-
-
-"""
+{COPY_AND_REDUCE}"""
 OPTIMIZERS = ("SGD({}, lr=0.1)", "SGD({}, lr=0.1, momentum=0.9)", "Adam({})", "AdamW({}, lr=0.01)")
 LOSSES = ("F.mse_loss({}, y)", "F.cross_entropy({}, y.argmax(-1))", "({} - y).abs().mean()")
 CLIP = "nn.utils.clip_grads_with_norm_(model.parameters(), 0.01, ({}).sqrt())"
