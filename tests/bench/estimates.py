@@ -5,7 +5,12 @@ docs/estimates.md has the method, and measurements/README.md the sources.
 
 import argparse
 import csv
+import json
+import os
 import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,6 +23,20 @@ ONE_GPU_OPTIONS = ("model", "batch", "size", "precision", "recompute")
 CLUSTER_OPTIONS = ("model", "batch", "tp", "recompute", "reshard", "norm", "compile")
 RATIO_ONLY = "h100-2025-11"
 """These runs used other kernels than llama.py does."""
+OWN_RUNS = (
+    "gemma_2b 2 1024 MP no",
+    "gemma_2b 4 2048 HP yes",
+    "gemma_2b 2 1024 FP no",
+    "gemma_2b 8 2048 MP no",
+    "gpt2_large 8 1024 MP no",
+    "gpt2_large 16 1024 HP yes",
+    "gpt2_large 4 1024 FP no",
+    "gpt2_large 1 128 MP no",
+    "llama_1b 4 2048 MP no",
+    "llama_1b 2 8192 HP yes",
+    "t5_large 8 512 MP no",
+)
+"""The settings that `--only gpu` runs on this machine. No constant was fitted to them."""
 STIFFNESS = 0.01
 """Holds a factor at 1 where the other models hardly use that kind of kernel."""
 
@@ -40,9 +59,13 @@ class Run(NamedTuple):
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench-estimates", description=__doc__)
-    parser.add_argument("--libraries", type=Path, required=True, help="those of one_gpu.py")
-    parser.add_argument("--only", choices=["one_gpu", "cluster"])
+    parser.add_argument("--libraries", type=Path, default=Path(), help="those of one_gpu.py")
+    parser.add_argument("--gpu", default="h100", help="this machine's, for --only gpu")
+    parser.add_argument("--only", choices=["one_gpu", "cluster", "gpu"])
     options = parser.parse_args()
+    if options.only == "gpu":
+        report_own_runs(options.gpu, options.libraries)
+        return
     if options.only != "cluster":
         report_one_gpu([run_one_gpu(row, options.libraries) for row in read_rows("one_gpu")])
     if options.only != "one_gpu":
@@ -59,7 +82,7 @@ def estimate(script: str, row: dict[str, str], options: tuple[str, ...], **keys:
     rules = {"graph-break": "off", "recompile": "off"}
     target = {"script": WORKLOADS / script, "args": arguments, "cwd": WORKLOADS, "rules": rules}
     # The same folder each time, so that a second call finds the runs in the cache.
-    folder = REPOSITORY / "build" / "bench-estimates"
+    folder = REPOSITORY / "build" / "bench-estimates" / "-".join(arguments[1::2])
     folder.mkdir(parents=True, exist_ok=True)
     found = check_targets(folder, {"run": target | {"timeout": 3600} | keys}, timeout=None)["run"]
     assert found.target["estimate"], found.problems
@@ -72,6 +95,20 @@ def run_one_gpu(row: dict[str, str], libraries: Path) -> Run:
     run = Run(row, found, float(row["step_ms"]) / 1000, float(row["reserved_bytes"]))
     print_run(run, ONE_GPU_OPTIONS)
     return run
+
+
+def report_own_runs(gpu: str, libraries: Path) -> None:
+    rows = [dict(zip(ONE_GPU_OPTIONS, run.split(), strict=True)) for run in OWN_RUNS]
+    keys = {"world-size": 1, "gpu": gpu, "env": {"PYTHONPATH": str(libraries.resolve())}}
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda r: estimate("one_gpu.py", r, ONE_GPU_OPTIONS, **keys), rows))
+    for row, estimated in zip(rows, found, strict=True):
+        command = [sys.executable, Path(__file__).with_name("time_steps.py")]
+        command += [WORKLOADS / "one_gpu.py", *(f"--{name}={row[name]}" for name in row)]
+        environment = os.environ | {"PYTHONPATH": str(libraries.resolve())}
+        measured = json.loads(subprocess.check_output(command, env=environment).splitlines()[-1])
+        print_run(Run(row, estimated, **measured), ONE_GPU_OPTIONS)
+        print(f"  fits: {estimated['fits']}, and on the GPU {measured['seconds'] is not None}")
 
 
 def run_cluster(row: dict[str, str]) -> Run:

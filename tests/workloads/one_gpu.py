@@ -6,7 +6,6 @@ python one_gpu.py --model llama_1b --batch 4 --size 2048 --precision HP --recomp
 import argparse
 import functools
 
-import timm
 import torch
 import torch.nn.functional as F
 import transformers as hf
@@ -54,6 +53,8 @@ FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.
 
 def build(name: str) -> nn.Module:
     if name in IMAGE:
+        import timm  # The text models run without it.
+
         return timm.create_model(IMAGE[name], num_classes=CLASSES)
     family = hf.AutoModelForSeq2SeqLM if name == "t5_large" else hf.AutoModelForCausalLM
     return family.from_config(TEXT[name])
