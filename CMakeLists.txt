@@ -38,6 +38,11 @@ target_link_libraries(shardlens PRIVATE cli lsp)
 if(SHARDLENS_PORTABLE AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(shardlens PRIVATE -static-libstdc++ -static-libgcc)
 endif()
+# conda-forge's compiler writes the path of its own libraries into all that it links.
+if(SHARDLENS_PATCHELF)
+  add_custom_command(TARGET shardlens POST_BUILD
+                     COMMAND ${SHARDLENS_PATCHELF} --remove-rpath $<TARGET_FILE:shardlens>)
+endif()
 if(SKBUILD)
   install(TARGETS shardlens RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
 else()

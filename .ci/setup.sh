@@ -4,6 +4,7 @@
 OLDEST_TORCH=build/tools/oldest-torch
 EDITORS=build/tools/editors
 LIBRARIES=build/tools/libraries
+MANYLINUX=build/tools/manylinux
 
 step() { printf '\n==> %s\n' "$*" >&2; }
 
@@ -106,6 +107,14 @@ conda_environment() {
 install_editors() {
   conda_environment "$EDITORS" nvim=0.12 code-server=4.114 stylua=2.5
   conda_environment build/tools/oldest-neovim nvim=0.11
+}
+
+# A compiler that links against glibc 2.28, and the libraries that are compiled into the program.
+install_manylinux() {
+  local platform=linux-64
+  [[ $(uname -m) == x86_64 ]] || platform=linux-$(uname -m)
+  conda_environment "$MANYLINUX" "gxx_$platform=13" "sysroot_$platform=2.28" patchelf \
+    asio=1.29 cli11=2.4 fmt=10 nlohmann_json=3.11 tomlplusplus=3.3
 }
 
 # install_for_tests ENVIRONMENT [PACKAGE...]: what the tests import, at the versions of .venv.

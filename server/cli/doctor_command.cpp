@@ -110,16 +110,28 @@ void examine_patches(const Interpreter& interpreter, Checklist& list) {
   }
 }
 
+void examine_guard(const WorkerInfo& worker, const Checklist& list) {
+  const std::string means = worker.namespaces ? "an overlay in a mount namespace"
+                                              : "Python redirection (no mount namespace)";
+  if (worker.landlock > 0) {
+    list.good("file guard", fmt::format("{}, and Landlock {}", means, worker.landlock));
+  } else {
+    list.lacking("file guard", means + "; this kernel has no Landlock",
+                 "native code that a script calls can still change some files");
+  }
+  if (worker.seccomp) {
+    list.good("inputs", "seccomp reports the files that native code reads");
+  } else {
+    list.lacking("inputs", "seccomp cannot report the files that native code reads",
+                 "runs that load other native code than torch's and NumPy's are not cached");
+  }
+}
+
 void examine_worker(const Interpreter& interpreter, Checklist& list) {
   const WorkerInfo worker = probe_worker(interpreter.path);
   list.good("torch", fmt::format("{} on Python {}", worker.torch, worker.python));
   examine_patches(interpreter, list);
-  if (worker.landlock > 0) {
-    list.good("file guard", fmt::format("Python redirection and Landlock {}", worker.landlock));
-  } else {
-    list.lacking("file guard", "Python redirection only: this kernel has no Landlock",
-                 "native code that a script calls can still change files");
-  }
+  examine_guard(worker, list);
 }
 
 std::filesystem::path find_on_path(const std::string& program) {

@@ -1,28 +1,39 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace shardlens::syntax {
 
-/// FNV-1a over a sequence of strings and numbers. Unlike `std::hash`, it is the same everywhere.
+/// The standard library's hash of a sequence of strings and numbers. It is the same in every run of
+/// one build of the program, so it may name a cache entry, but must not be stored for users.
 class Hash {
  public:
   Hash& add(std::uint64_t number) {
-    for (int shift = 0; shift < 64; shift += 8) add_byte(number >> shift);
+    bytes_.append(reinterpret_cast<const char*>(&number), sizeof number);
     return *this;
+  }
+  template <typename Enum>
+    requires std::is_enum_v<Enum>
+  Hash& add(Enum kind) {
+    return add(static_cast<std::uint64_t>(kind));
   }
   Hash& add(std::string_view text) {
-    for (const char character : text) add_byte(character);
-    add_byte(0xff);  // Not in UTF-8, so "ab", "c" differs from "a", "bc".
+    add(text.size()).bytes_.append(text);
     return *this;
   }
-  [[nodiscard]] std::uint64_t value() const { return value_; }
+  /// Keeps the memory, for a loop over many ops.
+  Hash& clear() {
+    bytes_.clear();
+    return *this;
+  }
+  [[nodiscard]] std::uint64_t value() const { return std::hash<std::string>{}(bytes_); }
 
  private:
-  void add_byte(std::uint8_t byte) { value_ = (value_ ^ byte) * 0x100000001b3U; }
-
-  std::uint64_t value_ = 0xcbf29ce484222325U;
+  std::string bytes_;
 };
 
 }  // namespace shardlens::syntax

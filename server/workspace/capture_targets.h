@@ -22,9 +22,11 @@ namespace shardlens {
 
 /// What a worker says of itself once it has imported torch.
 struct WorkerInfo {
-  std::string python;  ///< "3.12.4"
-  std::string torch;   ///< "2.14.1+cu130"
-  int landlock = 0;    ///< The kernel's Landlock version; 0 when native code is not confined.
+  std::string python;       ///< "3.12.4"
+  std::string torch;        ///< "2.14.1+cu130"
+  int landlock = 0;         ///< The kernel's Landlock version; 0 when native code is not confined.
+  bool namespaces = false;  ///< Native code and programs get an overlay.
+  bool seccomp = false;     ///< The kernel reports their calls on files.
 };
 
 /// Starts a worker in `python` and ends it again. Throws SetupError when it is unusable.

@@ -17,12 +17,17 @@ using Buffers = std::map<std::string, std::shared_ptr<const std::string>>;
 [[nodiscard]] std::shared_ptr<const std::string> source_text(const std::string& path,
                                                              const Buffers& buffers);
 
-/// Something on disk that a run depended on, and a stamp of how it was.
+/// Something that a run depended on, and a stamp of how it was.
 struct Input {
   enum class Kind : std::uint8_t {
-    kSource,   ///< The user's code, stamped by its text.
-    kEntry,    ///< A file by its size and times; a folder, or nothing, by being that.
-    kListing,  ///< A folder, by the names in it.
+    kSource,  ///< The user's code, stamped by its text.
+    /// A file by its size and times; a folder, or nothing, by being that; a link also by its text.
+    kEntry,
+    kListing,   ///< A folder, by the names in it.
+    kPackages,  ///< A folder, by the packages that are installed in it.
+    kVariable,  ///< Of this program's environment; `path` is its name.
+    /// `path` is "all", or "most" for all but the variables of a terminal, editor or CI job.
+    kEnvironment,
   };
 
   /// The stamp of an input that changed while the run was going.
@@ -32,6 +37,7 @@ struct Input {
   std::string path;
   std::uint64_t stamp = 0;  ///< 0 for what does not exist.
 
+  [[nodiscard]] bool is_on_disk() const { return kind < Kind::kVariable; }
   auto operator<=>(const Input&) const = default;
 };
 

@@ -151,7 +151,8 @@ void LiveTarget::publish() {
   }
 
   for (const Input* input : capture_->inputs()) {
-    if (input->kind != Input::Kind::kSource && !is_installed(input->path)) {
+    const bool is_watched = !is_installed(input->path) || input->kind == Input::Kind::kListing;
+    if (input->kind != Input::Kind::kSource && is_watched) {
       update.files.push_back(input->path);
     }
   }

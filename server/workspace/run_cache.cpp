@@ -29,25 +29,9 @@ namespace {
 
 // An entry is made of sections, each with its size and checksum: the format and the program, the
 // run's inputs, its libraries, its output, and the trace of each rank.
-constexpr std::string_view kFormat = "shardlens run 1 ";
+constexpr std::string_view kFormat = "shardlens run 2 ";
 /// Entries for one run with other inputs, so that an undo or another branch still hits.
 constexpr std::size_t kVariants = 4;
-
-/// Variables that tell shells, terminals, editors and CI jobs apart, and no training script reads.
-constexpr std::array<std::string_view, 13> kSessionVariables = {
-    "TERM",    "TERMINFO", "TERMINFO_DIRS", "_",     "SHLVL", "PWD", "OLDPWD",
-    "DISPLAY", "WINDOWID", "COLUMNS",       "LINES", "STY",   "PS1"};
-constexpr std::array<std::string_view, 21> kSessionPrefixes = {
-    "TERM_",          "COLORTERM",    "NO_COLOR", "SSH_",        "TMUX",        "VSCODE_",
-    "NVIM",           "KITTY_",       "WEZTERM_", "ITERM_",      "XDG_SESSION", "DBUS_",
-    "GNOME_",         "GITHUB_",      "GIT_",     "WSL_INTEROP", "PRE_COMMIT",  "INVOCATION_ID",
-    "JOURNAL_STREAM", "CODE_SERVER_", "ELECTRON_"};
-
-bool is_about_the_session(std::string_view name) {
-  return std::ranges::count(kSessionVariables, name) > 0 ||
-         std::ranges::any_of(kSessionPrefixes,
-                             [&](std::string_view prefix) { return name.starts_with(prefix); });
-}
 
 std::uint64_t checksum(std::string_view bytes) { return std::hash<std::string_view>{}(bytes); }
 
@@ -100,8 +84,12 @@ std::optional<RunResult> load(const Stored& stored, const RunSpec& spec,
   if (!all_current(result.inputs, spec.buffers)) return std::nullopt;
   const std::string libraries = next();
   const auto [verdict, is_new] = verdicts.try_emplace(checksum(libraries));
-  if (is_new) verdict->second = all_current(decode_inputs(libraries), {});
+  if (is_new) {
+    auto decoded = std::make_shared<const Inputs>(decode_inputs(libraries));
+    if (all_current(*decoded, {})) verdict->second = std::move(decoded);
+  }
   if (!verdict->second) return std::nullopt;
+  result.libraries = verdict->second;
   result.output = next();
   result.trace = std::make_shared<const Trace>(decode_trace(next()));
   result.others.resize(spec.reporting_ranks().size() - 1);
@@ -180,7 +168,7 @@ fs::path RunCache::folder_of(const RunSpec& spec) const {
   syntax::Hash hash;
   hash.add(program_identity()).add(spec.python.string()).add(run_message(0, plain, {}));
   for (const auto& [name, value] : inherited_environment()) {
-    if (!is_about_the_session(name)) hash.add(name).add(value);
+    if (is_read_natively(name)) hash.add(name).add(value);
     if (name == "PYTHONPATH") hash.add(resolved(".").string());
   }
   return folder_ / fmt::format("{:016x}", hash.value());

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "server/workspace/launcher.h"
@@ -10,14 +11,14 @@
 namespace shardlens {
 
 /// The results of earlier runs, on disk. An entry is found by all that starts a run (the program,
-/// the interpreter, the target, the environment), and holds only while every input of that run is
+/// the interpreter, the target), and holds only while every input of that run is
 /// as it was. Several programs may share the folder. Nothing here fails: it misses.
 class RunCache {
  public:
   static constexpr std::uintmax_t kMaxBytes = std::uintmax_t{1} << 30;
 
-  /// Which lists of libraries have been found current, or not. The runs of one capture share it.
-  using Verdicts = std::map<std::uint64_t, bool>;
+  /// Lists of libraries by checksum; null if not current. The runs of one capture share it.
+  using Verdicts = std::map<std::uint64_t, std::shared_ptr<const Inputs>>;
 
   /// With an empty `cache`, it keeps nothing.
   explicit RunCache(const std::filesystem::path& cache, std::uintmax_t max_bytes = kMaxBytes);

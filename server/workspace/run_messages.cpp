@@ -156,6 +156,13 @@ void RunReceiver::take_inputs(const json& message) {
   }
   for (const json& path : message.at("missing")) add(Input::Kind::kEntry, path, false);
   for (const json& path : message.at("listed")) add(Input::Kind::kListing, path, true);
+  for (const auto& [field, kind] : {std::pair("searched", Input::Kind::kPackages),
+                                    {"variables", Input::Kind::kVariable},
+                                    {"environment", Input::Kind::kEnvironment}}) {
+    for (const json& name : message.value(field, json::array())) {
+      result_.inputs.push_back(stamp_input(kind, name));
+    }
+  }
 }
 
 std::shared_ptr<const Trace> RunReceiver::trace() {

@@ -135,7 +135,14 @@ std::vector<const Input*> StagedCapture::inputs() const {
   std::set<std::pair<Input::Kind, std::string_view>> seen;
   for (const auto& [key, run] : runs_) {
     for (const Input& input : run.result.inputs) {
-      if (seen.emplace(input.kind, input.path).second) inputs.push_back(&input);
+      if (input.is_on_disk() && seen.emplace(input.kind, input.path).second)
+        inputs.push_back(&input);
+    }
+    if (!run.result.libraries) continue;
+    for (const Input& input : *run.result.libraries) {
+      const bool shows_installs =
+          input.kind == Input::Kind::kListing || input.path.ends_with(".pth");
+      if (shows_installs && seen.emplace(input.kind, input.path).second) inputs.push_back(&input);
     }
   }
   return inputs;

@@ -49,7 +49,7 @@ class StagedCapture {
   [[nodiscard]] const Stages& stages() const { return request_.stages; }
   [[nodiscard]] bool is_running() const;
   [[nodiscard]] Capture capture() const;
-  /// Of the runs that have ended.
+  /// What the runs that have ended read on disk, and the folders in which packages are installed.
   [[nodiscard]] std::vector<const Input*> inputs() const;
   /// How long the leading run took; nothing until it has ended, or when it came from the cache.
   [[nodiscard]] std::optional<Seconds> cost() const { return cost_; }

@@ -140,7 +140,8 @@ void Worker::receive(std::string_view line) {
 
 void Worker::become_ready(const json& message) {
   start_up_.cancel();
-  info_ = {message.at("python"), message.at("torch"), message.at("landlock")};
+  info_ = {message.at("python"), message.at("torch"), message.at("landlock"),
+           message.value("namespaces", false), message.value("seccomp", false)};
   process_->remove_at_end(message.at("scratch").get<std::string>());
   Inputs libraries;
   for (const std::string path : message.at("files")) {

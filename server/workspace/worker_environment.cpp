@@ -1,6 +1,9 @@
 #include "server/workspace/worker_environment.h"
 
+#include <algorithm>
+#include <array>
 #include <filesystem>
+#include <span>
 #include <sstream>
 #include <string_view>
 #include <system_error>
@@ -12,6 +15,27 @@ extern "C" char** environ;
 namespace shardlens {
 
 namespace {
+
+/// Variables that tell shells, terminals, editors and CI jobs apart, and that no library acts on.
+constexpr std::array<std::string_view, 15> kSessionVariables = {
+    "TERM",     "TERMINFO", "TERMINFO_DIRS", "_",   "SHLVL", "PWD",  "OLDPWD",   "DISPLAY",
+    "WINDOWID", "COLUMNS",  "LINES",         "STY", "PS1",   "PATH", "LS_COLORS"};
+constexpr std::array<std::string_view, 21> kSessionPrefixes = {
+    "TERM_",          "COLORTERM",    "NO_COLOR", "SSH_",        "TMUX",        "VSCODE_",
+    "NVIM",           "KITTY_",       "WEZTERM_", "ITERM_",      "XDG_SESSION", "DBUS_",
+    "GNOME_",         "GITHUB_",      "GIT_",     "WSL_INTEROP", "PRE_COMMIT",  "INVOCATION_ID",
+    "JOURNAL_STREAM", "CODE_SERVER_", "ELECTRON_"};
+
+/// Of the loader, libc, Python, its version managers, torch and the libraries in it, and NumPy.
+constexpr std::array<std::string_view, 28> kNativePrefixes = {
+    "LD_",   "DYLD_",  "GLIBC_", "MALLOC_", "LANG",  "LC_",       "TZ",
+    "HOME",  "PYTHON", "PYENV_", "ASDF_",   "MISE_", "TORCH",     "PYTORCH",
+    "ATEN_", "C10_",   "GLOO_",  "NCCL_",   "CUDA_", "CUBLAS",    "CUDNN_",
+    "OMP_",  "KMP_",   "MKL",    "ONEDNN_", "DNNL_", "OPENBLAS_", "NPY_"};
+
+bool starts_with_any(std::string_view name, std::span<const std::string_view> prefixes) {
+  return std::ranges::any_of(prefixes, [&](auto prefix) { return name.starts_with(prefix); });
+}
 
 /// The loader, Python and torch read these before any script runs.
 bool is_read_at_start(std::string_view name) {
@@ -57,6 +81,12 @@ Environment inherited_environment() {
   }
   return environment;
 }
+
+bool is_about_the_session(std::string_view name) {
+  return std::ranges::count(kSessionVariables, name) > 0 || starts_with_any(name, kSessionPrefixes);
+}
+
+bool is_read_natively(std::string_view name) { return starts_with_any(name, kNativePrefixes); }
 
 Environment start_up_variables(const RunSpec& spec) {
   Environment variables;

@@ -1,12 +1,15 @@
 """Whatever happens to a run or to the worker, the server says so and the next edit mends it."""
 
+import contextlib
 import os
 import signal
+import subprocess
 
 import pytest
 
 from shardlens.worker.processes import children, family
-from support.program import write_files, write_targets
+from support.backend import share_backend
+from support.program import PROGRAM, environment, write_files, write_targets
 from support.session import Session, wait_until
 from support.worker import has_ended
 
@@ -70,3 +73,32 @@ def test_a_server_outlives_its_runs_and_its_worker_and_leaves_nothing(tmp_path, 
         session.server.wait()
         assert all(map(has_ended, processes))
     assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("command", "ending"),
+    [
+        (["validate", "--format=json"], signal.SIGKILL),
+        (["compare", "--vary=n=1,2", "--plot=result", "--", "{n}"], signal.SIGTERM),
+        (["report", "--output=result"], signal.SIGKILL),
+    ],
+)
+def test_a_command_that_is_killed_leaves_no_process_and_no_file(tmp_path, scratch, command, ending):
+    project = tmp_path / "project"
+    write_files(project, {"train.py": SCRIPT.replace("pass", FOREVER), "result": "earlier"})
+    write_targets(project, {"train.py": {"world-size": 2}})
+    share_backend()
+    with subprocess.Popen([PROGRAM, *command], cwd=project, env=environment()) as process:
+        wait_until(lambda: b"sleep" in b"".join(map(command_line, family(process.pid))))
+        processes = family(process.pid)
+        process.send_signal(ending)
+    assert all(map(has_ended, processes))
+    assert (project / "result").read_text() == "earlier"
+    assert sorted(os.listdir(project)) == ["result", "shardlens.toml", "train.py"]
+    assert not list(scratch.iterdir())
+
+
+def command_line(pid):
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return file.read()
+    return b""

@@ -5,6 +5,7 @@ Both installs compile the program; after `./dev setup`, ccache answers for them.
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -71,6 +72,20 @@ def test_the_wheel_holds_one_program_that_needs_only_libc(clone, tmp_path):
     assert wheel.name.split("-")[1] in run(program, "--version", cwd=tmp_path).split()
     libraries = run("ldd", program, cwd=tmp_path)
     assert not [name for name in ("stdc++", "fmt", "toml", "python", "torch") if name in libraries]
+    assert_checks_a_script(program, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_release_is_built_for_glibc_2_28(tmp_path):
+    run(REPOSITORY / "dev", "package", tmp_path, cwd=REPOSITORY)
+    (wheel,) = tmp_path.glob("shardlens-*-py3-none-*manylinux_2_28_*.whl")
+    (extension,) = tmp_path.glob("*.vsix")
+    server = zipfile.ZipFile(extension).extract("extension/bin/shardlens", tmp_path)
+    program = install(wheel, tmp_path)
+    for binary in (program, server):
+        needs = run("readelf", "--dynamic", "--version-info", binary, cwd=tmp_path)
+        assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", needs))) <= 28
+        assert "PATH" not in needs
     assert_checks_a_script(program, tmp_path)
 
 

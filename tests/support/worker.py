@@ -37,18 +37,25 @@ def fake_torch(folder, version="2.14.1"):
     return folder
 
 
-def light_worker(folder, landlock=True):
-    """Arguments for a `Worker` with the real supervisor and guard, and jobs that need no torch."""
+def light_worker(folder, landlock=None, namespaces=True, seccomp=True):
+    """Arguments for a `Worker` with the real supervisor and guard, and jobs that need no torch.
+
+    The other arguments take away some of what the kernel has.
+    """
     capture = folder / "capture"
     shutil.copytree(CAPTURE, capture, ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copy(
         Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs" / "__init__.py"
     )
     (capture / "shardlens/worker/warm/preparation.py").write_text("from shardlens.jobs import *")
-    if not landlock:
+    if not seccomp:
+        with open(capture / "shardlens" / "guard" / "seccomp.py", "a") as module:
+            module.write("\n_OLDEST_LINUX = (99, 0)\n")
+    if landlock is not None:
         with open(capture / "shardlens" / "guard" / "landlock.py", "a") as module:
-            module.write("\nlandlock_version = lambda: 0\n")
-    return {"capture": capture, "env": {"PYTHONPATH": str(fake_torch(folder / "libraries"))}}
+            module.write(f"\nlandlock_version = lambda: {landlock}\n")
+    env = {"PYTHONPATH": str(fake_torch(folder / "libraries"))}
+    return {"capture": capture, "env": env | {"SHARDLENS_NO_NAMESPACES": "" if namespaces else "1"}}
 
 
 def snapshot(folder):
@@ -98,12 +105,13 @@ class Outcome:
 
 
 class Worker:
-    def __init__(self, capture=CAPTURE, env=None, python=sys.executable, checked=True):
+    def __init__(self, capture=CAPTURE, env=None, python=sys.executable, checked=True, through=()):
+        """`through` is a command that starts the interpreter."""
         self._check = _schema().validate if checked else lambda _: None
         self._socket, theirs = socket.socketpair()
         self._socket.settimeout(600)
         self.process = subprocess.Popen(
-            [python, capture / "shardlens" / "worker" / "start.py"],
+            [*through, python, capture / "shardlens" / "worker" / "start.py"],
             stdin=theirs,
             stdout=theirs,
             env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **(env or {})},

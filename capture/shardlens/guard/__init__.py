@@ -1,12 +1,14 @@
 """Keeps a run from changing the user's files or using the network (docs/safety.md).
 
-Python's own calls are redirected to an overlay, so that scripts keep working. Landlock refuses
-what is left: native code and subprocesses.
+Python's own calls are redirected to an overlay, so that scripts keep working. Native code and
+programs get the kernel's overlay where there can be one, and Landlock refuses what is left. Through
+seccomp the supervisor sees what they read, and stops what Landlock cannot.
 """
 
 from __future__ import annotations
 
 import os
+import re
 import tempfile
 
 from shardlens.guard import (
@@ -16,27 +18,34 @@ from shardlens.guard import (
     imports,
     landlock,
     libraries,
+    native_calls,
+    native_code,
     network,
     subprocesses,
 )
-from shardlens.guard.imports import library_files
+from shardlens.guard.imports import is_library, library_files
 from shardlens.guard.journal import Notes
-from shardlens.guard.landlock import landlock_version
+from shardlens.guard.kernel import Kernel, examine
 from shardlens.guard.libraries import save_as_holes
+from shardlens.guard.mounts import Mounts
+from shardlens.guard.native_calls import NativeCalls, remove_all
 from shardlens.guard.other_ranks import Clock, OtherRanks, folder_of
-from shardlens.guard.overlay import Overlay
+from shardlens.guard.overlay import Overlay, is_special
 from shardlens.guard.report import Report
+from shardlens.guard.variables import variables
 from shardlens.request import Request
 
 __all__ = [
+    "NativeCalls",
     "Report",
     "begin_run",
+    "examine_kernel",
     "install",
     "known_changes",
-    "landlock_version",
     "learn_changes",
     "library_files",
     "prepare",
+    "remove_all",
     "save_as_holes",
 ]
 
@@ -46,6 +55,7 @@ _COMPILER_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TORCH_EXTENS
 _DEVICES = ("null", "zero", "full", "tty", "ptmx", "pts", "shm")
 _GPU_DEVICES = ("nvidia", "infiniband", "gdrdrv", "dri", "dxg", "kfd")
 
+_kernel = Kernel()
 _scratch: str | None = None
 _other_ranks: OtherRanks | None = None
 
@@ -54,6 +64,14 @@ def prepare() -> None:
     """Call before importing libraries, which keep references to what the guard must replace."""
     hooks.plant()
     bytecode.install()
+    variables.plant()
+
+
+def examine_kernel(folder: str) -> Kernel:
+    """Decides how the runs will be guarded. Leaves files in `folder`."""
+    global _kernel
+    _kernel = examine(folder)
+    return _kernel
 
 
 def begin_run(request: Request, scratch: str) -> Report:
@@ -65,7 +83,7 @@ def begin_run(request: Request, scratch: str) -> Report:
     os.environ["TMPDIR"] = tempfile.tempdir = temporary
     for name in _COMPILER_CACHES:
         os.environ[name] = os.path.join(temporary, name.lower())
-    return Report(request, scratch)
+    return Report(request, scratch, _kernel)
 
 
 def known_changes() -> Clock:
@@ -79,8 +97,11 @@ def learn_changes(clock: Clock) -> None:
         _other_ranks.advance(clock)
 
 
-def install(request: Request) -> None:
-    """Guards this process and all that it starts, for good. Call it once, before any thread."""
+def install(request: Request, supervisor: int, import_folders: list[str]) -> None:
+    """Guards this process and all that it starts, for good. Call it once, before any thread.
+
+    `supervisor` is a socket to its `NativeCalls`.
+    """
     global _other_ranks
     if _scratch is None:
         raise RuntimeError("guard.begin_run has not been called")
@@ -94,17 +115,47 @@ def install(request: Request) -> None:
         writable += [f"/dev/{name}" for name in os.listdir("/dev") if name.startswith(_GPU_DEVICES)]
         writable.append("/proc/self")
     real_ranks = validating and request.options.get("backend") in ("gloo", "nccl")
-    confined = landlock.confine(writable, allow_network=request.allow_network or real_ranks)
+    may_connect = request.allow_network or real_ranks
 
-    notes = Notes(scratch)
     folder = folder_of(scratch, request.attempt, request.rank)
     os.makedirs(folder, exist_ok=True)
-    overlay = Overlay(scratch, folder, own_folders)
+    mounts = Mounts(folder)
+    if _kernel.namespaces:
+        # A library that the loader finds again through an overlay would be loaded twice.
+        fixed = list(map(os.path.realpath, imports.package_folders()))
+        mounts.enter(_places(request, may_connect), [*own_folders, bytecode.FOLDER], fixed)
+    confined = landlock.confine([*writable, *mounts.tops], allow_network=may_connect)
+    if _kernel.seccomp:
+        native_calls.report_to(supervisor, folder, mounts.tops, notes_inputs=not validating)
+
+    notes = variables.notes = Notes(scratch)
+    if request.rank == min(request.ranks, default=request.rank):
+        imports.note_shadows(notes, [path for path in import_folders if not is_library(path)])
+    overlay = Overlay(scratch, folder, own_folders, mounts)
     _other_ranks = OtherRanks(overlay, scratch, request)
     redirected = files.Files(overlay, notes, _other_ranks)
     redirected.install()
     imports.install(overlay, notes, libraries.install(redirected))
     subprocesses.install(redirected, notes, confined)
     network.install(notes, scratch, request.allow_network)
+    native_code.install(notes)
+    if not _kernel.seccomp:
+        native_code.audit_opens(redirected)
     if not request.allow_network:
         os.environ.update(_OFFLINE)
+
+
+def _places(request: Request, may_connect: bool) -> list[str]:
+    """The folders in which the script is likely to write. To touch all could start automounts."""
+    paths = [request.cwd, *request.roots, os.path.expanduser("~")]
+    # Sockets and NCCL's shared memory do not reach through an overlay.
+    paths += [] if may_connect else ["/tmp", "/var/tmp", "/dev/shm"]
+    for text in (*request.args, *request.env.values()):
+        paths += re.findall(r"(?:^|[=:,])(/[^:,]+)", text)
+    places = []
+    for path in map(os.path.realpath, paths):
+        while not os.path.isdir(path):
+            path = os.path.dirname(path)
+        if path != "/" and not is_special(f"{path}/"):
+            places.append(path)
+    return places

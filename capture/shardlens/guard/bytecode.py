@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-import posix
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from shardlens.guard.hooks import Function, redirect
 from shardlens.guard.imports import is_library
+from shardlens.guard.unwatched import exists
 
 FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "__pycache__", "libraries")
 
 
 def install() -> None:
     def get_data(original: Function, loader: Any, path: Any) -> bytes:
-        if isinstance(path, str) and path.endswith(".pyc") and posix.access(FOLDER + path, os.F_OK):
+        if isinstance(path, str) and path.endswith(".pyc") and exists(FOLDER + path):
             path = FOLDER + path
         return original(loader, path)
 

@@ -11,13 +11,16 @@ import functools
 import os
 import posix
 import stat
+import sys
 from typing import Any
 
-from shardlens.guard.hooks import Function, calling_package, redirect
+from shardlens.guard import copies
+from shardlens.guard.hooks import Function, redirect
 from shardlens.guard.journal import Notes
 from shardlens.guard.listing import Entry, Listing
 from shardlens.guard.other_ranks import OtherRanks
-from shardlens.guard.overlay import Overlay, copy_file, error, mode_of
+from shardlens.guard.overlay import Overlay, error
+from shardlens.guard.unwatched import MARK, exists, mode_of, names_in
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _NAMELESS = getattr(os, "O_TMPFILE", -1)
@@ -27,8 +30,9 @@ class Files:
     def __init__(self, overlay: Overlay, notes: Notes, other_ranks: OtherRanks) -> None:
         self.overlay = overlay
         self._notes = notes
-        self._other_ranks = other_ranks
+        self.other_ranks = other_ranks
         self._opened: dict[int, str] = {}  # By descriptor, for calls that are relative to one.
+        self._kept: set[str] = set()  # The user's files that were changed, but not written anew.
 
     def install(self) -> None:
         redirect(builtins, "open", self._open_file)
@@ -46,6 +50,7 @@ class Files:
             self._symlink: ("symlink",),
             self._truncate: ("truncate",),
             self._set_attribute: ("chmod", "chown", "utime", "setxattr", "removexattr"),
+            self._set_attribute_of_open_file: ("fchmod", "fchown"),
             self._set_link_attribute: ("lchmod", "lchown"),
         }
         for replacement, names in replacements.items():
@@ -58,8 +63,8 @@ class Files:
         """The real path to read, which does not exist if the script's would not."""
         absolute = self._absolute(path, dir_fd)
         real = self._locate(absolute, kind, follow)
-        is_waiting = kind == "listed" or not posix.access(real, os.F_OK)
-        if is_waiting and self._other_ranks.look_for(absolute, opening=kind == "read"):
+        is_waiting = kind == "listed" or not exists(real)
+        if is_waiting and self.other_ranks.look_for(absolute, opening=kind == "read"):
             return self._locate(absolute, kind, follow)
         return real
 
@@ -68,17 +73,25 @@ class Files:
         if self.overlay.refresh():
             view = self.overlay.resolve(absolute, follow)
             real = self.overlay.locate(view)
+            if view in self._kept and kind == "read":
+                self._note_input(kind, view)
+            if stat.S_ISREG(self.overlay.mounts.mode_of_change(view)) and real == view:
+                return view
             if real != view and (real or self.overlay.lower(view) != view):
                 self._note_moved(kind, real)
                 return real or self.overlay.upper(view)
-        exists = real is not None and posix.access(real, os.F_OK)
-        self._notes.add_input(kind if exists else "missing", absolute)
+        self._note_input(kind, absolute)
         return real or absolute
+
+    def _note_input(self, kind: str, path: str) -> None:
+        self._notes.add_input(kind if self.overlay.mounts.existed(path) else "missing", path)
 
     def for_writing(self, path: Any, keep: bool = False, dir_fd: int | None = None) -> str:
         """The real path to write. With `keep` it holds what the script's file held."""
         view = self._view(path, dir_fd, follow=True)
         self._note_guarded("write", view)
+        if keep and self.overlay.locate(view) == view and not self._is_written(view):
+            self._kept.add(view)
         return self.overlay.make_writable(view, keep)
 
     def _open_file(self, original: Function, /, file: Any, *args: Any, **kwargs: Any) -> Any:
@@ -102,7 +115,7 @@ class Files:
             real = self.for_writing(path, not flags & os.O_TRUNC, dir_fd)
         else:
             real = self.for_reading(path, "read", dir_fd, follow=not flags & os.O_NOFOLLOW)
-        descriptor: int = original(real, flags, mode)
+        descriptor: int = original(real, flags, mode, dir_fd=MARK)
         self._opened[descriptor] = self._absolute(path, dir_fd)
         return descriptor
 
@@ -110,17 +123,19 @@ class Files:
         if not isinstance(path, int) and os.fspath(path):
             follow = kwargs.get("follow_symlinks", True)
             path = self.for_reading(path, "found", kwargs.pop("dir_fd", None), follow)
+            if original in (posix.stat, posix.access):
+                kwargs["dir_fd"] = MARK
         return original(path, *args, **kwargs)
 
     def _inspect_link(self, original: Function, /, path: Any, *, dir_fd: Any = None) -> Any:
         real = self.for_reading(path, "found", dir_fd, follow=False)
-        return original(os.fsencode(real) if isinstance(path, bytes) else real)
+        return original(os.fsencode(real) if isinstance(path, bytes) else real, dir_fd=MARK)
 
     def _listdir(self, original: Function, /, path: Any = None) -> list[Any]:
         view = self._changed_folder(path)
-        if view is None:
+        if view is None and (not isinstance(path, str) or not _is_searching()):
             return original(path)
-        names = self.overlay.names(view)
+        names = self.overlay.names(view) if view else names_in(self._absolute(path, None))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
     def _scandir(self, original: Function, /, path: Any = None) -> Any:
@@ -135,7 +150,7 @@ class Files:
         )
 
     def _create(self, original: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
-        original(self._make_room(path, kwargs.pop("dir_fd", None)), *args, **kwargs)
+        original(self._make_room(path, kwargs.pop("dir_fd", None)), *args, **kwargs, dir_fd=MARK)
 
     def _remove(self, original: Function, /, path: Any, *, dir_fd: Any = None) -> None:
         self.for_reading(path, "found", dir_fd, follow=False)
@@ -151,15 +166,15 @@ class Files:
         self._note_guarded("remove", source)
         self._note_guarded("write", target)
 
-    def _link(self, original: Function, /, src: Any, dst: Any, **options: Any) -> None:
+    def _link(self, _: Function, /, src: Any, dst: Any, **options: Any) -> None:
         source = self.for_reading(src, "read", options.get("src_dir_fd"))
-        posix.stat(source)
+        posix.stat(source, dir_fd=MARK)
         target = self._make_room(dst, options.get("dst_dir_fd"))
         # A write through a real link would reach the user's file.
-        (original if source.startswith(f"{self.overlay.scratch}/") else copy_file)(source, target)
+        (copies.link if self._is_written(source) else copies.copy_file)(source, target)
 
     def _symlink(self, original: Function, /, src: Any, dst: Any, *_: Any, **options: Any) -> None:
-        original(src, self._make_room(dst, options.get("dir_fd")))
+        original(src, self._make_room(dst, options.get("dir_fd")), dir_fd=MARK)
 
     def _truncate(self, original: Function, /, path: Any, length: int) -> None:
         if not isinstance(path, int):
@@ -177,8 +192,17 @@ class Files:
         real = self.overlay.locate(self._view(path, kwargs.pop("dir_fd", None), follow))
         if real is None:
             raise error(errno.ENOENT)
-        if real.startswith(f"{self.overlay.scratch}/") and not stat.S_ISLNK(mode_of(real)):
+        if self._is_written(real) and not stat.S_ISLNK(mode_of(real)):
             original(real, *args, **kwargs)
+
+    def _set_attribute_of_open_file(
+        self, original: Function, /, fd: int, *a: Any, **k: Any
+    ) -> None:
+        self._set_attribute(posix.chmod if original is posix.fchmod else posix.chown, fd, *a, **k)
+
+    def _is_written(self, real: str) -> bool:
+        in_scratch = real.startswith(f"{self.overlay.scratch}/")
+        return in_scratch or bool(self.overlay.mounts.mode_of_change(real))
 
     def _set_link_attribute(self, _: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:
         os.lstat(path)
@@ -187,9 +211,7 @@ class Files:
         """The view path of a folder to list; None while the real one is all there is to it."""
         path = self._absolute(".", path) if isinstance(path, int) else path
         path = "." if path is None else path
-        # The search for installed packages lists the script's folder, which most edits change.
-        searching = calling_package() in ("importlib", "importlib_metadata", "pkgutil")
-        self.for_reading(path, "found" if searching else "listed")
+        self.for_reading(path, "searched" if _is_searching() else "listed")
         return self._view(path, None, follow=True) if self.overlay.refresh() else None
 
     def _make_room(self, path: Any, dir_fd: int | None) -> str:
@@ -218,11 +240,19 @@ class Files:
 
     def _note_moved(self, kind: str, real: str | None) -> None:
         if real and not real.startswith(f"{self.overlay.scratch}/"):
-            self._notes.add_input(kind, real)
+            self._note_input(kind, real)
 
     def _note_guarded(self, action: str, view: str) -> None:
         if not self.overlay.is_own(view):
             self._notes.add(action, view)
+
+
+def _is_searching() -> bool:
+    """The search for installed packages lists the script's folder, which most edits change."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("shardlens."):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") in ("importlib.metadata", "importlib_metadata")
 
 
 def _as_the_script_named_it(

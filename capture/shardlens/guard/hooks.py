@@ -17,7 +17,7 @@ _OS_FUNCTIONS = (
     *("open", "stat", "lstat", "access", "statvfs", "readlink", "listdir", "scandir"),
     *("mkdir", "rmdir", "remove", "unlink", "rename", "replace", "link", "symlink"),
     *("truncate", "mkfifo", "mknod", "chdir", "getcwd", "listxattr", "getxattr"),
-    *("chmod", "lchmod", "chown", "lchown", "utime", "setxattr", "removexattr"),
+    *("chmod", "lchmod", "chown", "lchown", "fchmod", "fchown", "utime", "setxattr", "removexattr"),
     *("system", "execv", "execve", "posix_spawn", "posix_spawnp"),
 )
 _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks)
@@ -25,8 +25,19 @@ _CAPABILITIES = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks
 _PLUMBING = (
     *("shardlens.patching.", "shardlens.guard.", "shardlens.tensors.", "shardlens.cuda."),
     *("shardlens.cluster.", "shardlens.script.", "shardlens.libraries.", "shardlens.record."),
-    *("subprocess", "os", "socket", "asyncio.", "contextlib"),
+    *(
+        "subprocess",
+        "os",
+        "socket",
+        "asyncio.",
+        "contextlib",
+        "collections.abc",
+        "shutil",
+        "ctypes",
+    ),
 )
+TRUSTED = {"torch", "triton", "shardlens", "ctypes", "platform", "uuid", "multiprocessing"}
+"""They start compilers and ask about the machine, which changes no result."""
 
 
 class Hook:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import json
+import os
 import posix
 from typing import Any
 
+from shardlens.guard.unwatched import MARK
+
 MAX_NOTES = 50_000
 _UNWATCHED = ("/proc/", "/sys/", "/dev/")
+_WORKER = os.path.dirname(os.path.dirname(os.path.realpath(__file__))) + "/"
 
 
 class Journal:
@@ -16,21 +22,25 @@ class Journal:
         self._offset = 0
 
     def append(self, *entry: Any) -> None:
-        descriptor = posix.open(self._path, posix.O_WRONLY | posix.O_APPEND | posix.O_CREAT, 0o600)
+        flags = posix.O_WRONLY | posix.O_APPEND | posix.O_CREAT
+        descriptor = posix.open(self._path, flags, 0o600, dir_fd=MARK)
         try:
-            posix.write(descriptor, (json.dumps(entry) + "\n").encode())
+            line = (json.dumps(entry) + "\n").encode()
+            if (written := posix.write(descriptor, line)) < len(line):
+                posix.ftruncate(descriptor, posix.lseek(descriptor, 0, os.SEEK_CUR) - written)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         finally:
             posix.close(descriptor)
 
     def read_new(self) -> list[list[Any]]:
         """The entries that any process has appended since the last call."""
         try:
-            size = posix.stat(self._path).st_size
+            size = posix.stat(self._path, dir_fd=MARK).st_size
         except FileNotFoundError:
             return []
         if size == self._offset:
             return []
-        descriptor = posix.open(self._path, posix.O_RDONLY)
+        descriptor = posix.open(self._path, posix.O_RDONLY, dir_fd=MARK)
         try:
             data = posix.pread(descriptor, size - self._offset, self._offset)
         finally:
@@ -43,13 +53,14 @@ class Journal:
 class Notes:
     """What a run depended on, and what the guard did about it. Each is noted once.
 
-    Inputs are `read`, `found` (only looked at), `listed` or `missing`. `untracked` says that the
-    run also depended on something else.
+    Inputs are `read`, `found` (only looked at), `listed`, `searched` (for installed packages),
+    `missing`, a `variable`, or the `environment`. `untracked` says that the run also depended on
+    something else.
     """
 
     def __init__(self, scratch: str) -> None:
         self._journal = Journal(f"{scratch}/notes")
-        self._ignored = (*_UNWATCHED, f"{scratch}/")
+        self._ignored = (*_UNWATCHED, _WORKER, f"{scratch}/")
         self._noted: set[tuple[str, str]] = set()
         self._all: dict[tuple[str, str], None] = {}
 
@@ -58,7 +69,9 @@ class Notes:
             kind, subject = "untracked", ""
         if (kind, subject) not in self._noted:
             self._noted.add((kind, subject))
-            self._journal.append(kind, subject)
+            # A full disk must not break the script's reads. The run's report looks at the disk.
+            with contextlib.suppress(OSError):
+                self._journal.append(kind, subject)
 
     def add_input(self, kind: str, path: str) -> None:
         if not f"{path}/".startswith(self._ignored) or path.startswith("/dev/shm/"):

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import stat
 import struct
 import sys
 from collections.abc import Iterable
 
+from shardlens.guard.system_calls import call, forgo_new_privileges
+
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
 _ASK_VERSION = 1
 _RULE_PATH_BENEATH = 1
-_PR_SET_NO_NEW_PRIVS = 38
 
 # Rights, by the version of Landlock that brought them.
 _FILE_RIGHTS = {1: 1 << 1, 3: 1 << 14}  # Write; truncate.
@@ -48,12 +48,14 @@ def confine(writable: Iterable[str], allow_network: bool) -> bool:
             rights = on_folders if stat.S_ISDIR(os.fstat(place).st_mode) else on_files
             _call(_ADD_RULE, ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights, place), 0)
             os.close(place)
-        ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        forgo_new_privileges()
         return _call(_RESTRICT_SELF, ruleset, 0) == 0
     finally:
         os.close(ruleset)
 
 
 def _call(*arguments: int | bytes) -> int:
-    words = (ctypes.c_long(value) if isinstance(value, int) else value for value in arguments)
-    return int(ctypes.CDLL(None).syscall(*words))
+    try:
+        return call("syscall", *arguments)
+    except OSError:
+        return -1

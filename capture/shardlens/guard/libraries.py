@@ -5,14 +5,18 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import sys
 import tempfile
+import urllib.parse
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from shardlens.guard.copies import COPY_LIMIT
 from shardlens.guard.files import Files
 from shardlens.guard.hooks import Function, redirect
 from shardlens.guard.imports import Adapters
+from shardlens.guard.unwatched import exists
 
 _shape_only_tests: list[Callable[[Any], bool]] = []
 
@@ -88,11 +92,45 @@ def install(files: Files) -> Adapters:
             _map_path(module.models.BPE, reader, 1, "merges", files.for_reading)
 
     def adapt_sqlite(module: ModuleType) -> None:
-        def database(name: Any) -> Any:
-            special = os.fsdecode(name).startswith(("file:", ":memory:")) or not name
-            return name if special else updating(name)
+        def connect(original: Function, /, database: Any, *args: Any, **kwargs: Any) -> Any:
+            name, query = os.fsdecode(database), ""
+            if name.startswith("file:") and (kwargs.get("uri") or any(args[6:7])):
+                address = urllib.parse.urlsplit(name)
+                name, query = urllib.parse.unquote(address.path), address.query
+            if name in ("", ":memory:") or "mode=memory" in query:
+                return original(database, *args, **kwargs)
+            address_of_copy = _address_of_database(files, name, query)
+            if len(args) > 6:
+                return original(address_of_copy, *args[:6], True, *args[7:], **kwargs)
+            return original(address_of_copy, *args, **kwargs | {"uri": True})
 
-        _map_path(module, "connect", 0, "database", database)
+        redirect(module, "connect", connect)
+
+    def adapt_h5py(module: ModuleType) -> None:
+        def opening(
+            original: Function, file: Any, /, name: Any, mode: Any = "r", *args: Any, **kwargs: Any
+        ) -> None:
+            if isinstance(name, str | bytes | os.PathLike) and "://" not in os.fsdecode(name):
+                if mode == "w" or (mode in ("x", "w-") and not os.path.exists(name)):
+                    name = files.for_writing(name)
+                elif mode == "a" or (mode == "r+" and os.path.exists(name)):
+                    name = updating(name)
+                else:
+                    name = files.for_reading(name)
+            original(file, name, mode, *args, **kwargs)
+
+        redirect(module.File, "__init__", opening)
+
+    def adapt_shared_memory(module: ModuleType) -> None:
+        def place(name: str) -> str:
+            return f"/dev/shm/{name.lstrip('/')}"
+
+        def create(_: Function, /, path: str, flags: int, mode: int = 0o777) -> int:
+            return os.open(place(path), flags, mode)
+
+        if sys.platform == "linux":
+            redirect(module, "shm_open", create)
+            redirect(module, "shm_unlink", lambda _, path: os.unlink(place(path)))
 
     def adapt_multiprocessing(module: ModuleType) -> None:
         # A new interpreter would know nothing of the overlay.
@@ -108,7 +146,22 @@ def install(files: Files) -> Adapters:
         "tokenizers": adapt_tokenizers,
         "sqlite3": adapt_sqlite,
         "sqlite3.dbapi2": adapt_sqlite,
+        "h5py": adapt_h5py,
+        "_posixshmem": adapt_shared_memory,
     }
+
+
+def _address_of_database(files: Files, name: str, query: str) -> str:
+    """SQLite writes beside a database even to read it, and keeps the latest rows in its log."""
+    real = files.for_reading(name)
+    if not exists(real) and ("mode=ro" in query or "mode=rw&" in f"{query}&"):
+        return f"file:{urllib.parse.quote(real)}?{query}"
+    if exists(real) and os.path.getsize(name) > COPY_LIMIT:
+        return f"file:{urllib.parse.quote(real)}?mode=ro&immutable=1"
+    path = os.path.realpath(name)
+    companions = [each for each in (f"{path}-wal", f"{path}-journal") if os.path.exists(each)]
+    copies = [files.for_writing(each, keep=True) for each in (path, *companions)]
+    return f"file:{urllib.parse.quote(copies[0])}?{query}"
 
 
 def _map_path(owner: Any, name: str, position: int, keyword: str, to: Function) -> None:

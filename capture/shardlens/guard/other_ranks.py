@@ -14,7 +14,10 @@ import time
 from typing import Any
 
 from shardlens.guard.journal import Journal
-from shardlens.guard.overlay import Overlay, mode_of
+from shardlens.guard.mounts import changed_in
+from shardlens.guard.native_calls import changes_of
+from shardlens.guard.overlay import Overlay
+from shardlens.guard.unwatched import MARK, mode_of, names_in
 from shardlens.request import Request
 
 Clock = dict[int, int]
@@ -46,15 +49,25 @@ class OtherRanks:
         self._has_written = False
         """Since the last collective."""
         self._is_adopting = False
+        self._native_changes = changes_of(self._folders[request.rank])
         if len(self._journals) > 1:
             overlay.on_change = self._publish
 
     def clock(self) -> Clock:
         """To go with a collective."""
+        self.publish_native_changes()
         for _, _, *paths in self._journals[self._rank].read_new():
             number = self._clock[self._rank] = self._clock.get(self._rank, 0) + 1
             self._last_change.update(dict.fromkeys(paths, (self._rank, number)))
         return dict(self._clock)
+
+    def publish_native_changes(self) -> None:
+        if self._overlay.mounts.tops and len(self._journals) > 1:
+            for path in dict.fromkeys(entry[0] for entry in self._native_changes.read_new()):
+                mode = mode_of(path)
+                # As if moved there, a folder brings its contents.
+                action = "move" if stat.S_ISDIR(mode) else "write" if mode else "remove"
+                self._publish(action, *[path] * (2 if action == "move" else 1))
 
     def advance(self, clock: Clock) -> None:
         """Takes over the changes up to those that came with a collective."""
@@ -103,7 +116,9 @@ class OtherRanks:
         return self._changes[rank]
 
     def _upper(self, rank: int, view: str) -> str:
-        return f"{self._folders[rank]}/files{view}"
+        """Where a rank keeps what it has written there."""
+        own = f"{self._folders[rank]}/files{view}"
+        return own if mode_of(own) else changed_in(self._folders[rank], view)
 
     def _adopt(
         self, rank: int, number: int, seen: dict[str, int], action: str, paths: list[str]
@@ -129,16 +144,13 @@ class OtherRanks:
             self._is_adopting = False
 
     def _link(self, rank: int, view: str, contents: bool) -> None:
-        """A hard link, so that what the ranks then write in place is shared."""
         theirs, overlay = self._upper(rank, view), self._overlay
         overlay.refresh()
         if stat.S_ISDIR(mode_of(theirs)):
             if not overlay.locate(view):
-                posix.mkdir(overlay.make_room(view))
-            for name in posix.listdir(theirs) if contents else ():
-                self._link(rank, f"{view}/{name}", contents)
-        elif mode_of(theirs):
-            own = overlay.make_writable(view, keep=False)
-            if mode_of(own):
-                posix.unlink(own)
-            posix.link(theirs, own, follow_symlinks=False)
+                posix.mkdir(overlay.make_room(view), dir_fd=MARK)
+            for folder in {theirs, changed_in(self._folders[rank], view)} if contents else ():
+                for name in names_in(folder) if stat.S_ISDIR(mode_of(folder)) else ():
+                    self._link(rank, f"{view}/{name}", contents)
+        elif mode_of(theirs) and not stat.S_ISCHR(mode_of(theirs)):  # The kernel's mark of removal.
+            overlay.take_over(view, theirs)

@@ -2,7 +2,9 @@
 
 A *view path* is absolute and free of symbolic links, as the script would see it. What the script
 writes lies at the same path under the upper folder. The user's own files are the lower layer; a
-removal hides a lower path and a rename links to it, so neither copies anything.
+removal hides a lower path and a rename links to it, so neither copies anything. Where the
+kernel has an overlay of its own over the lower layer (`mounts.py`), changes are made there if they
+can be, so that native code sees them.
 """
 
 from __future__ import annotations
@@ -14,17 +16,21 @@ import stat
 import threading
 from collections.abc import Callable, Sequence
 
+from shardlens.guard import copies
 from shardlens.guard.journal import Journal
+from shardlens.guard.mounts import Mounts
+from shardlens.guard.unwatched import MARK, mode_of, names_in
 
-# Of a larger file that is opened for update, only the start is copied, and the rest reads as zeros.
-COPY_LIMIT = 256 << 20
 _MAX_LINKS = 40
 
 
 class Overlay:
-    def __init__(self, scratch: str, folder: str, own_folders: Sequence[str]) -> None:
+    def __init__(
+        self, scratch: str, folder: str, own_folders: Sequence[str], mounts: Mounts
+    ) -> None:
         """`folder` is the rank's. `own_folders`, `scratch` among them, are written directly."""
         self.scratch = scratch
+        self.mounts = mounts
         self.upper_root = f"{folder}/files"
         self.journal = Journal(f"{folder}/changes")
         self.on_change: Callable[..., None] = lambda *_: None
@@ -61,7 +67,7 @@ class Overlay:
                 if real and stat.S_ISLNK(mode_of(real)):
                     if (links := links + 1) > _MAX_LINKS:
                         raise error(errno.ELOOP)
-                    target = posix.readlink(real)
+                    target = posix.readlink(real, dir_fd=MARK)
                     resolved = "" if target.startswith("/") else resolved.rpartition("/")[0]
                     parts += target.split("/")[::-1]
         return resolved or "/"
@@ -116,18 +122,34 @@ class Overlay:
         """Returns the real path to write. With `keep` it holds what the file held."""
         real, upper = self.locate(view), self.upper(view)
         if real == upper:
-            if not self.is_own(view):
-                _unshare(upper, keep)
+            if not self.is_own(view) and not keep:
+                copies.unshare(upper)
             self._publish("write", view)
             return upper
         if real and stat.S_ISDIR(mode_of(real)):
             raise error(errno.EISDIR)
+        if not keep and self.mounts.mode_of_change(view) and self._is_in_place(view):
+            copies.unshare(view)
+        if self._is_in_place(view) and self.mounts.prepare_write(view, keep):
+            self.journal.append("mounted", view)
+            self._publish("write", view)
+            return view
         self._make_parents(view)
         if real:
-            copy_file(real if keep and stat.S_ISREG(mode_of(real)) else None, upper)
-        self.journal.append("write", view)
+            copies.copy_file(real if keep and stat.S_ISREG(mode_of(real)) else None, upper)
+        self._add_to_upper(view)
         self._publish("write", view)
         return upper
+
+    def take_over(self, view: str, real: str) -> None:
+        """Makes a hard link to another rank's file, so that what is written in place is shared."""
+        if self.is_folder(view):
+            raise error(errno.EISDIR)
+        self._make_parents(view)
+        if mode_of(upper := self.upper(view)):
+            posix.unlink(upper, dir_fd=MARK)
+        copies.link(real, upper)
+        self._add_to_upper(view)
 
     def make_room(self, view: str) -> str:
         """Returns the real path at which to create something new."""
@@ -142,8 +164,8 @@ class Overlay:
         if not folder and self.is_folder(view):
             raise error(errno.EISDIR)
         if mode_of(upper := self.upper(view)):
-            (posix.rmdir if folder else posix.unlink)(upper)
-        if self.lower(view):
+            (posix.rmdir if folder else posix.unlink)(upper, dir_fd=MARK)
+        if self.lower(view) and not (self._is_in_place(view) and self.mounts.remove(view)):
             self.journal.append("remove", view)
         self._publish("remove", view)
 
@@ -155,11 +177,32 @@ class Overlay:
             raise error(errno.EINVAL)
         if self.locate(target):
             self.remove(target, folder=self.is_folder(source))
-        self._make_parents(target)
-        if mode_of(self.upper(source)):
-            posix.rename(self.upper(source), self.upper(target))
-        self.journal.append("move", source, target)
+            self.refresh()
+        upper = self.upper(source)
+        in_place = self._is_in_place(source) and self._is_in_place(target)
+        if mode_of(upper) or not (in_place and self.mounts.move(source, target)):
+            self._make_parents(target)
+            is_all_upper = self.locate(source) == upper and self._is_in_place(source)
+            if mode_of(upper):
+                copies.move(upper, self.upper(target))
+            if self.is_own(source) or (is_all_upper and self.mounts.remove(source)):
+                self._add_to_upper(target)
+            else:
+                self.journal.append("move", source, target)
         self._publish("move", source, target)
+
+    def _is_in_place(self, view: str) -> bool:
+        """Whether the path is mounted, and no removal or rename of this overlay concerns it."""
+        return self.mounts.covers(view) and self.lower(view) == view and not self._has_links(view)
+
+    def _has_links(self, view: str) -> bool:
+        below = f"{view}/"
+        return any(f"{path}/".startswith(below) for link in self._links.items() for path in link)
+
+    def _add_to_upper(self, view: str) -> None:
+        self.journal.append("write", view)
+        if self._is_in_place(view):
+            self.mounts.show(view, self.upper(view))
 
     def _publish(self, action: str, *views: str) -> None:
         if not self.is_own(views[-1]):
@@ -180,7 +223,7 @@ class Overlay:
                 raise error(errno.ENOTDIR)
             self._make_parents(parent)
         try:
-            posix.mkdir(upper)
+            posix.mkdir(upper, dir_fd=MARK)
         except FileExistsError:
             return
 
@@ -196,47 +239,14 @@ class Overlay:
         self._lock = threading.RLock()
 
 
-def _unshare(upper: str, keep: bool) -> None:
-    """A file that is written anew is no longer the one that other ranks may be reading."""
-    status = posix.lstat(upper)
-    if not keep and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
-        posix.unlink(upper)
-        copy_file(None, upper)
-
-
 def is_special(path: str) -> bool:
     """Devices and the kernel's files, which no copy can stand for."""
     return path.startswith(("/proc/", "/sys/", "/dev/")) and not f"{path}/".startswith("/dev/shm/")
-
-
-def mode_of(real: str) -> int:
-    """0 for what does not exist."""
-    try:
-        return posix.lstat(real).st_mode
-    except OSError:
-        return 0
 
 
 def error(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-def copy_file(source: str | None, target: str) -> None:
-    """Without a source, creates an empty file."""
-    writing = posix.open(target, os.O_WRONLY | os.O_CREAT, 0o666)
-    try:
-        if source:
-            reading = posix.open(source, os.O_RDONLY)
-            try:
-                copied = 0
-                while copied < COPY_LIMIT and (data := posix.read(reading, 1 << 20)):
-                    copied += posix.write(writing, data)
-                posix.ftruncate(writing, posix.fstat(reading).st_size)
-            finally:
-                posix.close(reading)
-    finally:
-        posix.close(writing)
-
-
 def _names_in(real: str | None) -> list[str]:
-    return posix.listdir(real) if real and stat.S_ISDIR(mode_of(real)) else []
+    return names_in(real) if real and stat.S_ISDIR(mode_of(real)) else []

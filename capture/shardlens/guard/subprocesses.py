@@ -16,13 +16,17 @@ import tempfile
 from typing import IO, Any
 
 from shardlens.guard.files import Files
-from shardlens.guard.hooks import Function, calling_package, redirect
+from shardlens.guard.hooks import TRUSTED, Function, calling_package, redirect
 from shardlens.guard.journal import Notes
 
 EXEC_REFUSAL = "shardlens cannot follow a script that replaces itself with another program"
 _NOTHING = ["/bin/sh", "-c", "true"]
-_REFUSALS = ("permission denied", "operation not permitted")
-_TRUSTED = {"torch", "triton", "shardlens", "ctypes", "platform", "uuid", "multiprocessing"}
+_REFUSALS = (
+    "permission denied",
+    "operation not permitted",
+    "read-only file system",
+    "value too large",
+)
 
 
 def install(files: Files, notes: Notes, confined: bool) -> None:
@@ -32,7 +36,7 @@ def install(files: Files, notes: Notes, confined: bool) -> None:
     def start(original: Function, /, *args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
         options = call.arguments
-        if calling_package() not in _TRUSTED:
+        if calling_package() not in TRUSTED:
             notes.add("untracked")
             command = _spell(options["args"])
             if confined:
@@ -47,6 +51,7 @@ def install(files: Files, notes: Notes, confined: bool) -> None:
     def wait(original: Function, process: Any, /, *args: Any, **kwargs: Any) -> int | None:
         if original(process, *args, **kwargs) is not None and hasattr(process, "_shardlens"):
             process._shardlens.judge(process)
+            files.other_ranks.publish_native_changes()
         return process.returncode
 
     def communicate(original: Function, process: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -62,7 +67,7 @@ def install(files: Files, notes: Notes, confined: bool) -> None:
     def replace(original: Function, /, path: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
         if os.getpid() == pid and original.__name__.startswith("exec"):
             raise OSError(errno.EPERM, EXEC_REFUSAL)
-        if calling_package() not in _TRUSTED:
+        if calling_package() not in TRUSTED:
             notes.add("untracked")
             if not confined and list(arguments) != _NOTHING:
                 notes.add("subprocess", _spell(arguments))

@@ -29,8 +29,18 @@ _PACKAGE = "torch.distributed.checkpoint"
 
 
 class Checkpoints:
-    def __init__(self, objects: Objects, make_up: Callable[[torch.Tensor], None]) -> None:
+    def __init__(
+        self,
+        objects: Objects,
+        make_up: Callable[[torch.Tensor], None],
+        is_made_up: Callable[[torch.Tensor], bool],
+        is_mirrored: bool,
+    ) -> None:
         """`make_up` overwrites a tensor with numbers that are not known."""
+        self._is_made_up = is_made_up
+        self._is_mirrored = is_mirrored
+        self._unknown: set[str] = set()
+        """The keys under which this run has saved no true numbers, or only some."""
         self._objects = objects
         self._make_up = make_up
         self._saved_as_safetensors: set[str] = set()
@@ -47,6 +57,10 @@ class Checkpoints:
 
         def write(original: Function, plan: Any, planner: Any) -> Any:
             small = [item for item in plan.items if not _is_large_item(item)]
+            # The planner has all of this rank's tensors, also those that another rank writes.
+            for key, leaf in getattr(planner, "state_dict", {}).items():
+                if isinstance(leaf, torch.Tensor) and self._is_unknown(leaf):
+                    self._unknown.add(key)
             return original(dataclasses.replace(plan, items=small), planner)
 
         if folder := _safetensors_folder(writer):
@@ -61,11 +75,11 @@ class Checkpoints:
         given = inspect.signature(original).bind(*args, **kwargs).arguments
 
         def read(original: Function, plan: Any, planner: Any) -> Any:
-            """Weights are left unknown: a simulated run may have saved them."""
-            kept = []
+            """Only the numbers of small tensors are read, if this run did not make them up."""
+            kept, stored = [], getattr(planner, "metadata", None)
             for item in plan.items:
                 target = planner.resolve_tensor(item) if item.type.name == "TENSOR" else None
-                if target is not None and _is_weights(target):
+                if target is not None and self._is_left_out(target, item.storage_index.fqn, stored):
                     self._make_up(target)
                 else:
                     kept.append(item)
@@ -80,6 +94,16 @@ class Checkpoints:
             if isinstance(leaf, torch.Tensor) and _is_weights(leaf):
                 self._make_up(leaf.to_local() if isinstance(leaf, DTensor) else leaf)
         return None
+
+    def _is_unknown(self, saved: torch.Tensor) -> bool:
+        if isinstance(saved, DTensor):
+            return self._is_mirrored or self._is_made_up(saved._local_tensor)
+        return type(saved) not in (torch.Tensor, torch.nn.Parameter) or self._is_made_up(saved)
+
+    def _is_left_out(self, target: torch.Tensor, key: str, stored: Any) -> bool:
+        whole = getattr(stored, "state_dict_metadata", {}).get(key)
+        is_small = whole is not None and not is_large(target.dtype, math.prod(whole.size))
+        return _is_weights(target) and (key in self._unknown or not is_small)
 
     def _together(
         self, given: dict[str, Any], name: str, patches: Patches

@@ -172,7 +172,10 @@ class Session:
             safetensors.leave_out_numbers(patches, simulation.arena)
             is_mirrored = len(simulation.peers.running) < self.request.world_size
             install_sharded_optimizers(patches, objects, is_mirrored)
-            Checkpoints(objects, opaque.make_up).install(patches)
+            values = self.recorder.values
+            Checkpoints(
+                objects, opaque.make_up, lambda t: values.of(t).storage.made_up, is_mirrored
+            ).install(patches)
         follow_saves(patches, functools.partial(data_facts.report_checkpoint, self.recorder))
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:

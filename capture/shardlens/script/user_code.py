@@ -9,11 +9,11 @@ import importlib.machinery
 import importlib.util
 import linecache
 import os
-import posix
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
 
+from shardlens.guard import unwatched
 from shardlens.patching.callers import TORCH_FOLDER, WORKER_FOLDER
 from shardlens.patching.imports import find_behind
 from shardlens.request import Request
@@ -137,8 +137,9 @@ def _is_installed(folder: str, root: str) -> bool:
     """Whether pip has installed into the folder, or into one between it and the root."""
     if len(folder) < len(root) or folder == os.sep:
         return False
-    # Through `posix`: the guard would take the listing for an input of the script.
-    names = posix.listdir(folder) if posix.access(f"{folder}/", os.R_OK) else []
+    names: list[str] = []
+    with contextlib.suppress(OSError):
+        names = unwatched.names_in(folder)
     is_site = os.path.basename(folder) in _INSTALLED or any(n.endswith(".dist-info") for n in names)
     return is_site or _is_installed(os.path.dirname(folder), root)
 

@@ -15,7 +15,7 @@ import threading
 import traceback
 from collections.abc import Container, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 from shardlens import guard
 from shardlens.request import Record, Request
@@ -27,17 +27,26 @@ DUMP_STACK = signal.SIGXCPU  # Training scripts have their own uses for SIGUSR1 
 _exit = os._exit
 
 
-def main(
-    request: Request, folder: str, parent: int, records: int, printed: int, questions: int
-) -> NoReturn:
+class Descriptors(NamedTuple):
+    """A rank's ends of what connects it with the supervisor."""
+
+    records: int
+    printed: int
+    questions: int
+    native_calls: int
+
+
+def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoReturn:
     status = 1
     try:
-        os.dup2(printed, 1)
-        os.dup2(printed, 2)
+        os.dup2(ends.printed, 1)
+        os.dup2(ends.printed, 2)
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-        _leave_supervisor(parent, keep={records, questions, request.matcher, request.supervisor})
+        _leave_supervisor(
+            parent, keep={*ends, request.matcher, request.supervisor} - {ends.printed}
+        )
         _report_crashes(stack_file(folder, request))
-        _run(request, folder, records, questions)
+        _run(request, folder, ends)
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -66,22 +75,22 @@ def stack_file(folder: str, request: Request) -> str:
     return os.path.join(folder, f"stack-{request.job}-{request.attempt}-{request.rank}")
 
 
-def _run(request: Request, folder: str, records: int, questions: int) -> None:
+def _run(request: Request, folder: str, ends: Descriptors) -> None:
     from shardlens import jobs
 
     os.chdir(request.cwd)
-    _arrange_imports(request)
+    import_folders = _arrange_imports(request)
     _make_exit_orderly()
     report = guard.begin_run(request, folder)
-    sender = Sender(records, request, report)
+    sender = Sender(ends.records, request, report)
     if request.job == "validate":
         from shardlens.jobs.validate.job import serve
 
         # It runs no script, and so needs no guard: its ranks do.
-        reply = functools.partial(sender.reply, os.fdopen(questions, "rb"))
+        reply = functools.partial(sender.reply, os.fdopen(ends.questions, "rb"))
         serve(request, sender.send, reply, report.amend)
     else:
-        guard.install(request)
+        guard.install(request, ends.native_calls, import_folders)
         jobs.run(request, sender.send)
     sender.send_message("inputs", **report.inputs())
 
@@ -152,8 +161,8 @@ def _report_crashes(path: str) -> None:
     faulthandler.register(DUMP_STACK, descriptor, all_threads=True)
 
 
-def _arrange_imports(request: Request) -> None:
-    """Makes imports find what they would find in a new interpreter."""
+def _arrange_imports(request: Request) -> list[str]:
+    """Makes imports find what they would in a new interpreter. Returns the script's own folders."""
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # For the programs that the script starts.
     entries = request.env.get("PYTHONPATH", "").split(os.pathsep)
     folders = [os.path.abspath(entry) for entry in entries if entry]
@@ -171,6 +180,7 @@ def _arrange_imports(request: Request) -> None:
     if shadowed:
         for name in [name for name in sys.modules if name.partition(".")[0] in shadowed]:
             del sys.modules[name]
+    return folders
 
 
 def _lies_in(origin: str, name: str, folders: list[str]) -> bool:

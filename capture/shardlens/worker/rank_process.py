@@ -20,9 +20,15 @@ _STACK_DUMP_SECONDS = 0.05
 
 class RankProcess:
     def __init__(
-        self, request: Request, folder: str, replies: int | None, seconds: float, output: Output
+        self,
+        request: Request,
+        folder: str,
+        replies: int | None,
+        seconds: float,
+        output: Output,
+        native_calls: int,
     ) -> None:
-        """Without `replies`, nothing of it is passed on."""
+        """Without `replies`, nothing of it is passed on. It takes `native_calls` over."""
         self.reports = replies is not None
         self.has_ended = False
         self._request = request
@@ -41,15 +47,14 @@ class RankProcess:
         self._printed, printed = os.pipe()
         self.descriptors = (self._records, self._printed)
         questions, self._questions = os.pipe()
-        supervisor = os.getpid()
+        supervisor, ends = os.getpid(), child.Descriptors(records, printed, questions, native_calls)
         self.pid = os.fork()
         if self.pid == 0:
-            child.main(request, folder, supervisor, records, printed, questions)
+            child.main(request, folder, supervisor, ends)
         with contextlib.suppress(OSError):  # The child does the same; either may be first.
             os.setpgid(self.pid, self.pid)
-        os.close(records)
-        os.close(printed)
-        os.close(questions)
+        for descriptor in ends:
+            os.close(descriptor)
         for descriptor in self.descriptors:
             os.set_blocking(descriptor, False)
 

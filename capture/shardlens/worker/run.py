@@ -9,6 +9,7 @@ import selectors
 import socket
 import time
 
+from shardlens import guard
 from shardlens.request import Request
 from shardlens.worker import child, processes
 from shardlens.worker.rank_process import Output, RankProcess
@@ -34,6 +35,8 @@ class Run:
         self._matcher: int | None = None
         self._requested: RequestedRanks | None = None
         self._descriptors: list[int] = []
+        self._native_calls: list[guard.NativeCalls] = []
+        self._in_shared_memory: set[str] = set()
         os.makedirs(folder, 0o700)
         if request.job == "validate":
             self._start_validation(replies)
@@ -68,6 +71,9 @@ class Run:
             rank.drain()
         if self._requested:
             self._requested.close()
+        for calls in self._native_calls:
+            os.close(calls.descriptor)
+        guard.remove_all(self._in_shared_memory)
 
     def _start_ranks(self, replies: int) -> None:
         request = self._request
@@ -111,13 +117,18 @@ class Run:
     def _start(
         self, request: Request, replies: int | None, seconds: float, output: Output
     ) -> RankProcess:
-        rank = RankProcess(request, self._folder, replies, seconds, output)
+        ours, theirs = _connected_pair()
+        rank = RankProcess(request, self._folder, replies, seconds, output, theirs)
         self.ranks.append(rank)
+        self._native_calls.append(guard.NativeCalls(ours, self._folder, self._in_shared_memory))
+        self._listen(ours, self._native_calls[-1])
         for descriptor in rank.descriptors:
             self._listen(descriptor, rank)
         return rank
 
-    def _listen(self, descriptor: int, reader: RankProcess | RequestedRanks) -> None:
+    def _listen(
+        self, descriptor: int, reader: RankProcess | RequestedRanks | guard.NativeCalls
+    ) -> None:
         self._descriptors.append(descriptor)
         self._selector.register(descriptor, selectors.EVENT_READ, reader)
 

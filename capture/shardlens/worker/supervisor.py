@@ -9,6 +9,7 @@ import platform
 import resource
 import selectors
 import signal
+import time
 from typing import Any
 
 from shardlens import guard
@@ -25,9 +26,12 @@ def serve(requests: int, replies: int, folder: str) -> None:
     """Returns when the server has gone. The caller ends what still runs and removes `folder`."""
     # Importing Dynamo creates this folder.
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.path.join(folder, "inductor")
-    # Each rank takes three descriptors, and the usual limit is 1024.
+    # Each rank takes four descriptors, and the usual limit is 1024.
     usual, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(usual, min(most, 1 << 13)), most))
+    guard.prepare()
+    kernel = guard.examine_kernel(trial := os.path.join(folder, "trial"))
+    scratch.remove(trial)
     try:
         torch_version = warm_up()
     except Unusable as error:
@@ -39,7 +43,7 @@ def serve(requests: int, replies: int, folder: str) -> None:
         protocol=PROTOCOL,
         python=platform.python_version(),
         torch=torch_version,
-        landlock=guard.landlock_version(),
+        **kernel._asdict(),
         scratch=folder,
         files=guard.library_files(),
     )
@@ -60,8 +64,10 @@ class Supervisor:
         self._selector.register(self._signals, selectors.EVENT_READ)
 
     def loop(self) -> None:
+        watched = 0.0
         while True:
-            for key, _ in self._selector.select(_CHECK_SECONDS if self._runs else None):
+            ready = self._selector.select(_CHECK_SECONDS if self._runs else None)
+            for key, _ in ready:
                 if key.fd == self._signals:
                     if signal.SIGTERM in os.read(self._signals, 256):
                         return
@@ -72,9 +78,13 @@ class Supervisor:
                         self._handle(json.loads(line))
                 elif key.data.read(key.fd) == b"":
                     self._selector.unregister(key.fd)
-            for run_id, run in list(self._runs.items()):
-                if run.watch():
-                    self._finish(run_id)
+            # A rank waits for each of its calls on files, and an import makes thousands.
+            is_busy = ready and all(isinstance(key.data, guard.NativeCalls) for key, _ in ready)
+            if not is_busy or time.monotonic() - watched > _CHECK_SECONDS:
+                watched = time.monotonic()
+                for run_id, run in list(self._runs.items()):
+                    if run.watch():
+                        self._finish(run_id)
 
     def _handle(self, message: dict[str, Any]) -> None:
         run_id = message["id"]

@@ -8,8 +8,6 @@ import re
 import sys
 import traceback
 
-from shardlens import guard
-
 OLDEST_TORCH = (2, 10)
 _OTHER_INTERPRETER = "name the interpreter that you train with, with --python or the `python` key"
 
@@ -22,12 +20,11 @@ class Unusable(Exception):
 
 
 def warm_up() -> str:
-    """Returns torch's version. Raises `Unusable`."""
+    """Returns torch's version. Raises `Unusable`. The guard must be prepared."""
     # As torchrun does. It also means that no thread pool is lost in a fork.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # Asking the driver whether there is a GPU would leave CUDA unusable in every fork.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    guard.prepare()
     sys.dont_write_bytecode = False  # The guard keeps it in shardlens's own folder.
     # The imports make a million objects that all stay, and a run need not look at them again.
     gc.disable()

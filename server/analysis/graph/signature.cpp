@@ -1,57 +1,48 @@
 #include "server/analysis/graph/signature.h"
 
 #include <bit>
-#include <functional>
 #include <string>
 #include <unordered_map>
 
 #include "server/analysis/graph/layers.h"
+#include "server/syntax/hash.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::graph {
 namespace {
 
-struct Hash {
-  std::uint64_t value = 0;
+using syntax::Hash;
 
-  template <typename Number>
-  Hash& add(Number number) {
-    constexpr std::uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
-    value = (std::rotl(value, 23) + static_cast<std::uint64_t>(number) + 1) * kGoldenRatio;
-    return *this;
+Hash& add_arguments(Hash& hash, const std::vector<Argument>& arguments) {
+  for (const Argument& argument : arguments) {
+    hash.add(argument.kind).add(argument.integer);
+    hash.add(std::bit_cast<std::uint64_t>(argument.real)).add(argument.name).add(argument.text);
+    add_arguments(hash, argument.items);
   }
-  Hash& add_text(const std::string& text) { return add(std::hash<std::string>{}(text)); }
-
-  Hash& add_arguments(const std::vector<Argument>& arguments) {
-    for (const Argument& argument : arguments) {
-      add(argument.kind).add(argument.integer).add(std::bit_cast<std::uint64_t>(argument.real));
-      add_text(argument.name).add_text(argument.text).add_arguments(argument.items);
-    }
-    return add(arguments.size());
-  }
-};
+  return hash.add(arguments.size());
+}
 
 }  // namespace
 
 Signatures::Signatures(const Graph& graph) : graph_(graph) {
   const Trace& trace = *graph.trace;
   for (const Call& call : trace.calls) {
-    calls_.push_back(Hash().add_text(call.name).add_arguments(call.arguments).value);
+    calls_.push_back(add_arguments(Hash().add(call.name), call.arguments).value());
   }
   for (const TensorType& type : trace.types) {
-    types_.push_back(Hash().add_text(spell_type(type)).add(type.mesh).value);
+    types_.push_back(Hash().add(spell_type(type)).add(type.mesh).value());
   }
   for (const Context& context : trace.contexts) {
     Hash hash;
     hash.add(context.frame == kNone ? kNone : trace.frames[context.frame].range);
     if (context.module != kNone) {
       const Module& module = trace.modules[context.module];
-      hash.add_text(without_numbers(module.path)).add_text(module.class_name);
+      hash.add(without_numbers(module.path)).add(module.class_name);
     }
     if (context.region != kNone) {
-      hash.add_text(without_numbers(trace.regions[context.region].name));
+      hash.add(without_numbers(trace.regions[context.region].name));
     }
-    contexts_.push_back(hash.add(context.recompute).value);
+    contexts_.push_back(hash.add(context.recompute).value());
   }
 }
 
@@ -76,7 +67,7 @@ std::uint64_t Signatures::of(Id begin, Id end) const {
     add_tensors(node.inputs);
     add_tensors(node.outputs);
   }
-  return hash.value;
+  return hash.value();
 }
 
 }  // namespace shardlens::graph

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <functional>
 #include <map>
 #include <string>
 
 #include "server/analysis/variance/operators.h"
+#include "server/syntax/hash.h"
 
 namespace shardlens::variance {
 namespace {
@@ -16,31 +16,30 @@ using Match = Pairing::Match;
 using Substitute = Pairing::Substitute;
 using Key = std::uint64_t;
 
-Key mix(Key seed, Key value) { return (seed ^ (value + (seed >> 29U))) * 0x9E3779B97F4A7C15ULL; }
-
 /// For each op, what it has in common with the same op on another rank.
 std::vector<Key> keys_of(const Trace& trace) {
-  const std::hash<std::string> hash;
   std::vector<Key> frames;
   for (const Frame& frame : trace.frames) {
     const Location location = trace.location_of_range(frame.range);
-    Key key = mix(hash(location.file), frame.caller == kNone ? 0 : frames[frame.caller]);
+    syntax::Hash hash;
+    hash.add(location.file).add(frame.caller == kNone ? 0 : frames[frame.caller]);
     for (const Point point : {location.range.begin, location.range.end}) {
-      key = mix(mix(key, point.line), point.column);
+      hash.add(point.line).add(point.column);
     }
-    frames.push_back(key);
+    frames.push_back(hash.value());
   }
   std::vector<Key> calls;
   for (const Call& call : trace.calls) {
-    calls.push_back(hash(call.name));
+    calls.push_back(syntax::Hash().add(call.name).value());
   }
   std::vector<Key> keys;
   keys.reserve(trace.ops.size());
+  syntax::Hash hash;
   for (const Op& op : trace.ops) {
     const Context& context = trace.contexts[op.context];
-    const Key place = mix(context.frame == kNone ? 0 : frames[context.frame],
-                          context.phase == Phase::kBackward ? 1 : 0);
-    keys.push_back(mix(mix(place, calls[op.call]), op.compound ? 1 : 0));
+    hash.clear().add(context.frame == kNone ? 0 : frames[context.frame]).add(calls[op.call]);
+    keys.push_back(
+        hash.add(context.phase == Phase::kBackward ? 1 : 0).add(op.compound ? 1 : 0).value());
   }
   return keys;
 }

@@ -1,9 +1,15 @@
 """Subprocesses, native code and the network."""
 
+import os
 import select
 import socket
+import tempfile
+from pathlib import Path
 
 import pytest
+
+from support.program import write_files
+from support.worker import snapshot
 
 WRITING_PROGRAMS = """
     import os, subprocess, sys
@@ -35,6 +41,50 @@ def test_programs_that_only_read_work_and_fail_as_usual(confined, project):
     """
     outcome = confined.run(project, source)
     assert (outcome.told, outcome.output) == (["old a", 3, 0], "complaint\n")
+
+
+WATCHED = ["mounted", "mounted_as_user", "confined", "confined_as_user"]
+
+
+@pytest.mark.parametrize("guarded", WATCHED, indirect=True)
+def test_programs_and_native_code_change_no_mode_owner_or_time(guarded, project):
+    source = """
+        import os, posix, subprocess
+        subprocess.run("chmod -R a-w . link/c && touch -d 2001-01-01 a", shell=True, check=True)
+        subprocess.run("ln -s $PWD/a $TMPDIR/a && chmod 0 $TMPDIR/a", shell=True, check=True)
+        posix.fchmod(os.open("b/a", os.O_RDONLY), 0), posix.utime("run.log", (1, 1))
+    """
+    guarded.run(project, source).assert_finished()
+
+
+@pytest.mark.parametrize("guarded", WATCHED, indirect=True)
+def test_data_in_shared_memory_stays_and_nothing_is_left_there(guarded, project):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        write_files(Path(folder), {"data": "kept", "more": "kept"})
+        before, made = snapshot(Path(folder)), f"{folder}-made"
+        source = f"""
+            import multiprocessing, subprocess
+            subprocess.run("echo lost > {folder}/more; rm -r {folder}", shell=True, check=True)
+            tell(subprocess.check_output("echo new > {made}; cat {made}", shell=True, text=True))
+            with multiprocessing.Lock():
+                tell("locked")
+        """
+        assert guarded.run(project, source).told == ["new\n", "locked"]
+        assert snapshot(Path(folder)) == before
+        assert not os.path.exists(made)
+
+
+def test_a_large_file_is_not_copied_for_a_program_or_a_rename(mounted, tmp_path):
+    with open(tmp_path / "large", "wb") as file:
+        file.truncate(1 << 30)
+    source = """
+        import os, subprocess
+        tell(subprocess.run("echo >> large", shell=True, capture_output=True, text=True).stderr)
+        os.rename("large", "older")
+        tell(os.path.getsize("older"))
+    """
+    refusal, size = mounted.run(tmp_path, source).told
+    assert ("Permission denied" in refusal, size) == (True, 1 << 30)
 
 
 NATIVE_OPEN = """\

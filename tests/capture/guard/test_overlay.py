@@ -1,12 +1,16 @@
 """Under the guard a script sees what it would see without, and the files stay as they are."""
 
+import contextlib
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 import textwrap
 
 import pytest
+
+from support.worker import snapshot
 
 PREAMBLE = """
 import errno, glob, gzip, logging, os, pickle, random, shutil, sqlite3, sys, tarfile, tempfile
@@ -92,8 +96,20 @@ SCRIPTS = {
         Path("b/a").touch()
         os.link("b/a", "hard")
         shutil.copy2("a", "copy")
-        os.chmod("copy", 0o640)
+        os.chmod("copy", 0o604)
+        with open("copy") as own, open("b/c/a") as users:
+            os.fchmod(own.fileno(), 0o640), os.fchmod(users.fileno(), 0o600)
         tell([os.stat("copy").st_mode, attempt(os.chmod, "no", 0), os.path.exists(""), tree()])
+    """,
+    "databases and shared memory": """
+        with sqlite3.connect("file:x.db?mode=rwc", uri=True) as database:
+            database.executescript("pragma journal_mode=wal; create table runs as select 7")
+        tell(*sqlite3.connect("file:x.db?mode=ro", uri=True).execute("select * from runs"))
+        from multiprocessing.shared_memory import SharedMemory
+        memory = SharedMemory(create=True, size=8)
+        memory.buf[0] = 5
+        tell((again := SharedMemory(memory.name)).buf[0])
+        memory.unlink()
     """,
     "import what was written": """
         os.makedirs("made/package")
@@ -114,6 +130,23 @@ SCRIPTS = {
         tell(tree())
     """,
 }
+
+PROGRAMS = """
+    import io, subprocess
+    def shell(command):
+        return subprocess.check_output(command, shell=True, text=True)
+    os.makedirs("out/day")
+    Path("out/day/note").write_text("by Python")
+    with tempfile.NamedTemporaryFile("w", delete=False) as file:
+        file.write("moved in")
+    shutil.move(file.name, "out/moved")
+    os.remove("b/c/a")
+    tell(shell("cat out/day/note out/moved; ls b/c"))
+    shell("tar cf all.tar out/day && mkdir again && tar xf all.tar -C again && rm all.tar")
+    shell("echo more >> run.log; mv a renamed; rm -r b/c; chmod 600 again/out/day/note")
+    io.FileIO("native", "w").write(b"by native code")
+    tell([os.stat("again/out/day/note").st_mode, tree()])
+"""
 
 RANDOM_CHANGES = """
     random.seed({seed})
@@ -146,15 +179,37 @@ def assert_same_as_unguarded(worker, project, source):
     assert outcome.told == list(map(json.loads, printed.splitlines()))
 
 
-@pytest.mark.parametrize("kind", ["confined", "unconfined"])
+MOUNTED = ["mounted", "mounted_as_user"]
+OLD_KERNELS = ["unconfined", "first_landlock", "mounted_on_first_landlock"]
+
+
+@pytest.mark.parametrize("guarded", [*MOUNTED, "confined", *OLD_KERNELS], indirect=True)
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_what_scripts_do(request, project, kind, name):
-    assert_same_as_unguarded(request.getfixturevalue(kind), project, SCRIPTS[name])
+def test_what_scripts_do(guarded, project, name):
+    assert_same_as_unguarded(guarded, project, SCRIPTS[name])
 
 
+@pytest.mark.parametrize("guarded", MOUNTED, indirect=True)
+def test_programs_share_the_view_in_a_mount_namespace(guarded, project):
+    assert_same_as_unguarded(guarded, project, PROGRAMS)
+
+
+@pytest.mark.parametrize("guarded", ["mounted_as_user", *OLD_KERNELS], indirect=True)
 @pytest.mark.parametrize("seed", range(12))
-def test_random_changes(unconfined, project, seed):
-    assert_same_as_unguarded(unconfined, project, RANDOM_CHANGES.format(seed=seed))
+def test_random_changes(guarded, project, seed):
+    assert_same_as_unguarded(guarded, project, RANDOM_CHANGES.format(seed=seed))
+
+
+@pytest.mark.parametrize("guarded", ["mounted", "confined", "unconfined"], indirect=True)
+@pytest.mark.parametrize("name", ['"runs.db"', '"file:runs.db?mode=ro", uri=True'])
+def test_a_database_has_the_rows_of_its_log(guarded, tmp_path, name):
+    with contextlib.closing(sqlite3.connect(tmp_path / "runs.db")) as database:
+        database.executescript("pragma journal_mode=wal; create table runs as select 7")
+        before = snapshot(tmp_path)
+        source = f"import sqlite3; tell(*sqlite3.connect({name}).execute('select * from runs'))"
+        outcome = guarded.run(tmp_path, source)
+        assert (outcome.told, snapshot(tmp_path)) == ([[7]], before)
+    assert f"{tmp_path}/runs.db" in outcome.inputs["found"]
 
 
 def test_a_missing_file_is_the_scripts_error_under_its_own_name(unconfined, project):
@@ -167,16 +222,17 @@ def test_a_folder_of_the_cluster_need_not_exist(unconfined, project):
     assert unconfined.run(project, source).told == ["7"]
 
 
-def test_what_was_guarded_and_read_is_reported(unconfined, project):
+@pytest.mark.parametrize("guarded", ["mounted", "confined", "unconfined"], indirect=True)
+def test_what_was_guarded_and_read_is_reported(guarded, project):
     source = """
         import os, importlib.metadata
         open("a").read(), os.listdir("b"), os.path.exists("checkpoint")
         importlib.metadata.entry_points(), __import__("importlib.util").util.find_spec("apex")
         open("new", "w").close(), open("new").read(), os.remove("run.log")
     """
-    outcome = unconfined.run(project, source)
-    guarded = {(fact["action"], fact["target"]) for fact in outcome.facts("guarded")}
-    assert guarded == {("write", f"{project}/new"), ("remove", f"{project}/run.log")}
+    outcome = guarded.run(project, source)
+    changes = {(fact["action"], fact["target"]) for fact in outcome.facts("guarded")}
+    assert changes == {("write", f"{project}/new"), ("remove", f"{project}/run.log")}
     assert {f["path"] for f in outcome.facts("dependency")} == {f"{project}/a", f"{project}/b"}
     assert f"{project}/a" in outcome.inputs["found"]
     assert f"{project}/new" not in outcome.inputs["found"] + outcome.inputs["missing"]

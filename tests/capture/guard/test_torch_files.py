@@ -141,3 +141,34 @@ def test_dynamo_breaks_at_open_as_it_does_without_the_guard(torch_worker, projec
     """
     (graph_break,) = torch_worker.run(project, source, job="dynamo").facts("graph_break")
     assert "`open`" in graph_break["reason"] and "shardlens" not in str(graph_break)
+
+
+def test_a_distributed_checkpoint_gives_back_its_small_tensors(torch_worker, project):
+    source = """
+        import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+        dist.init_process_group("gloo")
+        dcp.save({"small": torch.arange(4.0), "large": torch.ones(1 << 20)}, checkpoint_id="out")
+        state = {"small": torch.zeros(4), "large": torch.zeros(1 << 20)}
+        dcp.load(state, checkpoint_id="out")
+        assert state["small"].tolist() == [0, 1, 2, 3]
+    """
+    for outcome in torch_worker.run_together(project, source, 2).values():
+        outcome.assert_finished()
+
+
+def test_ranks_see_what_the_programs_of_others_wrote(torch_worker, project):
+    if not torch_worker.greeting["namespaces"]:
+        pytest.skip("needs mount namespaces")
+    source = """
+        import os, subprocess, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 0:
+            subprocess.run("mkdir -p x/y; echo 7 > x/y/z; mv x data; rm a", shell=True, check=True)
+            open("note", "w").close()
+        dist.barrier()
+        dist.all_reduce(torch.ones(1))
+        assert open("data/y/z").read() == "7\\n" and not os.path.exists("a")
+        assert subprocess.check_output("cat note data/y/z", shell=True) == b"7\\n"
+    """
+    for outcome in torch_worker.run_together(project, source, 2).values():
+        outcome.assert_finished()

@@ -39,7 +39,8 @@ def test_rank_0_alone_prints_the_finding():
 
 
 @pytest.mark.slow
-def test_the_ranks_may_belong_to_several_launchers(tmp_path):
+@pytest.mark.parametrize("address", ["127.0.0.1", "::1"])
+def test_the_ranks_may_belong_to_several_launchers(tmp_path, address):
     on_two_hosts = """
 import os
 if os.environ["WORLD_SIZE"] == "4":
@@ -53,7 +54,7 @@ if os.environ["WORLD_SIZE"] == "4":
     options = (
         "--nnodes=2",
         "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
+        f"--master-addr={address}",
         f"--master-port={port}",
     )
     nodes = [start(tmp_path / "a.py", *options, f"--node-rank={node}") for node in range(2)]

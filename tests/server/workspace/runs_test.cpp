@@ -41,7 +41,8 @@ serve() {
     ranks=$(echo "$request" | sed -n 's/.*"job":"record".*"ranks":\[\([0-9,]*\)\].*/\1/p')
     for rank in $(echo "${ranks:-0}" | tr , ' '); do
       begin; say records '"records":[["end","finished"]]'
-      say inputs '"complete":true,"found":["'"$here"'/data"],"listed":["'"$here"'/shards"],'"\
+      say inputs '"complete":true,"variables":["TERMINATE_ON_NAN"],'\
+'"found":["'"$here"'/data"],"listed":["'"$here"'/shards"],'"\
 "'"missing":["'"$here"'/checkpoint"]'
       say exit '"cause":"exited","status":0'
     done

@@ -7,9 +7,10 @@ import datetime
 import json
 import os
 import secrets
+import socket
 from collections.abc import Callable
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Listener
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
 import torch.distributed as dist
 
@@ -35,7 +36,7 @@ class Torchrun:
         self.local_size = int(os.environ["LOCAL_WORLD_SIZE"])
         self.variables = {name: os.environ[name] for name in _OF_THE_HOST if name in os.environ}
         """The script gets these as they are: only torchrun knows how ranks lie on hosts."""
-        host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        host, port = os.environ["MASTER_ADDR"].strip("[]"), int(os.environ["MASTER_PORT"])
         one_host = self.size == self.local_size or host in ("localhost", _LOOPBACK)
         self.address = Store(host=host, port=port, one_host=one_host)
         serves = self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
@@ -53,9 +54,16 @@ class Peers:
 
     def __init__(self, torchrun: Torchrun) -> None:
         self._key = secrets.token_bytes(32)
-        address = (_LOOPBACK if torchrun.address.one_host else "", 0)
-        self._listener = Listener(address, backlog=torchrun.size, authkey=self._key)
-        torchrun.store.set(_INVITATION, json.dumps([self._listener.address[1], self._key.hex()]))
+        one_host = torchrun.address.one_host
+        both = not one_host and socket.has_dualstack_ipv6()
+        self._listener = socket.create_server(
+            (_LOOPBACK if one_host else "", 0),
+            family=socket.AF_INET6 if both else socket.AF_INET,
+            backlog=torchrun.size,
+            dualstack_ipv6=both,
+        )
+        port = self._listener.getsockname()[1]
+        torchrun.store.set(_INVITATION, json.dumps([port, self._key.hex()]))
         self._lenders: dict[int, Process] = {}
         while len(self._lenders) < torchrun.size - 1:
             lender = self._accept("a rank of torchrun")
@@ -69,7 +77,10 @@ class Peers:
     def _accept(self, name: str) -> Process:
         while True:
             with contextlib.suppress(AuthenticationError, EOFError, ConnectionError):
-                return Process(name, Channel(self._listener.accept()))
+                connection = Connection(self._listener.accept()[0].detach())
+                deliver_challenge(connection, self._key)
+                answer_challenge(connection, self._key)
+                return Process(name, Channel(connection))
 
 
 def lend(torchrun: Torchrun, start: Callable[[Request, Role, Channel], None]) -> None:
@@ -81,7 +92,11 @@ def lend(torchrun: Torchrun, start: Callable[[Request, Role, Channel], None]) ->
     host = _LOOPBACK if torchrun.address.one_host else torchrun.address.host
 
     def connect() -> Channel:
-        return Channel(Client((host, port), authkey=bytes.fromhex(key)))
+        # multiprocessing's own client knows only IPv4.
+        connection = Connection(socket.create_connection((host, port)).detach())
+        answer_challenge(connection, bytes.fromhex(key))
+        deliver_challenge(connection, bytes.fromhex(key))
+        return Channel(connection)
 
     try:
         control = connect()

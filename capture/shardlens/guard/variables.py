@@ -1,0 +1,49 @@
+"""Notes the environment variables that Python reads, from before torch is imported."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from shardlens.guard.hooks import TRUSTED, Function, calling_package, redirect
+from shardlens.guard.imports import is_library, module_files
+from shardlens.guard.journal import Notes
+
+
+class Variables:
+    def __init__(self) -> None:
+        self.before_the_run: set[str] = set()
+        self.notes: Notes | None = None
+
+    def plant(self) -> None:
+        redirect(os._Environ, "__getitem__", self._get)
+        redirect(os._Environ, "__iter__", self._iterate)
+
+    def _get(self, original: Function, environment: Any, name: Any) -> Any:
+        # torch looks for compilers on PATH, and copies the environment for them.
+        if isinstance(name, str | bytes) and not _is_passed_on(name):
+            if self.notes:
+                self.notes.add("variable", os.fsdecode(name))
+            else:
+                self.before_the_run.add(os.fsdecode(name))
+        return original(environment, name)
+
+    def _iterate(self, original: Function, environment: Any) -> Any:
+        if self.notes and (package := calling_package()) not in TRUSTED:
+            files = module_files([sys.modules.get(package)])
+            self.notes.add("environment", "most" if any(map(is_library, files)) else "all")
+        return original(environment)
+
+
+def _is_passed_on(name: str | bytes) -> bool:
+    """Whether the read is one of a whole copy, which `_iterate` has judged, or torch's of PATH."""
+    frame = sys._getframe(3)
+    is_copied = frame.f_code.co_name in ("copy", "__iter__") and frame.f_globals["__name__"] in (
+        "os",
+        "collections.abc",
+    )
+    return is_copied or (name == "PATH" and calling_package() in TRUSTED)
+
+
+variables = Variables()
