@@ -114,7 +114,7 @@ install_manylinux() {
   local platform=linux-64
   [[ $(uname -m) == x86_64 ]] || platform=linux-$(uname -m)
   conda_environment "$MANYLINUX" "gxx_$platform=13" "sysroot_$platform=2.28" patchelf \
-    asio=1.29 cli11=2.4 fmt=10 nlohmann_json=3.11 tomlplusplus=3.3
+    asio=1.29 cli11=2.4 fmt=9 nlohmann_json=3.11 tomlplusplus=3.3
 }
 
 # install_for_tests ENVIRONMENT [PACKAGE...]: what the tests import, at the versions of .venv.

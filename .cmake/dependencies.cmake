@@ -31,7 +31,7 @@ endif()
 add_library(fmt_library INTERFACE)
 if(NOT SHARDLENS_PORTABLE)
   target_link_libraries(fmt_library INTERFACE fmt::fmt)
-elseif(fmt_VERSION VERSION_GREATER_EQUAL 9 AND fmt_VERSION VERSION_LESS 11)
+elseif(fmt_VERSION VERSION_GREATER_EQUAL 9 AND fmt_VERSION VERSION_LESS 10)
   add_library(fmt_static STATIC .cmake/fmt_static.cpp)
   target_include_directories(fmt_static SYSTEM PUBLIC
                              $<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>)

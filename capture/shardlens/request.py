@@ -45,6 +45,10 @@ class Request:
     timeout: float = 300
     memory_limit: int = 0
     allow_network: bool = False
+    groups: dict[str, list[int]] = field(default_factory=dict)
+    """Names for process groups, each with the ranks of one such group."""
+    library_loops: list[str] = field(default_factory=list)
+    """Installed files whose loops are left like the user's."""
     options: dict[str, Any] = field(default_factory=dict)
     gpu_name: str = "NVIDIA H100 80GB HBM3"
     gpu_memory: int = 80 << 30

@@ -107,8 +107,9 @@ Analysis analyze(const Capture& capture, const Settings& settings) {
   std::ranges::stable_sort(analysis.diagnostics, comes_first);
   if (!evidence.ranks().empty() && evidence.ranks().front()->rank == 0) {
     const Trace& trace = *evidence.ranks().front();
-    analysis.collectives = summarize_collectives(trace);
-    analysis.cost = estimate_cost(analysis.collectives, count_steps(trace), settings);
+    const StepParts parts(trace);
+    analysis.collectives = summarize_collectives(trace, parts);
+    analysis.cost = estimate_cost(analysis.collectives, parts.steps, settings);
     analysis.memory = evidence.memory(trace);
     analysis.estimate = estimate.get();
     analysis.variations = {capture.ranks.at(0), evidence.variance().of_first_rank};

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cstddef>
 #include <map>
+#include <set>
 #include <string_view>
 #include <tuple>
 
+#include "server/analysis/graph/layers.h"
 #include "server/trace/nesting.h"
 #include "server/trace/notation.h"
 
@@ -38,22 +40,48 @@ std::string generalize(std::string_view left, std::string_view right) {
   return pattern;
 }
 
+std::vector<Id> collectives_in(const Trace& trace) {
+  std::vector<Id> found;
+  for (Id op = 0; op < std::ssize(trace.ops); ++op) {
+    if (trace.calls[trace.ops[op].call].collective && !trace.ops[op].failed) found.push_back(op);
+  }
+  return found;
+}
+
+bool lies_in_a_library(const Trace& trace, Id module) {
+  for (Id outer = module; outer != kNone; outer = trace.modules[outer].parent) {
+    if (trace.modules[outer].forward != kNone) return false;
+  }
+  return module != kNone;
+}
+
+/// Joins equal calls.
+class Rows {
+ public:
+  void add(CollectiveSummary one) {
+    const std::string layer = one.in_library ? graph::without_numbers(one.module) : "";
+    const auto [row, fresh] =
+        rows_.try_emplace({one.location, one.kind, one.axis, one.phase, one.implicit, one.bytes,
+                           one.agent, one.after_loop, layer},
+                          summaries.size());
+    if (fresh) return summaries.push_back(std::move(one));
+    CollectiveSummary& summary = summaries[row->second];
+    ++summary.count;
+    summary.module = generalize(summary.module, one.module);
+  }
+
+  std::vector<CollectiveSummary> summaries;
+
+ private:
+  using Key = std::tuple<Location, CollectiveKind, std::string, Phase, bool, std::int64_t,
+                         std::string, bool, std::string>;
+  std::map<Key, std::size_t> rows_;
+};
+
 }  // namespace
 
 std::string_view spell_time(const CollectiveSummary& collective) {
   return collective.after_loop ? "after loop" : spell(collective.phase);
-}
-
-Id end_of_training(const Trace& trace) {
-  const auto all = static_cast<Id>(trace.ops.size());
-  Id trained = all;
-  while (trained > 0 && trace.contexts[trace.ops[trained - 1].context].phase != Phase::kBackward) {
-    --trained;
-  }
-  const auto ended = std::ranges::find_if(trace.facts, [&](const Fact& fact) {
-    return fact.before >= trained && fact.kind == "training_ended";
-  });
-  return ended == trace.facts.end() ? all : ended->before;
 }
 
 Id implicit_cause(const Trace& trace, Id op) {
@@ -91,33 +119,48 @@ CollectiveSummary summarize_collective(const Trace& trace, Id op) {
           .module = context.module == kNone ? "" : trace.modules[context.module].path,
           .agent = context.agent,
           .first_rank = ends.min,
-          .last_rank = ends.max};
+          .last_rank = ends.max,
+          .bare_axis = group != nullptr ? spell_bare_group(*group) : "world",
+          .in_library = lies_in_a_library(trace, context.module)};
 }
 
-std::vector<CollectiveSummary> summarize_collectives(const Trace& trace) {
-  using Key = std::tuple<Location, CollectiveKind, std::string, Phase, bool, std::int64_t,
-                         std::string, bool>;
-  const Id trained = end_of_training(trace);
-  std::map<Key, std::size_t> rows;
-  std::vector<CollectiveSummary> summaries;
-  for (Id op = 0; op < std::ssize(trace.ops); ++op) {
-    if (!trace.calls[trace.ops[op].call].collective || trace.ops[op].failed) {
-      continue;
-    }
-    CollectiveSummary one = summarize_collective(trace, op);
-    one.after_loop = op >= trained && one.phase != Phase::kSetup;
-    const auto [row, fresh] = rows.try_emplace({one.location, one.kind, one.axis, one.phase,
-                                                one.implicit, one.bytes, one.agent, one.after_loop},
-                                               summaries.size());
-    if (fresh) {
-      summaries.push_back(std::move(one));
-    } else {
-      CollectiveSummary& summary = summaries[row->second];
-      ++summary.count;
-      summary.module = generalize(summary.module, one.module);
-    }
+CollectiveSummary summarize_collective(const Trace& trace, Id op, const StepParts& parts) {
+  CollectiveSummary call = summarize_collective(trace, op);
+  call.after_loop = parts.part_of(op) == StepParts::Part::kAfterLoop;
+  call.phase = call.after_loop || parts.is_in_step(op) ? parts.phase_of(op) : Phase::kSetup;
+  return call;
+}
+
+std::vector<CollectiveSummary> summarize_collectives(const Trace& trace, const StepParts& parts) {
+  const std::vector<Id> calls = collectives_in(trace);
+  std::set<std::pair<Location, CollectiveKind>> repeated;
+  for (const Id op : calls) {
+    if (!parts.is_in_step(op)) continue;
+    repeated.emplace(trace.location_of(trace.ops[op]),
+                     trace.calls[trace.ops[op].call].collective->kind);
   }
-  return summaries;
+  Rows rows;
+  for (const Id op : calls) {
+    CollectiveSummary call = summarize_collective(trace, op, parts);
+    const bool is_repeated = parts.part_of(op) == StepParts::Part::kWarmUp &&
+                             repeated.contains({call.location, call.kind});
+    if (!is_repeated && call.group_size > 1) rows.add(std::move(call));
+  }
+  return std::move(rows.summaries);
+}
+
+std::vector<CollectiveSummary> summarize_first_iteration(const Trace& trace) {
+  const auto second = std::ranges::find(trace.facts, "warmed_up", &Fact::kind);
+  const Id trained = end_of_training(trace);
+  Rows rows;
+  for (const Id op : collectives_in(trace)) {
+    if (second != trace.facts.end() && op >= second->before && op < trained) continue;
+    CollectiveSummary call = summarize_collective(trace, op);
+    call.axis = call.bare_axis;
+    call.in_library = false;
+    rows.add(std::move(call));
+  }
+  return std::move(rows.summaries);
 }
 
 }  // namespace shardlens

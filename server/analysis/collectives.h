@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "protocol/source_range.h"
+#include "server/analysis/step_parts.h"
 #include "server/trace/trace.h"
 
 namespace shardlens {
@@ -25,22 +26,28 @@ struct CollectiveSummary {
   bool after_loop = false;  ///< It follows the training loop, as an evaluation does.
   /// The lowest and the highest rank that take part, which tell the hosts that it crosses.
   int first_rank = 0, last_rank = 0;
+  std::string bare_axis;    ///< `axis` as it is without the group's label.
+  bool in_library = false;  ///< No module around it is the user's, so `location` tells little.
 
   [[nodiscard]] bool is_in_step() const { return phase != Phase::kSetup && !after_loop; }
   bool operator==(const CollectiveSummary&) const = default;
 };
 
-/// All collectives of a trace, in the order of their first calls.
-std::vector<CollectiveSummary> summarize_collectives(const Trace& trace);
+/// The collectives of a trace, in the order of their first calls. What is no part of a step counts
+/// as set-up, and of a warm-up only what the step does not repeat. Groups of one rank are left out.
+std::vector<CollectiveSummary> summarize_collectives(const Trace& trace, const StepParts& parts);
+
+/// As baselines of version 1 count them: the first iteration with all that precedes it, by bare
+/// axes.
+std::vector<CollectiveSummary> summarize_first_iteration(const Trace& trace);
 
 /// Its phase, or "after loop".
 std::string_view spell_time(const CollectiveSummary& collective);
 
-/// The first op after the training loop; the number of ops if no loop was seen to end.
-Id end_of_training(const Trace& trace);
-
 /// The one call that `op`, a collective, is. It leaves `after_loop` false.
 CollectiveSummary summarize_collective(const Trace& trace, Id op);
+/// The same, with the phase and `after_loop` that `parts` give it.
+CollectiveSummary summarize_collective(const Trace& trace, Id op, const StepParts& parts);
 
 /// The innermost op on DTensors that encloses `op`, and so communicates without being asked to;
 /// kNone when there is none, or when only boundaries enclose it.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
 #include <map>
 #include <utility>
 
@@ -61,7 +60,8 @@ Traffic& Traffic::operator+=(const Traffic& other) {
 }
 
 Traffic traffic_of(const CollectiveSummary& collective, const Settings& settings) {
-  const auto configured = settings.links.find(collective.axis);
+  auto configured = settings.links.find(collective.axis);
+  if (configured == settings.links.end()) configured = settings.links.find(collective.bare_axis);
   const Route route = route_of(collective);
   const auto over = [&](const Link& link) {
     return (route.hops * link.latency) + (static_cast<double>(route.bytes) / link.bandwidth);
@@ -111,16 +111,6 @@ std::vector<std::string> spell_traffic_by_axis(const Cost& cost) {
                                 fmt::join(traffic.first, ", "), spell_seconds(traffic.second)));
   }
   return lines;
-}
-
-int count_steps(const Trace& trace) {
-  int last = 0;
-  for (const Context& context : trace.contexts) {
-    if (context.phase == Phase::kBackward) {
-      last = std::max(last, context.step);
-    }
-  }
-  return std::min(last, std::numeric_limits<int>::max() - 1) + 1;
 }
 
 }  // namespace shardlens

@@ -43,7 +43,4 @@ Traffic traffic_of(const CollectiveSummary& collective, const Settings& settings
 /// For each axis, "tp: moves 2 MiB forward, 3 MiB backward a step, about 1.2 ms".
 std::vector<std::string> spell_traffic_by_axis(const Cost& cost);
 
-/// How many training steps ran, wholly or in part; at least 1.
-int count_steps(const Trace& trace);
-
 }  // namespace shardlens

@@ -216,6 +216,13 @@ std::vector<Failure> classify_failures(const Evidence& evidence) {
   return failures;
 }
 
+void note_library_frame(Diagnostic& diagnostic, const Fact& ending) {
+  if (const std::string place = ending.text("raised_at"); !place.empty()) {
+    diagnostic.notes.push_back(
+        fmt::format("raised in `{}`, at {}", ending.text("raised_in"), place));
+  }
+}
+
 std::string last_words(const Capture& capture) {
   std::string_view output = capture.output;
   output = output.substr(0, output.find_last_not_of(" \t\r\n") + 1);

@@ -46,4 +46,7 @@ std::string last_words(const Capture& capture);
 /// The sizes that a failed view asked for, -1 among them; none when they are not known.
 std::vector<std::int64_t> requested_sizes(const Failure& failure);
 
+/// Names the line of a library at which an `exception` or a `limit` was raised, if it was in one.
+void note_library_frame(Diagnostic& diagnostic, const Fact& ending);
+
 }  // namespace shardlens

@@ -48,6 +48,7 @@ constexpr std::array kRules{
     &rules::kMemoryBudget,
     &rules::kCommunicationRegression,
     &rules::kSimulationLimit,
+    &rules::kSubstitutedKernel,
     &rules::kNotReached,
     &rules::kUnusedSuppression,
 };

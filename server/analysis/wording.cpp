@@ -16,7 +16,7 @@ namespace {
 /// A value gets its name soon after it is made, or never.
 constexpr std::ptrdiff_t kSightingsSearched = 400;
 constexpr std::size_t kLongestLine = 240;
-constexpr int kCallersShown = 4;
+constexpr int kCallersShown = 2;
 
 std::string variable_of(const Trace& trace, const Sources& sources, Id value) {
   const auto first =

@@ -51,6 +51,7 @@ struct Outcome {
   std::vector<CaptureFailure> failures;  ///< Those that belong to no target.
   /// The mildest severity that fails the call; empty for `--fail-on never`.
   std::optional<Severity> fail_on = Severity::kWarning;
+  bool all_notes = false;  ///< The full format folds no notes.
 
   /// Worst first, then by place.
   [[nodiscard]] std::vector<Finding> findings() const;

@@ -85,15 +85,16 @@ std::vector<ModuleCost> module_costs(const Trace& trace, const Analysis& analysi
   }
 
   std::map<Id, std::vector<CollectiveSummary>> collectives;
-  for (Id op = 0; op < std::ssize(trace.ops); ++op) {
+  const StepParts parts(trace);
+  for (Id op = parts.begin; op < parts.end; ++op) {
     const Context& context = trace.contexts[trace.ops[op].context];
-    if (!trace.calls[trace.ops[op].call].collective || context.phase == Phase::kSetup ||
-        context.step != analysis.cost.steps - 1) {
+    if (!trace.calls[trace.ops[op].call].collective || !parts.is_in_step(op) ||
+        context.step != parts.first_step + parts.steps - 1) {
       continue;
     }
     for (Id module = context.module; module != kNone; module = trace.modules[module].parent) {
       if (ranges[module] != kNone) {
-        collectives[ranges[module]].push_back(summarize_collective(trace, op));
+        collectives[ranges[module]].push_back(summarize_collective(trace, op, parts));
       }
     }
   }

@@ -39,6 +39,8 @@ struct TargetBaseline {
   std::int64_t peak_memory = 0;
   std::map<CollectiveKey, std::int64_t> collectives;  ///< Calls of each.
   std::map<Site, std::int64_t> graph_breaks;          ///< Findings at each.
+  /// It was written as version 1, and so counts what `summarize_first_iteration` does.
+  bool of_first_iteration = false;
 
   bool operator==(const TargetBaseline&) const = default;
 };

@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "server/analysis/step_parts.h"
 #include "server/syntax/calls.h"
 #include "server/trace/nesting.h"
 #include "server/trace/notation.h"
@@ -92,9 +93,11 @@ class Summarizer {
 
   void add_ops() {
     std::vector<bool> context_seen(trace_.contexts.size());
+    const StepParts parts(trace_);
     for (Id id = 0; std::cmp_less(id, trace_.ops.size()); ++id) {
       const Op& op = trace_.ops[id];
-      const bool is_collective = trace_.calls[op.call].collective.has_value();
+      const bool is_collective =
+          trace_.calls[op.call].collective && parts.part_of(id) != StepParts::Part::kWarmUp;
       if (context_seen[op.context] && !is_collective) continue;
       context_seen[op.context] = true;
       const std::vector<ExpressionRecord*> records =

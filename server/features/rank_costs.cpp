@@ -6,8 +6,10 @@
 namespace shardlens {
 
 Analysis measure_rank(const Trace& trace, const Settings& settings) {
-  Analysis analysis{.collectives = summarize_collectives(trace), .memory = measure_memory(trace)};
-  analysis.cost = estimate_cost(analysis.collectives, count_steps(trace), settings);
+  const StepParts parts(trace);
+  Analysis analysis{.collectives = summarize_collectives(trace, parts),
+                    .memory = measure_memory(trace)};
+  analysis.cost = estimate_cost(analysis.collectives, parts.steps, settings);
   return analysis;
 }
 

@@ -49,7 +49,8 @@ std::vector<RankAxis> axes_in(const Trace& trace) {
   // The smallest first, so that the world, or a flattened axis, does not hide its parts.
   std::multimap<std::size_t, const Group*> by_size;
   for (const Group& group : trace.groups) by_size.emplace(group.ranks.size(), &group);
-  for (const auto& [size, group] : by_size) add(*group, group->name);
+  for (const auto& [size, group] : by_size)
+    add(*group, group->label.empty() ? group->name : group->label);
   std::ranges::sort(axes, std::greater(), &RankAxis::stride);
   return axes;
 }

@@ -68,6 +68,10 @@ std::string spell_mesh(const Mesh& mesh) {
 }
 
 std::string spell_group(const Group& group) {
+  return group.label.empty() ? spell_bare_group(group) : group.label;
+}
+
+std::string spell_bare_group(const Group& group) {
   constexpr std::size_t kMostListed = 8;
   if (!group.name.empty()) {
     return group.name;

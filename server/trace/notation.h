@@ -23,6 +23,8 @@ std::string spell_long(const Placement& placement);
 std::string spell_mesh(const Mesh& mesh);
 /// The group's name, or its ranks when it has none: "tp", "ranks 0,2".
 std::string spell_group(const Group& group);
+/// The same without its label.
+std::string spell_bare_group(const Group& group);
 /// "512 B", "8 MiB", "1.5 GiB".
 std::string spell_bytes(std::int64_t bytes);
 /// "all_gather".

@@ -212,6 +212,7 @@ Group read_group(const Json& object) {
     group.key = text(*key, "key");
     group.connected = boolean(member(object, "connected"), "connected");
   }
+  if (const Json* label = find(object, "label")) group.label = text(*label, "label");
   return group;
 }
 

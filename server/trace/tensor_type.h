@@ -16,6 +16,7 @@ struct Group {
   std::vector<int> ranks;  ///< Global ranks in the group's order.
   std::string key;         ///< With `ranks`, its identity across traces.
   bool connected = false;  ///< Its NCCL communicator exists before its first call.
+  std::string label;  ///< What the configuration or the script calls a group that no mesh names.
 };
 
 /// A device mesh, as the traced rank sees it. The vectors have one entry for each axis.

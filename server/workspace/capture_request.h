@@ -58,7 +58,7 @@ struct CaptureRequest {
 struct Progress {
   std::string target;
   std::string message;  ///< "starting Python", "recording rank 0", "finding graph breaks"...
-  int done = 0;         ///< Runs that have ended,
+  int done = 0;         ///< Ranks that have ended, over all runs,
   int total = 0;        ///< of these. It grows once the first run has shown the meshes.
 };
 

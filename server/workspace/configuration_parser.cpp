@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -269,6 +270,21 @@ void read_environment(const Entry& table, Target& target) {
   }
 }
 
+void read_groups(const Entry& table, Target& target) {
+  for (const Entry& entry : table.entries("{ tp = [0, 1], dp = [0, 2] }")) {
+    const toml::array* list = entry.value().as_array();
+    std::set<int> ranks;
+    for (std::size_t index = 0; list != nullptr && index < list->size(); ++index) {
+      const std::int64_t rank = (*list)[index].value_exact<std::int64_t>().value_or(-1);
+      if (rank >= 0 && rank < kMaxWorldSize) ranks.insert(static_cast<int>(rank));
+    }
+    if (ranks.size() < 2 || ranks.size() != list->size()) {
+      entry.refuse("the ranks of one such group: two or more, each once", "[0, 2]");
+    }
+    target.groups[entry.name()].assign(ranks.begin(), ranks.end());
+  }
+}
+
 double read_timeout(const Entry& entry) {
   const auto text = entry.value().value_exact<std::string>();
   const auto seconds = text ? parse_seconds(*text) : entry.value().value<double>();
@@ -306,6 +322,7 @@ Keys target_keys(Target& target, const fs::path& root) {
       {"world-size",
        [&](const Entry& entry) { target.world_size = entry.count(kMaxWorldSize, "8"); }},
       {"env", [&](const Entry& entry) { read_environment(entry, target); }},
+      {"groups", [&](const Entry& entry) { read_groups(entry, target); }},
       {"launcher", [&](const Entry& entry) { target.launcher = read_launcher(entry); }},
       {"cwd", [&, path](const Entry& entry) { target.cwd = path(entry, R"("examples")"); }},
       {"steps", [&](const Entry& entry) { target.steps = entry.count(kMaxSteps, "2"); }},

@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +33,7 @@ struct RunSpec {
   /// The ranks that run together, in order, `rank` among them; empty when it runs alone. All are
   /// recorded in a job `kRecord`. In another job the rest only take part in its collectives.
   std::vector<int> ranks;
+  std::set<std::string> library_loops;  ///< Installed files whose loops are left like the user's.
 
   /// Those that send a trace.
   [[nodiscard]] std::vector<int> reporting_ranks() const {
@@ -58,6 +60,8 @@ struct RunEvents {
   /// The trace so far, at a `mark` record. When empty, no copies of the trace are made.
   std::function<void(std::shared_ptr<const Trace>)> on_mark;
   std::function<void(RunResult)> on_end;
+  /// One more rank's script has ended. May be empty.
+  std::function<void()> on_rank_end;
 };
 
 /// Carries out runs. It is used from the loop's thread only.

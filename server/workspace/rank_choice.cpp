@@ -26,7 +26,7 @@ std::set<int> ranks_that_can_differ(const Trace& trace, int world_size) {
   for (const Group& group : trace.groups) {
     if (group.ranks.empty()) continue;
     ranks.insert({group.ranks.front(), group.ranks.back()});
-    if (names_a_pipeline(group.name)) add_stages(group);
+    if (names_a_pipeline(group.name) || names_a_pipeline(group.label)) add_stages(group);
   }
   for (const Call& call : trace.calls) {
     if (!call.collective || call.collective->group == kNone) continue;

@@ -164,6 +164,7 @@ void RunCache::store(const RunSpec& spec, const RunResult& result) {
 fs::path RunCache::folder_of(const RunSpec& spec) const {
   RunSpec plain = {spec.python, spec.target, spec.job, spec.rank, spec.options};
   plain.ranks = spec.ranks;
+  plain.library_loops = spec.library_loops;
   plain.target.timeout = 0;  // A run that timed out is not kept, so the limit changes no entry.
   syntax::Hash hash;
   hash.add(program_identity()).add(spec.python.string()).add(run_message(0, plain, {}));

@@ -113,6 +113,8 @@ std::string run_message(RunId id, const RunSpec& spec, const std::filesystem::pa
       {"allow_network", target.allow_network},
       {"options", options_of(spec, cache)},
       {"ranks", spec.ranks},
+      {"groups", target.groups},
+      {"library_loops", spec.library_loops},
   };
   if (target.module.empty()) {
     message["script"] = target.script.string();

@@ -45,6 +45,14 @@ std::string entry_file(const Trace& trace) {
   return trace.location_of_frame(frame).file;
 }
 
+/// The installed files that hold a training loop in which the run had to be stopped.
+std::set<std::string> loops_not_left(const Trace& trace) {
+  const auto limit = std::ranges::find(trace.facts, "limit", &Fact::kind);
+  if (limit == trace.facts.end()) return {};
+  const std::vector<std::string> files = limit->list("loops");
+  return {files.begin(), files.end()};
+}
+
 std::optional<std::string> latest_progress(const Trace& trace) {
   for (auto fact = trace.facts.rbegin(); fact != trace.facts.rend(); ++fact) {
     if (fact->kind == "progress") return fact->text("message");
@@ -212,6 +220,7 @@ RunSpec StagedCapture::spec_of(Key key) const {
   const int rank = std::max(key.second, 0);
   RunSpec spec{request_.python, request_.target, key.first, rank, run.order.options, buffers_};
   spec.leading = key == leading();
+  spec.library_loops = run.library_loops;
   std::set<int> ranks = run.order.ranks;
   ranks.insert(run.added_ranks.begin(), run.added_ranks.end());
   if (!ranks.empty()) ranks.insert(rank);
@@ -237,6 +246,8 @@ void StagedCapture::advance() {
 }
 
 void StagedCapture::begin(Key key) {
+  runs_.at(key).library_loops = library_loops_;
+  runs_.at(key).ended_ranks = 0;
   const RunSpec spec = spec_of(key);
   const int world_size = request_.target.world_size;
   const auto unknown =
@@ -257,8 +268,14 @@ void StagedCapture::launch(Key key) {
   Run& run = runs_.at(key);
   RunSpec spec = spec_of(key);
   RunEvents events;
-  events.on_start = [this, &run,
-                     doing = activity(spec.job, spec.rank, spec.reporting_ranks().size() - 1)] {
+  const std::string doing = activity(spec.job, spec.rank, spec.reporting_ranks().size() - 1);
+  if (spec.reporting_ranks().size() > 1) {
+    events.on_rank_end = [this, &run, doing] {
+      ++run.ended_ranks;
+      report(doing);
+    };
+  }
+  events.on_start = [this, &run, doing] {
     run.started = std::chrono::steady_clock::now();
     report(doing);
   };
@@ -298,6 +315,11 @@ void StagedCapture::accept(Key key, RunResult result) {
     run.added_ranks.merge(lacking);
     return begin(key);
   }
+  if (result.trace) library_loops_.merge(loops_not_left(*result.trace));
+  if (run.library_loops.empty() && !library_loops_.empty() && result.trace &&
+      !loops_not_left(*result.trace).empty()) {
+    return begin(key);
+  }
   run.ended = true;
   run.result = std::move(result);
 }
@@ -313,9 +335,13 @@ void StagedCapture::drop(const std::function<bool(Key, const Run&)>& is_dropped)
 
 void StagedCapture::report(std::string message) const {
   if (!events_.on_progress) return;
-  const auto done = std::ranges::count_if(runs_, [](const auto& run) { return run.second.ended; });
-  events_.on_progress({request_.target.name, std::move(message), static_cast<int>(done),
-                       static_cast<int>(runs_.size())});
+  Progress progress{request_.target.name, std::move(message)};
+  for (const auto& [key, run] : runs_) {
+    const auto ranks = static_cast<int>(spec_of(key).reporting_ranks().size());
+    progress.done += run.ended ? ranks : run.ended_ranks;
+    progress.total += ranks;
+  }
+  events_.on_progress(progress);
 }
 
 }  // namespace shardlens

@@ -66,7 +66,9 @@ class StagedCapture {
     RunId id = 0;  ///< 0 when it came from the cache.
     Order order;
     std::set<int> added_ranks;  ///< Earlier attempts lacked these.
+    std::set<std::string> library_loops;
     int attempts = 0;
+    int ended_ranks = 0;
     bool ended = false;
     std::chrono::steady_clock::time_point started;
     RunResult result;
@@ -86,7 +88,8 @@ class StagedCapture {
   void begin(Key key);
   void launch(Key key);
   void end(Key key, const RunResult& result);
-  /// Ends the run with this result, or begins it again with the ranks that it lacked.
+  /// Ends the run with this result, or begins it again with the ranks that it lacked, or with the
+  /// loops that it could not leave.
   void accept(Key key, RunResult result);
   void drop(const std::function<bool(Key, const Run&)>& is_dropped);
   void report(std::string message) const;
@@ -99,6 +102,7 @@ class StagedCapture {
   Events events_;
   RunCache::Verdicts verdicts_;
   std::map<Key, Run> runs_;
+  std::set<std::string> library_loops_;  ///< What any run was stopped in.
   std::optional<Seconds> cost_;
 };
 

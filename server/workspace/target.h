@@ -33,6 +33,7 @@ struct Target {
   double timeout = 300;           ///< Seconds, for each run.
   std::int64_t memory_limit = 0;  ///< Resident bytes of each run; 0 for a share of the machine's.
   bool allow_network = false;
+  std::map<std::string, std::vector<int>> groups;  ///< Names, with the ranks of one such group.
   std::string model;      ///< The module to export; empty lets the worker choose.
   std::string reference;  ///< "module:function", which builds the unsharded model.
   std::optional<std::vector<std::string>> validate_args;  ///< Replace `args` in validation.

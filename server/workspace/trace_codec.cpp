@@ -45,8 +45,8 @@ void members(auto& visit, Is<Context> auto& whole) {
   visit(frame, module, region, phase, step, agent, recompute, stream);
 }
 void members(auto& visit, Is<Group> auto& whole) {
-  auto& [name, ranks, key, connected] = whole;
-  visit(name, ranks, key, connected);
+  auto& [name, ranks, key, connected, label] = whole;
+  visit(name, ranks, key, connected, label);
 }
 void members(auto& visit, Is<Mesh> auto& whole) {
   auto& [device, names, shape, coordinate, groups] = whole;

@@ -179,7 +179,11 @@ void Worker::receive_for(RunId id, Run& run, const json& message) {
     return;
   }
   if (type == "output") return receiver.take_output(message);
-  if (type == "inputs") return receiver.take_inputs(message);
+  if (type == "inputs") {
+    receiver.take_inputs(message);
+    if (run.events.on_rank_end) run.events.on_rank_end();
+    return;
+  }
   try {
     if (receiver.take_records(message) && run.events.on_mark) {
       run.events.on_mark(receiver.trace());

@@ -72,7 +72,13 @@ class StoreAccess(NamedTuple):
     file_changes: dict[int, int]
 
 
-Message = Join | Call | Wait | StoreAccess
+class Vote(NamedTuple):
+    """The one choice that all ranks must make alike. Its reply is whether any of them is for it."""
+
+    is_for: bool
+
+
+Message = Join | Call | Wait | StoreAccess | Vote
 
 
 class Result(NamedTuple):

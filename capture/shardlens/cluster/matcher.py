@@ -10,7 +10,17 @@ import enum
 from collections.abc import Collection
 from typing import Any
 
-from shardlens.cluster.calls import ANY, Call, GroupName, Join, Message, Result, StoreAccess, Wait
+from shardlens.cluster.calls import (
+    ANY,
+    Call,
+    GroupName,
+    Join,
+    Message,
+    Result,
+    StoreAccess,
+    Vote,
+    Wait,
+)
 from shardlens.cluster.key_values import KeyValues
 from shardlens.cluster.meetings import Group, Meeting
 
@@ -42,7 +52,8 @@ class Matcher:
         self._started: dict[tuple[int, int], Meeting | Call] = {}
         """A `recv` from any member has no meeting until its sender is chosen."""
         self._group_of: dict[tuple[int, int], Group] = {}
-        self._waiting: dict[int, Wait | StoreAccess] = {}
+        self._waiting: dict[int, Wait | StoreAccess | Vote] = {}
+        self._outcome: bool | None = None
         self._store = KeyValues()
         self._failed_polls = 0
 
@@ -93,6 +104,13 @@ class Matcher:
 
     def _reply(self, rank: int, stall: Stall) -> Any:
         request = self._waiting[rank]
+        if isinstance(request, Vote):
+            # Not before all ranks wait, if only for this one. Who votes later gets the same reply.
+            if self._outcome is None and stall:
+                self._outcome = any(
+                    isinstance(v, Vote) and v.is_for for v in self._waiting.values()
+                )
+            return _NO_REPLY if self._outcome is None else self._outcome
         if isinstance(request, StoreAccess):
             is_due = stall == Stall.GIVE_UP or self._store.is_ready(request)
             return self._store.reply(request) if is_due else _NO_REPLY

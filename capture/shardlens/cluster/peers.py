@@ -10,7 +10,17 @@ from typing import Any
 import torch.distributed as dist
 
 from shardlens import guard
-from shardlens.cluster.calls import ANY, Call, GroupName, Join, Part, Result, StoreAccess, Wait
+from shardlens.cluster.calls import (
+    ANY,
+    Call,
+    GroupName,
+    Join,
+    Part,
+    Result,
+    StoreAccess,
+    Vote,
+    Wait,
+)
 from shardlens.cluster.link import Link
 
 # A run that failed for want of a group's members is repeated with them, if they are no more.
@@ -97,6 +107,9 @@ class Peers:
         value, changes = self._link.ask(StoreAccess(method, arguments, guard.known_changes()))
         guard.learn_changes(changes)
         return value
+
+    def vote(self, is_for: bool) -> bool:
+        return bool(self._link.ask(Vote(is_for)))
 
     def lacking(self) -> list[int]:
         """Ranks that do not run, and whose true values would have replaced made-up ones."""

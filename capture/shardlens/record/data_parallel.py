@@ -34,6 +34,7 @@ def follow_ddp(patches: Patches, recorder: Recorder) -> None:
 
         original(ddp, parameters, *args)
         wrapped.add(ddp)
+        recorder.simulation.steps.first_may_differ = True  # It forms its buckets after that.
         # The reducer's hooks, and the callback that one of them queues, fall between these.
         for parameter in parameters:
             parameter.register_post_accumulate_grad_hook(lambda _: _now_and_at_the_end(begin))

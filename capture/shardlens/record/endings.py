@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dis
+import itertools
 import re
 import sys
 import traceback
@@ -16,6 +17,7 @@ from shardlens.patching.limit import SimulationLimit
 from shardlens.record.recorder import FAILED_OP, ON_MADE_UP, Recorder
 from shardlens.record.stacks import NONE
 from shardlens.record.values import fingerprint
+from shardlens.script.steps import StepsDone
 from shardlens.tensors.shape_only import is_large
 
 _NEEDS_GPU = re.compile(
@@ -26,8 +28,11 @@ _NEEDS_GPU = re.compile(
 )
 _GPU_PACKAGES = re.compile(
     r"(triton|flash_attn\w*|apex|transformer_engine|xformers|deep_ep|deep_gemm|cupy|pynvml"
-    r"|bitsandbytes|liger_kernel|cutlass)\b"
+    r"|bitsandbytes|liger_kernel|cutlass|amp_C|fused_\w+_cuda|\w+_cuda|mamba_ssm|causal_conv1d"
+    r"|grouped_gemm|megablocks|flashinfer|fbgemm_gpu|nvidia\w*|pycuda|cuda|quack|sageattention"
+    r"|natten|tilelang|vllm|flash_mla|fla|transformer_engine\w*|nvshmem|nvtx|tensorrt\w*)\b"
 )
+_PLAIN_WORDS = ("cuda", "nvidia")
 # The instructions at which the script's own errors go through the worker's code.
 _PASSING_ON = ("CALL", "PRECALL", "RAISE", "RERAISE", "FOR_ITER")
 _WRONG_CALL = re.compile(r"positional argument|unexpected keyword|multiple values")
@@ -57,7 +62,7 @@ class Endings:
         """Writes the facts of an ending, and returns its name."""
         if isinstance(error, SystemExit) and error.code in (0, None):
             error = self._early_exit(error)
-        if error is None:
+        if error is None and not (error := self._missing_backward()):
             return "finished"
         error = _of_this_rank(error)
         frame = self._frame_of(error)
@@ -69,7 +74,9 @@ class Endings:
             self._recorder.writer.fact("lacking", ranks=list(map(str, lacking)))
         if limit:
             fields = {"message": limit.message, "help": limit.help, "traceback": _format(error)}
-            self._recorder.writer.fact("limit", frame=frame, **fields)
+            loops = {"loops": self._library_files(error)} if isinstance(limit, StepsDone) else {}
+            place = {} if limit is error else self._library_frame(error)
+            self._recorder.writer.fact("limit", frame=frame, **fields, **loops, **place)
             return "stopped"
         self._recorder.writer.fact(
             "exception",
@@ -81,6 +88,7 @@ class Endings:
             traceback=_format(error),
             after_shortcut=self._follows_shortcut(error),
             after_made_up=follows_made_up,
+            **self._library_frame(error),
         )
         return "raised"
 
@@ -99,6 +107,47 @@ class Endings:
             "check the arguments, the environment and the world size that the target gives it",
         )
         return limit.with_traceback(exit.__traceback__)
+
+    def _missing_backward(self) -> SimulationLimit | None:
+        steps = self._recorder.simulation.steps
+        if (
+            steps.backward_passes
+            or steps.has_other_gradients
+            or self._recorder.simulation.request.rank
+        ):
+            return None
+        if steps.updates:
+            return SimulationLimit(
+                "an optimizer stepped, but shardlens saw no backward pass",
+                "if the gradients come from another thread or from native code, there is no way "
+                "to check them yet",
+            )
+        if steps.is_inside_first():
+            return SimulationLimit(
+                "the script ended inside its first training step, before the backward pass",
+                "give the target `args` with which it trains",
+            )
+        return None
+
+    def _library_files(self, error: BaseException) -> list[str]:
+        files = dict.fromkeys(code.co_filename for code, _ in _places(error.__traceback__))
+        return list(filter(self._recorder.simulation.code.is_installed, files))
+
+    def _library_frame(self, error: BaseException) -> dict[str, str]:
+        """The innermost frame, unless it is the user's. A library says more than torch under it."""
+        code = self._recorder.simulation.code
+        frames = [(f.f_code, line) for f, line in traceback.walk_tb(error.__traceback__)]
+        inner = list(
+            itertools.takewhile(lambda f: not code.path_of(f[0].co_filename), frames[::-1])
+        )
+        installed = [f for f in inner if code.is_installed(f[0].co_filename)]
+        for function, line in installed or inner[:1]:
+            path = function.co_filename
+            if path.endswith(".py") and not path.startswith(WORKER_FOLDER):
+                folder = max((p for p in sys.path if path.startswith(f"{p}/")), key=len, default="")
+                place = f"{path.removeprefix(f'{folder}/') if folder else path}:{line}"
+                return {"raised_in": function.co_qualname, "raised_at": place}
+        return {}
 
     def _note_read(self, tensor: torch.Tensor) -> None:
         recorder = self._recorder
@@ -198,9 +247,22 @@ def _places(link: TracebackType | None) -> list[tuple[CodeType, int]]:
     return places
 
 
-def _causes(error: BaseException) -> list[BaseException]:
+def _lacks_gpu_package(error: BaseException) -> bool:
+    """Libraries also raise an `ImportError` of their own words, and a substitute lacks much."""
+    if isinstance(error, AttributeError):
+        return hasattr(error.obj, "__substitute__")
+    if not isinstance(error, ImportError):
+        return False
+    words = [error.name] if error.name else re.findall(r"[\w-]+", str(error).lower())
+    known = (word.replace("-", "_") for word in words if error.name or word not in _PLAIN_WORDS)
+    return any(map(_GPU_PACKAGES.match, known))
+
+
+def _causes(error: BaseException, implicit: bool = False) -> list[BaseException]:
     chain = [error]
-    while (cause := chain[-1].__cause__) and cause not in chain:
+    while (
+        cause := chain[-1].__cause__ or (implicit and chain[-1].__context__)
+    ) and cause not in chain:
         chain.append(cause)
     return chain
 
@@ -250,7 +312,7 @@ def is_own_fault(error: BaseException, passing_on: tuple[str, ...] = _PASSING_ON
 
 def _as_limit(error: BaseException) -> SimulationLimit | None:
     text = _headline(error)
-    if isinstance(error, ImportError) and _GPU_PACKAGES.match(error.name or ""):
+    if any(map(_lacks_gpu_package, _causes(error, implicit=isinstance(error, ImportError)))):
         return SimulationLimit(
             f"the script imports a package for GPUs that cannot be imported here ({text})",
             "install it, or select another code path with the target's `args`",

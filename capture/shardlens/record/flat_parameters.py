@@ -16,6 +16,8 @@ def follow_flat_parameters(patches: Patches, recorder: Recorder) -> None:
         original(handle)
         if not handle.uses_sharded_strategy or not recorder.is_live():
             return
+        # FSDP learns the order of its units in the first iteration.
+        recorder.simulation.steps.first_may_differ = True
         flat = handle.flat_param
         starts = itertools.accumulate(flat._numels_with_padding, initial=0)
         offsets = itertools.compress(starts, (not pads for pads in flat._is_padding_mask))

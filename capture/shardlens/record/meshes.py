@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardlens.record.group_labels import GroupLabels
 from shardlens.record.simulation import Simulation
 from shardlens.record.writer import Writer
 
@@ -18,6 +19,7 @@ class Meshes:
     def __init__(self, writer: Writer, simulation: Simulation) -> None:
         self._writer = writer
         self._simulation = simulation
+        self.labels = GroupLabels(simulation.request.groups)
         self._groups: dict[str, int] = {}
         self._axis_names: dict[str, str] = {}
         self._settled: set[str] = set()
@@ -47,9 +49,11 @@ class Meshes:
         if key not in self._groups:
             ranks = dist.get_process_group_ranks(group)
             whole = "world" if len(ranks) == dist.get_world_size() else fallback
+            is_bare = self._axis_names.get(key, "world") == "world"
             record = {
                 "name": self._axis_names.get(key, whole),
                 "ranks": ranks,
+                "label": self.labels.of(group, ranks) if is_bare else "",
                 "key": self._simulation.peers.name_of(group).key,
                 "connected": self._simulation.backends.connects_eagerly,
             }

@@ -63,9 +63,14 @@ class Probes:
     def _handler(self, kind: type) -> Callable[[int, Any, FrameType], None] | None:
         if issubclass(kind, _SUBJECTS):
             return self._see
+        if issubclass(kind, torch.distributed.ProcessGroup):
+            return self._see_group
         if issubclass(kind, tuple | list):
             return self._see_sequence
         return self._see_mapping if issubclass(kind, dict) else None
+
+    def _see_group(self, site: int, group: Any, _: FrameType) -> None:
+        self._recorder.meshes.labels.note_variable(group, self._sites[site].variable)
 
     def _see_sequence(self, site: int, items: Any, frame: FrameType) -> None:
         base = tuple if isinstance(items, tuple) else list

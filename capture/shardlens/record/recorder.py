@@ -95,6 +95,8 @@ class Recorder(DispatchMode):
         self.on_made_up_size: Callable[[list[torch.Tensor]], None] | None = None
         """Called with results whose sizes made-up values may have decided."""
         self.run_higher_order: Callable[..., Any] = self.run_inside
+        self.largest_own_collective: int | None = None
+        """The bytes of the largest one in a step that no DTensor, FSDP2 or DDP has started."""
         self._devices = simulation.devices
         self._thread = threading.get_ident()
         self._operators: dict[int, Operator] = {}
@@ -240,6 +242,9 @@ class Recorder(DispatchMode):
         if operator.collective:
             if operator.collective.kind not in _SET_UP_COLLECTIVES:
                 self.contexts.computes(False)
+            if self.contexts.training and not self.contexts.agent and not self.contexts.forced:
+                size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+                self.largest_own_collective = max(size, self.largest_own_collective or 0)
         elif operator.kind == "compute" and not operator.written and operator.name not in _COPIES:
             builds_graph = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
             if builds_graph or sharded:

@@ -15,6 +15,7 @@ from shardlens.libraries import safetensors
 from shardlens.libraries.distributed_checkpoint import Checkpoints, follow_saves
 from shardlens.libraries.pipelining import install_pipelining
 from shardlens.libraries.sharded_optimizers import install_sharded_optimizers
+from shardlens.libraries.substitutes.finder import install_substitutes
 from shardlens.libraries.weight_files import install_weight_files
 from shardlens.patching import resolution
 from shardlens.patching.callers import WORKER_FOLDER
@@ -77,6 +78,7 @@ class Session:
         if self.request.job == "record":
             stay_eager(details, functools.partial(estimate_facts.mark_as_compiled, recorder))
             estimate_facts.follow_lifetimes(details, recorder)
+            self.training.warm_up_where_needed()
         else:
             stay_eager(details, lambda function: function)
         self.training.follow_modules(details)
@@ -103,14 +105,18 @@ class Session:
         """Has the user's code leave loops in time and, with `see_values`, report its tensors."""
         recorder, lasting = self.recorder, self.simulation.patches
         instrumenter = self.simulation.code.rewrite = Instrumenter(see_values)
+        self.simulation.code.rewrite_library = instrumenter.control_loops_only
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
         if see_values:
             self._reach = Reach(lasting, recorder, instrumenter)
 
         def leave_loop(site: int, iterations: int, length: int) -> None:
             self.endings.note_shortcut(instrumenter.bound_late)
-            header = recorder.stacks.range(*instrumenter.sites[site][:5])
-            frame = recorder.stacks.frame(header, "")
+            place = instrumenter.sites[site]
+            if self.simulation.code.path_of(place.path):
+                frame = recorder.stacks.frame(recorder.stacks.range(*place[:5]), "")
+            else:
+                frame = recorder.stacks.current(sys._getframe())
             self.writer.fact("loop_left", frame=frame, iterations=iterations, length=length)
             if self._reach:
                 self._reach.leave_loop(site)
@@ -163,6 +169,9 @@ class Session:
         install_gpu_tools(patches, self.request, opaque.launch)
         install_pipelining(patches, simulation.devices, simulation.steps)
         safetensors.place_tensors(patches, simulation.devices)
+        install_substitutes(
+            patches, self._report_substitute, has_gpu=not simulation.devices.is_simulated
+        )
         objects = simulation.objects
         objects.is_live, objects.record = self.recorder.is_live, opaque.exchange
         objects.is_shape_only = self.recorder.values.is_shape_only
@@ -177,6 +186,10 @@ class Session:
                 objects, opaque.make_up, lambda t: values.of(t).storage.made_up, is_mirrored
             ).install(patches)
         follow_saves(patches, functools.partial(data_facts.report_checkpoint, self.recorder))
+
+    def _report_substitute(self, package: str) -> None:
+        frame = self.recorder.stacks.current(sys._getframe())
+        self.writer.fact("substitute", frame=frame, package=package)
 
     def _time_out(self, _: int, frame: FrameType | None) -> None:
         raise SimulationLimit(

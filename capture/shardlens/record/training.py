@@ -22,6 +22,9 @@ from shardlens.tensors.operators import tensors_in
 
 RootCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
+_FEW_OPS = 20_000
+_MANY_BYTES = 1 << 20
+
 
 class Creation(NamedTuple):
     frame: int
@@ -51,6 +54,7 @@ class Training:
                 return original(module, *args, **kwargs)
             outer = contexts.module
             is_root = outer == NONE and contexts.backward_frame is None
+            first = recorder.writer.ops
             if is_root:
                 self._begin_root(module, args, kwargs)
             contexts.module = modules.id(module)
@@ -60,20 +64,42 @@ class Training:
             finally:
                 contexts.module = outer
             if is_root:
-                self._end_root(module, result)
+                self._end_root(module, result, first)
             return result
 
         events.module_call.subscribe(patches, call)
 
     def follow_steps(self, patches: Patches) -> None:
-        self._steps.on_step = functools.partial(self._recorder.writer.mark, "step")
+        self._steps.on_step = self._end_step
+        self._steps.count_ops = lambda: self._recorder.writer.ops
         self._steps.on_loop_end = self._end_loop
         events.backward.subscribe(patches, self._run_backward)
         events.on_optimizer_step(patches, self._begin_optimizer_step, self._end_optimizer_step)
         patches.wrap("torch.optim:Optimizer.__init__", self._create_optimizer)
 
-    def _end_loop(self) -> None:
-        self._recorder.writer.fact("training_ended", resizes=self._recorder.values.resizes)
+    def warm_up_where_needed(self) -> None:
+        """Has a second step run, and reported, where the first may be unlike the rest."""
+        recorder, steps = self._recorder, self._steps
+
+        def is_needed(began: int | None) -> bool:
+            # A few small collectives are not worth a second step of a large model.
+            own, is_small = recorder.largest_own_collective, recorder.writer.ops < _FEW_OPS
+            differs = own is not None and (is_small or own >= _MANY_BYTES)
+            differs |= steps.first_may_differ or bool(steps.inferences)
+            if needed := recorder.simulation.peers.vote(differs):
+                recorder.writer.fact("warmed_up", **_known(began=began))
+            return needed
+
+        steps.needs_warm_up = is_needed
+
+    def _end_step(self) -> None:
+        if self._steps.is_warmed_up:
+            self._recorder.writer.fact("steady_step")
+        self._recorder.writer.mark("step")
+
+    def _end_loop(self, began: int | None) -> None:
+        resizes = self._recorder.values.resizes
+        self._recorder.writer.fact("training_ended", resizes=resizes, **_known(began=began))
 
     def _begin_root(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self._recorder
@@ -89,7 +115,7 @@ class Training:
             name = keywords.get(id(tensor)) or self._name_of(tensor, f"input{index}")
             recorder.modules.role(tensor, "input", name, recorder.modules.id(module))
 
-    def _end_root(self, module: nn.Module, result: Any) -> None:
+    def _end_root(self, module: nn.Module, result: Any, first: int) -> None:
         recorder = self._recorder
         index = recorder.modules.id(module)
         outputs = tensors_in(tree_leaves(result))
@@ -97,6 +123,7 @@ class Training:
             recorder.modules.role(tensor, "output", "output", index)
         if outputs and not any(tensor.requires_grad for tensor in outputs):
             self._steps.inferences.append(index)
+        recorder.writer.fact("model_call", first=first)
         recorder.writer.mark("forward")
 
     def _run_backward(
@@ -196,6 +223,10 @@ class Training:
 
     def _name_of(self, tensor: torch.Tensor, fallback: str) -> str:
         return self.variables.get(self._recorder.values.of(tensor).id, fallback)
+
+
+def _known(**fields: int | None) -> dict[str, int]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _within(scope: Callable[[], AbstractContextManager[None]], closure: Function) -> Function:

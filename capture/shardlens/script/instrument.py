@@ -6,6 +6,7 @@ Every original node keeps its position, so tracebacks and source ranges are thos
 from __future__ import annotations
 
 import ast
+import copy
 import re
 from typing import Any, NamedTuple
 
@@ -62,6 +63,12 @@ class Instrumenter:
     def __call__(self, tree: ast.Module, path: str) -> ast.Module:
         _Rewriter(self, path, _imported_modules(tree)).visit(tree)
         return tree
+
+    def control_loops_only(self, tree: ast.Module, path: str) -> ast.Module:
+        """For a library's file."""
+        plain = copy.copy(self)
+        plain.see_values = plain.mark_branches = False
+        return plain(tree, path)
 
 
 class _Rewriter:

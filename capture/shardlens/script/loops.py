@@ -26,7 +26,7 @@ def control_loops(
     def end(loop: Loop) -> None:
         if loop.has_ended_training():
             steps.is_over = True
-            steps.on_loop_end()
+            steps.on_loop_end(loop.began)
             on_trained()
 
     def goes_on(site: int, loop: Loop, iterable: Any = None) -> bool:
@@ -76,30 +76,35 @@ class Loop:
         self._inferences = self._earlier_inferences = len(steps.inferences)
         self._inferred: set[int] = set()
         self.iterations = 0
+        self.began = None if steps.backward_passes else steps.count_ops()
 
     def has_ended_training(self) -> bool:
         """Without an optimizer, what follows a loop may still be the step's own update."""
         steps = self._steps
         evaluated = steps.is_over and len(steps.inferences) > self._earlier_inferences
-        return bool(steps.optimizers) and (self._has_trained_enough() or evaluated)
+        return bool(steps.optimizers) and (
+            (self._has_trained() and steps.are_enough()) or evaluated
+        )
 
     def should_leave(self) -> bool:
         """A training loop ends with the wanted steps, an evaluation loop once it repeats itself."""
         steps = self._steps
         if steps.backward_passes > self._backward_passes:
-            return self._has_trained_enough()
+            return self._has_trained() and steps.should_stop(self.began)
         if len(steps.inferences) == self._inferences:
             return False
         called = set(steps.inferences[self._inferences :])
         self._inferences = len(steps.inferences)
         repeats = called <= self._inferred
         self._inferred |= called
-        return repeats and self.iterations >= steps.wanted
+        return repeats and self.iterations >= steps.wanted - steps.is_warmed_up
 
-    def _has_trained_enough(self) -> bool:
+    def _has_trained(self) -> bool:
         steps = self._steps
-        trained = steps.backward_passes > self._backward_passes
-        return trained and steps.are_enough() and steps.done > self._done
+        if steps.backward_passes == self._backward_passes:
+            return False
+        steps.settle()
+        return steps.done > self._done
 
 
 def _length_of(iterable: Any, iterations: int) -> int:

@@ -21,7 +21,15 @@ class Steps:
         self.backward_passes = 0
         self.optimizers: set[int] = set()
         self.on_step: Callable[[], None] = lambda: None
-        self.on_loop_end: Callable[[], None] = lambda: None
+        self.on_loop_end: Callable[[int | None], None] = lambda _: None
+        """Gets what `count_ops` said when the loop was entered, if it holds all the steps."""
+        self.count_ops: Callable[[], int] = lambda: 0
+        self.needs_warm_up: Callable[[int | None], bool] = lambda _: False
+        """Asked once, where a single wanted step has ended. If so, a second one is run."""
+        self.first_may_differ = False
+        """There is a sign that later iterations communicate otherwise than the first."""
+        self.is_warmed_up = False
+        self.updates = 0
         self.dooms_next_step: Callable[[], bool] = lambda: False
         """Then one step more is run, so that the script fails where it really would."""
         self.has_other_gradients = False
@@ -33,6 +41,7 @@ class Steps:
         self._has_accumulated = False
         self._grouped = False
         self._is_extended = False
+        self._has_asked = False
         self._open_callers: set[Hashable] = set()
         self._open_forwards: set[Hashable] = set()
         self._spent_callers: set[Hashable] = set()
@@ -82,6 +91,7 @@ class Steps:
         del self.inferences[inferences:]
 
     def end_update(self, optimizer: int) -> None:
+        self.updates += 1
         if self.has_other_gradients and not self._has_accumulated:
             self.backward_passes += 1
         elif not self._open_callers:
@@ -101,14 +111,24 @@ class Steps:
         return bool(self.optimizers and self._open_forwards and not self.done and not self._stepped)
 
     def are_enough(self) -> bool:
+        """For a loop that has ended, with no warm-up counted."""
+        self.settle()
+        return self.done >= self.wanted - self.is_warmed_up
+
+    def should_stop(self, began: int | None = None) -> bool:
         """Asked between two iterations of a training loop."""
         self.settle()
+        if self.done == self.wanted == 1 and not self._has_asked:
+            self._has_asked = True
+            if self.needs_warm_up(began):
+                self.wanted, self.is_warmed_up, self._is_extended = 2, True, True
+                self._spent_callers.clear()
         return self.done >= self.wanted
 
     def should_trainer_stop(self) -> bool:
         """Asked after each iteration of a library's training loop."""
-        if enough := self.are_enough():
-            self.on_loop_end()
+        if enough := self.should_stop():
+            self.on_loop_end(None)
         return enough
 
     def end_step(self) -> None:
@@ -128,7 +148,7 @@ class StepsDone(SimulationLimit):
 
     def __init__(self) -> None:
         super().__init__(
-            "the training loop is not in the project's code, so the run ended inside it and "
+            "the training loop cannot be left, so the run ended inside it and "
             "the lines after it were not reached",
             "pass the script an argument that limits its steps, and set `steps` to that number",
         )

@@ -41,6 +41,9 @@ class UserCode:
         self._texts: dict[str, str] = {}
         self._undecodable: dict[str, bytes] = {}
         self.rewrite: Rewrite | None = None
+        self.rewrite_library: Rewrite | None = None
+        """For the installed files that hold a training loop."""
+        self.library_loops = request.library_loops
         self.on_load: Callable[[str], object] | None = None
 
     def add_root(self, folder: str) -> None:
@@ -84,6 +87,18 @@ class UserCode:
                 return compile(tree, filename, "exec", dont_inherit=True)
         return compile(source, filename, "exec", dont_inherit=True)
 
+    def compile_library(self, filename: str) -> CodeType:
+        with open(filename, "rb") as file:
+            tree = ast.parse(file.read(), filename)
+        tree = self.rewrite_library(tree, filename) if self.rewrite_library else tree
+        return compile(tree, filename, "exec", dont_inherit=True)
+
+    def is_installed(self, filename: str) -> bool:
+        """Whether it is a file of a library other than torch and Python's own."""
+        is_pythons = filename.startswith(self._libraries) and "-packages/" not in filename
+        is_ours = filename.startswith((TORCH_FOLDER, WORKER_FOLDER))
+        return filename.endswith(".py") and not (is_pythons or is_ours or self.path_of(filename))
+
     def intercept_imports(self) -> None:
         sys.meta_path.insert(0, _Finder(self))
 
@@ -111,25 +126,23 @@ class _Finder:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         spec = find_behind(self, name, path, target)
-        if (
-            spec
-            and spec.origin
-            and type(spec.loader) is importlib.machinery.SourceFileLoader
-            and self._code.path_of(spec.origin)
-        ):
-            spec.loader = _Loader(name, spec.origin, self._code)
+        if spec and spec.origin and type(spec.loader) is importlib.machinery.SourceFileLoader:
+            if self._code.path_of(spec.origin):
+                spec.loader = _Loader(name, spec.origin, self._code.compile)
+            elif spec.origin in self._code.library_loops:
+                spec.loader = _Loader(name, spec.origin, self._code.compile_library)
         return spec
 
 
 class _Loader(importlib.machinery.SourceFileLoader):
     """Neither reads nor writes cached bytecode."""
 
-    def __init__(self, name: str, path: str, code: UserCode) -> None:
+    def __init__(self, name: str, path: str, compile_file: Callable[[str], CodeType]) -> None:
         super().__init__(name, path)
-        self._code = code
+        self._compile_file = compile_file
 
     def get_code(self, fullname: str) -> CodeType:
-        return self._code.compile(self.path)
+        return self._compile_file(self.path)
 
 
 @functools.cache

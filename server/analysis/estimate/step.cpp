@@ -9,17 +9,19 @@ namespace shardlens::estimate {
 
 Step::Step(const Trace& trace)
     : trace(trace),
-      end(end_of_training(trace)),
+      parts(trace),
+      first(parts.begin),
+      end(parts.end),
       uses_gpu(!std::ranges::all_of(trace.storages, &Storage::on_host)),
       holds_optimizer_state(trace.storages.size()),
       holds_gradient(trace.storages.size()) {
-  const int last = count_steps(trace) - 1;
+  const int last = parts.first_step + parts.steps - 1;
   is_first_step = last == 0;
   const auto has_begun = [&](const Context& context) {
     return context.step >= last &&
            (context.phase == Phase::kForward || context.phase == Phase::kBackward);
   };
-  while (first < end && !has_begun(context_of(first))) ++first;
+  while (first < end && !(has_begun(context_of(first)) && parts.is_in_step(first))) ++first;
 
   for (const Role& role : trace.roles) {
     const Id storage = trace.values[role.value].storage;
@@ -37,7 +39,7 @@ Step::Step(const Trace& trace)
 
 bool Step::repeats(Id op) const {
   const Op& ran = trace.ops[op];
-  if (ran.failed || context_of(op).phase == Phase::kSetup) return false;
+  if (ran.failed || parts.part_of(op) == StepParts::Part::kSetUp) return false;
   if (trace.calls[ran.call].kind != Call::Kind::kFactory || ran.output_count == 0) return true;
   const Id storage = trace.values[trace.outputs(ran).front()].storage;
   return storage == kNone || !holds_optimizer_state[storage];

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "server/analysis/step_parts.h"
 #include "server/trace/trace.h"
 
 namespace shardlens::estimate {
@@ -22,6 +23,7 @@ struct Step {
   }
 
   const Trace& trace;
+  StepParts parts;
   Id first = 0;  ///< Its first op of the forward pass.
   Id end = 0;    ///< The first op after the training loop.
   bool is_first_step = true;

@@ -2,18 +2,24 @@
 
 #include <algorithm>
 
+#include "server/analysis/step_parts.h"
+
 namespace shardlens::graph {
 
 Extent recorded_extent(const Trace& trace) {
   Extent extent{.end = static_cast<Id>(trace.ops.size()),
                 .end_value = static_cast<Id>(trace.values.size())};
-  const auto backward = std::ranges::find(
-      trace.ops, Phase::kBackward, [&](const Op& op) { return trace.contexts[op.context].phase; });
+  const StepParts parts(trace);
+  const auto backward =
+      std::ranges::find(trace.ops.begin() + parts.begin, trace.ops.end(), Phase::kBackward,
+                        [&](const Op& op) { return trace.contexts[op.context].phase; });
   if (backward == trace.ops.end()) {
     return extent;
   }
   const int step = trace.contexts[backward->context].step;
-  for (Id index = 0; index < extent.end; index = trace.ops[index].end) {
+  for (Id op = 0; op < extent.end; ++op) extent.aside.push_back(!parts.is_in_step(op));
+  extent.begin = parts.begin;
+  for (Id index = parts.begin; index < extent.end; index = trace.ops[index].end) {
     const int other = trace.contexts[trace.ops[index].context].step;
     if (other < step) {
       extent.begin = trace.ops[index].end;

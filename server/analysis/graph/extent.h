@@ -17,9 +17,10 @@ struct Extent {
   Id first_value = 0;
   Id end_value = 0;
   bool exported = false;
+  std::vector<bool> aside;  ///< By op, if not empty: it is no part of the step, as an evaluation.
 };
 
-/// The first training step that has a backward pass, else all that the script ran forward.
+/// The first reported training step that has a backward pass, else all that the script ran forward.
 Extent recorded_extent(const Trace& trace);
 
 /// The graphs of an exported trace whose `graph` facts have this `role`: "joint", "partitioned" or

@@ -153,7 +153,8 @@ class Lowering {
   void add_outermost(Id index) {
     const Op& op = trace_.ops[index];
     const Context& context = trace_.contexts[op.context];
-    if (!is_in_step(context)) {
+    const std::vector<bool>& aside = draft_.extent.aside;
+    if (!is_in_step(context) || (!aside.empty() && aside[index])) {
       note_escapes(op);
       return;
     }

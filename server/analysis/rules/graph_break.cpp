@@ -25,9 +25,12 @@ Diagnostic of_break(const Trace& trace, const Fact& fact) {
       .location = trace.location_of_frame(fact.frame),
       .url = fact.text("url")};
   if (intended) {
-    diagnostic.notes.emplace_back(
-        "torch breaks here on purpose: FSDP2's hooks run outside the graph");
-    diagnostic.help.emplace_back("compile each block, and not the model around them");
+    const bool is_ddp = fact.flag("in_ddp");
+    diagnostic.notes.push_back(
+        fmt::format("torch breaks here on purpose: {}'s hooks run outside the graph",
+                    is_ddp ? "DDP" : "FSDP2"));
+    diagnostic.help.emplace_back(is_ddp ? "compile the model, and not the code that calls it"
+                                        : "compile each block, and not the model around them");
   } else {
     if (const std::string reason = fact.text("reason"); !reason.empty() && reason != title) {
       diagnostic.notes.push_back(reason);
@@ -92,6 +95,7 @@ void find_graph_break(const Evidence& evidence, Findings& findings) {
                           (fact.kind != "limit" && repeats_exception(evidence, trace, fact)))) {
       continue;
     }
+    if (fact.flag("intended") && !fact.flag("compiled")) continue;
     if (fact.kind == "graph_break") {
       findings.push_back(of_break(trace, fact));
     } else if (fact.kind == "frame_skipped") {

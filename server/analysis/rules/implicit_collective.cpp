@@ -90,9 +90,9 @@ std::optional<Fix> make_explicit(const Trace& trace, const Site& site, const Sou
   return std::nullopt;
 }
 
-Diagnostic report(const Trace& trace, const Site& site, const Sources& sources) {
+Diagnostic report(const Trace& trace, const Site& site, int all_steps, const Sources& sources) {
   const bool once = site.first.phase == Phase::kSetup;
-  const int steps = site.first.is_in_step() ? count_steps(trace) : 1;
+  const int steps = site.first.is_in_step() ? all_steps : 1;
   const bool moves_operand = site.redistribution != kNone;
   Diagnostic diagnostic{
       .severity = moves_operand && !once && site.largest >= kWarningBytes ? Severity::kWarning
@@ -140,7 +140,7 @@ void find_implicit_collective(const Evidence& evidence, Findings& findings) {
   std::set<std::tuple<Location, CollectiveKind, Phase>> reported;
   for (const Trace* trace : evidence.ranks()) {
     std::map<std::tuple<Location, CollectiveKind, Phase, std::string>, Site> sites;
-    const Id trained = end_of_training(*trace);
+    const StepParts parts(*trace);
     for (Id op = 0; op < std::ssize(trace->ops); ++op) {
       const Id cause =
           trace->calls[trace->ops[op].call].collective ? implicit_cause(*trace, op) : kNone;
@@ -148,9 +148,9 @@ void find_implicit_collective(const Evidence& evidence, Findings& findings) {
       if (cause == kNone || trace->calls[trace->ops[cause].call].kind == Call::Kind::kRandom) {
         continue;
       }
-      CollectiveSummary call = summarize_collective(*trace, op);
-      call.after_loop = op >= trained && call.phase != Phase::kSetup;
-      if (reported.contains({call.location, call.kind, call.phase})) {
+      const CollectiveSummary call = summarize_collective(*trace, op, parts);
+      if (parts.part_of(op) == StepParts::Part::kWarmUp ||
+          reported.contains({call.location, call.kind, call.phase})) {
         continue;
       }
       const Id redistribution = redistribution_around(*trace, op, cause);
@@ -172,7 +172,7 @@ void find_implicit_collective(const Evidence& evidence, Findings& findings) {
     }
     for (const auto& [key, site] : sites) {
       reported.emplace(site.first.location, site.first.kind, site.first.phase);
-      findings.push_back(report(*trace, site, evidence.sources()));
+      findings.push_back(report(*trace, site, parts.steps, evidence.sources()));
     }
   }
 }

@@ -41,6 +41,7 @@ extern const Rule kMemoryBudget;
 extern const Rule kCommunicationRegression;
 extern const Rule kUnusedSuppression;
 extern const Rule kSimulationLimit;
+extern const Rule kSubstitutedKernel;
 extern const Rule kNotReached;
 
 }  // namespace shardlens::rules

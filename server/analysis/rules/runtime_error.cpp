@@ -86,6 +86,7 @@ void find_runtime_error(const Evidence& evidence, Findings& findings) {
         failure.diagnose(failure.fact->text("type") + (headline.empty() ? "" : ": " + headline));
     add_rest_of_message(diagnostic, message);
     failure.describe_operands(diagnostic, evidence.sources());
+    note_library_frame(diagnostic, *failure.fact);
     explain_uneven_shard(diagnostic, failure);
     explain_start(diagnostic, failure, evidence.capture());
     if (message.find("DTensorSpec") != std::string::npos &&

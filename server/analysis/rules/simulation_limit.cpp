@@ -21,6 +21,7 @@ Diagnostic of_artefact(const Failure& failure) {
       made_up ? "the script had read numbers that the simulation makes up: those of large tensors "
                 "and of ranks that do not run"
               : "a loop had been left early, so what its later iterations do is missing");
+  note_library_frame(diagnostic, *failure.fact);
   diagnostic.help.emplace_back(
       made_up ? "skip this check with the target's `args` or `env`, or run it on real numbers with "
                 "`shardlens validate`"
@@ -53,6 +54,7 @@ void find_simulation_limit(const Evidence& evidence, Findings& findings) {
           trace->rank == 0 && !words.empty()) {
         diagnostic.notes.push_back("it stopped" + words);
       }
+      note_library_frame(diagnostic, fact);
       if (!fact.text("help").empty()) {
         diagnostic.help.push_back(fact.text("help"));
       }

@@ -167,7 +167,8 @@ std::optional<Ranks> record_ranks(Backend& backend, RunKind kind, const Options&
   Run run = backend.record(kind, options.world_size, {});
   for (const Recording& rank : run) {
     for (const Fact& fact : rank.trace->facts) {
-      if (fact.kind == "degraded" && !fact.flag("essential")) report.add(*rank.trace, fact);
+      if (fact.kind == "substitute" || (fact.kind == "degraded" && !fact.flag("essential")))
+        report.add(*rank.trace, fact);
     }
   }
   if (const std::optional<RunFailure> failure = find_failure(run)) {

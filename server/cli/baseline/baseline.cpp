@@ -16,7 +16,7 @@ namespace {
 
 using nlohmann::json;
 
-constexpr int kBaselineVersion = 1;
+constexpr int kBaselineVersion = 2;
 constexpr const char* kVersionKey = "shardlens_baseline";
 constexpr std::int64_t kMaxInt = std::numeric_limits<int>::max();
 constexpr std::int64_t kMaxBytes = std::int64_t{1} << 56;
@@ -50,13 +50,15 @@ std::string render_target(const Baseline::value_type& entry) {
   return fmt::format(R"({{
       "name": {},
       "world_size": {},
-      "steps": {},
+      "steps": {},{}
       "peak_memory": {},
       "collectives": {},
       "graph_breaks": {}
     }})",
-                     json_string(name.first), name.second, target.steps, target.peak_memory,
-                     render_list(collectives, "      "), render_list(breaks, "      "));
+                     json_string(name.first), name.second, target.steps,
+                     target.of_first_iteration ? "\n      \"first_iteration\": true," : "",
+                     target.peak_memory, render_list(collectives, "      "),
+                     render_list(breaks, "      "));
 }
 
 /// Valid JSON that is no baseline.
@@ -146,7 +148,12 @@ Baseline read_baseline(const json& root, const std::filesystem::path& file) {
   Baseline baseline;
   for (const json& target : list_of(root, "targets")) {
     const auto world_size = static_cast<int>(number_of(target, "world_size", 1, kMaxInt));
-    add_once(baseline, {text_of(target, "name"), world_size}, read_target(target), "a target");
+    TargetBaseline read = read_target(target);
+    read.of_first_iteration =
+        version == 1 ||
+        (target.contains("first_iteration") &&
+         field(target, "first_iteration", json::value_t::boolean, "true or false").get<bool>());
+    add_once(baseline, {text_of(target, "name"), world_size}, std::move(read), "a target");
   }
   return baseline;
 }

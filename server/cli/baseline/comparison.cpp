@@ -1,6 +1,7 @@
 #include "server/cli/baseline/comparison.h"
 
 #include <algorithm>
+#include <span>
 
 #include <fmt/format.h>
 
@@ -65,10 +66,11 @@ Diagnostic regression(const Increase& increase, const Location& location,
   return diagnostic;
 }
 
-void report_traffic(TargetOutcome& target, const Difference& difference, const Places& places) {
+void report_traffic(TargetOutcome& target, std::span<const CollectiveSummary> collectives,
+                    const Difference& difference, const Places& places) {
   // Of equal expressions on several lines, the last is blamed: the baseline knows no line.
   std::map<CollectiveKey, Location> locations;
-  for (const CollectiveSummary& collective : target.analysis.collectives) {
+  for (const CollectiveSummary& collective : collectives) {
     locations[key_of(collective, places)] = collective.location;
   }
   for (const Increase& increase : difference.increases) {
@@ -97,12 +99,11 @@ int accept_known_breaks(TargetOutcome& target, std::map<Site, std::int64_t> know
   return added;
 }
 
-}  // namespace
-
-TargetBaseline snapshot(const TargetOutcome& target, const Places& places) {
+TargetBaseline snapshot_of(const TargetOutcome& target,
+                           std::span<const CollectiveSummary> collectives, const Places& places) {
   const Analysis& analysis = target.analysis;
   TargetBaseline baseline{analysis.cost.steps, analysis.memory.peak.use.total()};
-  for (const CollectiveSummary& collective : analysis.collectives) {
+  for (const CollectiveSummary& collective : collectives) {
     if (collective.phase == Phase::kSetup) continue;
     baseline.collectives[key_of(collective, places)] += collective.count;
   }
@@ -113,11 +114,20 @@ TargetBaseline snapshot(const TargetOutcome& target, const Places& places) {
   return baseline;
 }
 
+}  // namespace
+
+TargetBaseline snapshot(const TargetOutcome& target, const Places& places) {
+  return snapshot_of(target, target.analysis.collectives, places);
+}
+
 void compare_with_baseline(TargetOutcome& target, const TargetBaseline& baseline,
                            const Places& places) {
-  const TargetBaseline now = snapshot(target, places);
+  const std::vector<CollectiveSummary> collectives =
+      baseline.of_first_iteration ? summarize_first_iteration(*target.first_rank())
+                                  : target.analysis.collectives;
+  const TargetBaseline now = snapshot_of(target, collectives, places);
   const Difference difference = subtract(now, baseline);
-  report_traffic(target, difference, places);
+  report_traffic(target, collectives, difference, places);
 
   std::vector<std::string> changes;
   for (const auto& [name, axis] : difference.axes) {

@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <cstdint>
+#include <map>
 
 #include <fmt/format.h>
 
 #include "server/analysis/rule.h"
+#include "server/analysis/wording.h"
 #include "server/cli/output/escape.h"
 #include "server/cli/output/excerpt.h"
 #include "server/cli/output/formats.h"
@@ -104,22 +107,52 @@ std::string render_target(const TargetOutcome& target, const Places& places,
   return fmt::format("{}  {}\n", text, fmt::join(lines, "\n  "));
 }
 
-}  // namespace
-
-std::string render_full(const Outcome& outcome, const Places& places, const Palette& palette) {
+/// With `fewest` notes of one rule or more, they get a line for all.
+std::string render_findings(const Outcome& outcome, std::size_t fewest, const Places& places,
+                            const Palette& palette) {
+  const std::vector<Finding> findings = outcome.findings();
+  std::map<std::string, std::vector<const Diagnostic*>> notes;
+  for (const auto& [diagnostic, targets] : findings) {
+    // Why a run is incomplete must be seen.
+    if (diagnostic.severity == Severity::kNote && diagnostic.rule != "simulation-limit") {
+      notes[diagnostic.rule].push_back(&diagnostic);
+    }
+  }
+  std::erase_if(notes, [&](const auto& kind) { return kind.second.size() < fewest; });
   std::string text;
-  for (const Finding& finding : outcome.findings()) {
+  for (const Finding& finding : findings) {
     const Diagnostic& diagnostic = finding.diagnostic;
+    if (diagnostic.severity == Severity::kNote && notes.contains(diagnostic.rule)) continue;
     const auto heading = fmt::format("{}[{}]", spell(diagnostic.severity), diagnostic.rule);
     text += FindingWriter(diagnostic, places, palette)
                 .write(heading, targets_to_name(finding, outcome));
     text += '\n';
   }
+  for (const auto& [rule, folded] : notes) {
+    const Diagnostic& first = *folded.front();
+    text += fmt::format(
+        "{}: {}: {}{}\n", palette(ink_of(Severity::kNote), fmt::format("note[{}]", rule)),
+        printable(places.spell_line(first.location)), printable(first_line(first.message)),
+        folded.size() == 1 ? "" : fmt::format(" (and {} more)", folded.size() - 1));
+  }
+  return notes.empty() ? text : text + palette(Ink::kDim, "--all-notes shows each note") + "\n\n";
+}
+
+}  // namespace
+
+std::string render_full(const Outcome& outcome, const Places& places, const Palette& palette) {
+  constexpr std::ptrdiff_t kLinesOfAScreen = 55;  // Beside those of progress.
+  std::string summary;
   for (const TargetOutcome& target : outcome.targets) {
-    text += render_target(target, places, palette) + '\n';
+    summary += render_target(target, places, palette) + '\n';
   }
   const Ink ink = outcome.exit_status() == ExitStatus::kClean ? Ink::kGreen : Ink::kRed;
-  return text + palette(ink, describe_verdict(outcome)) + '\n';
+  summary += palette(ink, describe_verdict(outcome)) + '\n';
+  if (outcome.all_notes) return render_findings(outcome, SIZE_MAX, places, palette) + summary;
+  std::string text = render_findings(outcome, 2, places, palette) + summary;
+  return std::ranges::count(text, '\n') <= kLinesOfAScreen
+             ? text
+             : render_findings(outcome, 1, places, palette) + summary;
 }
 
 std::string render_failures(const Outcome& outcome, const Places& places, const Palette& palette) {

@@ -61,10 +61,13 @@ void OutputOptions::add_to(Syntax& syntax) {
                             .help = "The mildest finding that gives exit status 1",
                             .value = &fail_on_,
                             .choices = {"error", "warning", "never"}});
+  syntax.options.push_back({.name = "--all-notes",
+                            .help = "Show each note in full, not a line for each kind",
+                            .value = &all_notes_});
 }
 
 ExitStatus OutputOptions::print(const std::function<void(Outcome&)>& work) const {
-  Outcome outcome;
+  Outcome outcome{.all_notes = all_notes_};
   if (fail_on_ == "error") outcome.fail_on = Severity::kError;
   if (fail_on_ == "never") outcome.fail_on.reset();
   try {

@@ -20,6 +20,7 @@ class OutputOptions {
  private:
   std::string format_ = "full";
   std::string fail_on_ = "warning";
+  bool all_notes_ = false;
 };
 
 /// Writes the outcome's failures to stderr.

@@ -37,13 +37,19 @@ std::string Places::path(const std::string& file) const {
 
 std::string Places::spell(const Location& location) const {
   const Place at = place(location);
-  if (location.range.begin.line < 1) return at.file;
-  return fmt::format("{}:{}:{}", at.file, at.line, at.column);
+  if (location.range.begin.line < 1) return shortest_path(location.file);
+  return fmt::format("{}:{}:{}", shortest_path(location.file), at.line, at.column);
 }
 
 std::string Places::spell_line(const Location& location) const {
   const int line = location.range.begin.line;
-  return line < 1 ? path(location.file) : fmt::format("{}:{}", path(location.file), line);
+  const std::string file = shortest_path(location.file);
+  return line < 1 ? file : fmt::format("{}:{}", file, line);
+}
+
+std::string Places::shortest_path(const std::string& file) const {
+  const std::string relative = std::filesystem::path(file).lexically_relative(base_).string();
+  return !relative.empty() && relative.size() < file.size() ? relative : path(file);
 }
 
 const LineIndex& Places::lines(const std::string& file) const {

@@ -38,6 +38,9 @@ class Places {
   [[nodiscard]] const std::filesystem::path& base() const { return base_; }
 
  private:
+  /// For people: it may start with "..".
+  [[nodiscard]] std::string shortest_path(const std::string& file) const;
+
   std::filesystem::path base_;
   mutable std::map<std::string, std::string> texts_read_;
   mutable std::map<std::string, LineIndex> lines_;

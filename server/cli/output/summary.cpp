@@ -17,7 +17,7 @@
 namespace shardlens::cli {
 namespace {
 
-constexpr std::size_t kMaxTableRows = 30;
+constexpr std::size_t kMaxTableRows = 24;
 
 /// The mesh with most axes: the others are mostly its slices.
 const Mesh* main_mesh(const Trace& trace) {
@@ -148,13 +148,14 @@ std::vector<std::string> describe_details(const Finding& finding, const Outcome&
 
 CollectiveTable tabulate_collectives(const TargetOutcome& target, const Places& places) {
   using Time = std::tuple<bool, Phase, std::string_view>;
-  using Key = std::tuple<Time, std::string, std::string, int, CollectiveKind, bool>;
+  using Key = std::tuple<Time, std::string, std::string, int, std::string, CollectiveKind, bool>;
   std::map<Key, Traffic> by_line;
   for (const CollectiveSummary& each : target.analysis.collectives) {
     if (each.phase == Phase::kSetup) continue;
     const Time time{each.after_loop, each.phase, spell_time(each)};
-    by_line[{time, each.axis, each.location.file, each.location.range.begin.line, each.kind,
-             each.implicit}] += {.count = each.count, .bytes = each.count * each.bytes};
+    by_line[{time, each.axis, each.location.file, each.location.range.begin.line,
+             each.in_library ? each.module : "", each.kind, each.implicit}] +=
+        {.count = each.count, .bytes = each.count * each.bytes};
   }
   CollectiveTable table{.alignment = "<<<>><"};
   if (by_line.empty()) return table;
@@ -170,11 +171,12 @@ CollectiveTable tabulate_collectives(const TargetOutcome& target, const Places& 
   }
   table.rows.push_back({"phase", "axis", "collective", "calls", "total", "caused by"});
   for (const auto& [key, traffic] : shown) {
-    const auto& [time, axis, file, line, kind, implicit] = key;
-    table.rows.push_back({std::string(std::get<std::string_view>(time)), axis,
-                          fmt::format("{}{}", spell(kind), implicit ? " (implicit)" : ""),
-                          fmt::to_string(traffic.count), spell_bytes(traffic.bytes),
-                          places.spell_line({file, {.begin = {line}}})});
+    const auto& [time, axis, file, line, module, kind, implicit] = key;
+    table.rows.push_back(
+        {std::string(std::get<std::string_view>(time)), axis,
+         fmt::format("{}{}", spell(kind), implicit ? " (implicit)" : ""),
+         fmt::to_string(traffic.count), spell_bytes(traffic.bytes),
+         places.spell_line({file, {.begin = {line}}}) + (module.empty() ? "" : ", in " + module)});
   }
   return table;
 }

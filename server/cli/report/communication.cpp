@@ -4,23 +4,32 @@
 
 #include <nlohmann/json.hpp>
 
+#include "server/analysis/graph/layers.h"
 #include "server/cli/report/sections.h"
 #include "server/trace/notation.h"
 
 namespace shardlens::cli {
 namespace {
 
+/// The same for a module's path and for a pattern of it.
+std::string without_indices(const std::string& path) {
+  std::string text = graph::without_numbers(path);
+  std::ranges::replace(text, '*', '#');
+  return text;
+}
+
 auto row_key(const CollectiveSummary& call) {
   return std::tuple(call.location, call.kind, call.axis, call.phase, call.implicit, call.bytes,
-                    call.agent);
+                    call.agent, call.in_library ? without_indices(call.module) : "");
 }
 
 /// For each row of the steps, its calls in each module, by the module's own name.
 auto calls_by_module(const Trace& trace) {
   std::map<decltype(row_key({})), std::map<std::string, int>> calls;
-  for (Id op = 0, end = end_of_training(trace); op < end; ++op) {
+  const StepParts parts(trace);
+  for (Id op = parts.begin; op < parts.end; ++op) {
     if (!trace.calls[trace.ops[op].call].collective || trace.ops[op].failed) continue;
-    const CollectiveSummary call = summarize_collective(trace, op);
+    const CollectiveSummary call = summarize_collective(trace, op, parts);
     ++calls[row_key(call)][call.module];
   }
   return calls;

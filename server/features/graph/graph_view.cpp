@@ -7,11 +7,13 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include "server/analysis/collectives.h"
 #include "server/analysis/graph/extent.h"
 #include "server/analysis/graph/folding.h"
 #include "server/analysis/lost_features.h"
 #include "server/analysis/wording.h"
 #include "server/features/graph/wording.h"
+#include "server/trace/notation.h"
 
 namespace shardlens {
 namespace {
@@ -95,7 +97,31 @@ TracePointer choose_trace(const Capture& capture, GraphView& view) {
   return recorded->second;
 }
 
+/// `check` lists the collectives of the whole step, and a graph ends with the backward pass.
+void note_later_collectives(const Trace& trace, GraphView& view) {
+  const StepParts parts(trace);
+  std::int64_t count = 0;
+  std::string first;
+  for (Id op = parts.begin; op < parts.end; ++op) {
+    const Op& ran = trace.ops[op];
+    const Context& context = trace.contexts[ran.context];
+    const bool is_later = context.phase == Phase::kOptimizer || context.step > parts.first_step;
+    if (!trace.calls[ran.call].collective || !parts.is_in_step(op) || !is_later ||
+        (parts.steps > 1 && context.step > parts.first_step)) {
+      continue;
+    }
+    const CollectiveSummary call = summarize_collective(trace, op);
+    if (call.group_size > 1 && count++ == 0) {
+      first = fmt::format("{} at {}", spell(call.kind), graph_wording::spell_place(call.location));
+    }
+  }
+  if (count == 0) return;
+  view.notes.push_back(fmt::format("not in this graph: {} after the backward pass, from the {}",
+                                   count_of(count, "collective"), first));
+}
+
 void note_gaps(const Trace& trace, GraphView& view) {
+  if (view.options.source == GraphSource::kRecorded) note_later_collectives(trace, view);
   if (view.options.source == GraphSource::kRecorded && trace.ending != Trace::Ending::kFinished) {
     // What goes wrong after the backward pass takes nothing from the graph.
     view.complete =

@@ -104,9 +104,8 @@ class Breaks:
         innermost = self._session.recorder.stacks.range_of(frame)
         intended = bool(_INTENDED.search(message + files))
         codes = [code for code, _ in place.stack]
-        self._write(
-            "graph_break", frame, (innermost, fields["id"]), codes, intended=intended, **fields
-        )
+        kind = {"intended": intended, "in_ddp": "DistributedDataParallel" in message + files}
+        self._write("graph_break", frame, (innermost, fields["id"]), codes, **kind, **fields)
         return fields["title"]
 
     def _report_skip(self, code: CodeType, reason: str) -> None:

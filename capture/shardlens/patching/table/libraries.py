@@ -43,6 +43,19 @@ FEATURES = [
         {"kernels": "kernelize"},
     ),
     Feature(
+        "the substitute for flash-attn in transformers",
+        "a model that asks for it is refused",
+        {
+            "transformers.modeling_utils": "PreTrainedModel._check_and_adjust_attn_implementation",
+            "transformers.modeling_flash_attention_utils": "is_flash_attn_2_available",
+        },
+    ),
+    Feature(
+        "the substitutes for DeepSpeed's optimizers",
+        "DeepSpeed tries to compile them for a GPU",
+        {"deepspeed.ops.op_builder.builder": "OpBuilder.load"},
+    ),
+    Feature(
         "safetensors",
         "its files are read and written in full, and cannot be loaded onto a GPU",
         {"safetensors": "safe_open", "safetensors.torch": "save_file"},
