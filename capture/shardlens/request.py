@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 Record = list[Any] | tuple[Any, ...]
 Send = Callable[[list[Record]], None]
@@ -49,6 +49,9 @@ class Request:
     """Names for process groups, each with the ranks of one such group."""
     library_loops: list[str] = field(default_factory=list)
     """Installed files whose loops are left like the user's."""
+    snapshot: str = ""
+    """The name under which this run leaves a snapshot or, with `resume`, goes on from one."""
+    resume: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     gpu_name: str = "NVIDIA H100 80GB HBM3"
     gpu_memory: int = 80 << 30
@@ -62,3 +65,11 @@ class Request:
         """The ranks of a full host. A target's `env` can change it by the launcher's variable."""
         usual = min(self.world_size, self.gpus_per_host)
         return int(self.env.get(_RANKS_PER_HOST[self.launcher], usual))
+
+
+class Snapshots(Protocol):
+    def take(self, prepare: Callable[[], None]) -> Request | None:
+        """Returns None. In a fork it calls `prepare`, and then returns once for each later run."""
+
+    def end(self) -> NoReturn:
+        """Ends such a run at once."""

@@ -30,7 +30,7 @@ void remove_repeats(std::vector<Id>& ids) {
 
 /// A run does not report what every kind of target receives, but it does report the right side.
 void fill_unseen_targets(ExpressionIndex::File& file) {
-  for (const syntax::Binding& binding : file.bindings) {
+  for (const syntax::Binding& binding : *file.bindings) {
     const auto value = file.expressions.find(binding.value);
     if (value == file.expressions.end()) continue;
     ExpressionRecord& target = file.expressions[binding.range];
@@ -154,7 +154,7 @@ class Summarizer {
     // Python starts the range of a call in a method chain at the method's line.
     const auto call = syntax::call_at(file.document, where.range);
     records.push_back(&file.expressions[call ? call->range : where.range]);
-    for (const syntax::Binding& binding : file.bindings) {
+    for (const syntax::Binding& binding : *file.bindings) {
       if (binding.value.contains(where.range)) records.push_back(&file.expressions[binding.range]);
     }
     return records;
@@ -199,13 +199,18 @@ class Summarizer {
 
 }  // namespace
 
-ExpressionIndex::ExpressionIndex(std::shared_ptr<const Trace> trace)
+ExpressionIndex::ExpressionIndex(std::shared_ptr<const Trace> trace, const ExpressionIndex* earlier)
     : trace_(std::move(trace)), modules_(*trace_) {
   std::vector<File*> files;
   for (const SourceFile& source : trace_->files) {
-    const syntax::Document document(source.text);
-    files.push_back(
-        &files_.try_emplace(source.path, File{document, syntax::bindings(document)}).first->second);
+    const File* known = earlier != nullptr ? earlier->file(source.path) : nullptr;
+    const bool is_same = known != nullptr && known->document.text() == source.text;
+    File file{is_same ? known->document : syntax::Document(source.text)};
+    file.bindings =
+        is_same
+            ? known->bindings
+            : std::make_shared<const std::vector<syntax::Binding>>(syntax::bindings(file.document));
+    files.push_back(&files_.try_emplace(source.path, std::move(file)).first->second);
   }
   Summarizer summarizer(*trace_, modules_, std::move(files));
   summarizer.add_sightings();

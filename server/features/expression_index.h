@@ -51,11 +51,13 @@ class ExpressionIndex {
  public:
   struct File {
     syntax::Document document;  ///< The text that ran.
-    std::vector<syntax::Binding> bindings;
+    std::shared_ptr<const std::vector<syntax::Binding>> bindings;
     std::map<TextRange, ExpressionRecord> expressions;
   };
 
-  explicit ExpressionIndex(std::shared_ptr<const Trace> trace);
+  /// Files that `earlier` has with the same text are not parsed again.
+  explicit ExpressionIndex(std::shared_ptr<const Trace> trace,
+                           const ExpressionIndex* earlier = nullptr);
 
   [[nodiscard]] const Trace& trace() const { return *trace_; }
   /// Null when the file did not run.

@@ -89,6 +89,7 @@ struct HoverLink {
 
 struct HoverStyle {
   bool stale = false;            ///< Say that the code has changed since it ran.
+  bool of_one_layer = false;     ///< Say that the run has only come through the first.
   std::vector<HoverLink> links;  ///< Put at the end; plain text has none.
 };
 

@@ -14,9 +14,15 @@ constexpr std::size_t kMostTensorsInFull = 3;
 constexpr std::size_t kMostCollectives = 12;
 constexpr std::size_t kMostParameters = 12;
 constexpr std::string_view kStale = "stale: the code has changed since it ran";
+constexpr std::string_view kOfOneLayer = "of one layer so far";
 
 using Row = std::vector<std::string>;
 using Lines = std::vector<std::string>;
+
+std::string_view caveat_of(const HoverStyle& style) {
+  if (style.stale) return kStale;
+  return style.of_one_layer ? kOfOneLayer : "";
+}
 
 /// Appends the rows with their columns aligned. The last cell of a row may be of any width.
 void add_table(const std::vector<Row>& rows, Lines& lines, Row::size_type first_width = 0) {
@@ -260,15 +266,17 @@ std::string render_markdown(const Hover& hover, const HoverStyle& style) {
   for (const HoverLink& link : style.links) {
     footer.push_back(fmt::format("[{}]({})", escape_markdown(link.title), link.url));
   }
+  const std::string_view caveat = caveat_of(style);
   return fmt::format("{0}{1}shardlens\n{2}\n{1}{3}{4}",
-                     style.stale ? fmt::format("*{}*\n\n", kStale) : "", fence, body,
+                     caveat.empty() ? "" : fmt::format("*{}*\n\n", caveat), fence, body,
                      footer.empty() ? "" : "\n", fmt::join(footer, " · "));
 }
 
 std::string render_plain_text(const Hover& hover, const HoverStyle& style) {
   const Lines footer = footer_of(hover);
-  return fmt::format("{}{}{}{}", style.stale ? fmt::format("{}\n", kStale) : "", render_body(hover),
-                     footer.empty() ? "" : "\n", fmt::join(footer, " · "));
+  const std::string_view caveat = caveat_of(style);
+  return fmt::format("{}{}{}{}", caveat.empty() ? "" : fmt::format("{}\n", caveat),
+                     render_body(hover), footer.empty() ? "" : "\n", fmt::join(footer, " · "));
 }
 
 }  // namespace shardlens

@@ -118,7 +118,7 @@ std::vector<InlayHint> inlay_hints(const ExpressionIndex& index, std::string_vie
     if (types.empty()) return;
     by_end[end] = {{range.begin, end}, std::move(types), origin_of(trace, found->second)};
   };
-  for (const syntax::Binding& binding : file->bindings) {
+  for (const syntax::Binding& binding : *file->bindings) {
     add_types(binding.range, binding.annotation_end);
   }
   for (const TextRange& range : returned_expressions(file->document)) add_types(range, range.end);

@@ -139,9 +139,12 @@ void ActiveTarget::prepare_view() {
   if (viewed_generation_ == generation_ && viewed_trace_.lock() == found->second) return;
   viewed_generation_ = generation_;
   viewed_trace_ = found->second;
+  const auto views = views_.newest_first();
   viewing_.submit([this, trace = found->second, generation = generation_,
-                   settings = configured_.settings] {
-    return [this, view = std::make_shared<const TraceView>(trace, generation, settings)]() mutable {
+                   settings = configured_.settings,
+                   earlier = views.empty() ? nullptr : views.front()] {
+    return [this, view = std::make_shared<const TraceView>(trace, generation, settings,
+                                                           earlier.get())]() mutable {
       if (view->provenance.generation != set_aside_generation_ && view->trace->rank == rank_) {
         auto replaced = views_.newest_first();
         views_.accept(std::move(view));

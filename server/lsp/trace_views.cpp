@@ -8,17 +8,21 @@
 namespace shardlens::lsp {
 
 TraceView::TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation,
-                     const Settings& settings)
+                     const Settings& settings, const TraceView* earlier)
     : trace(std::move(source)),
-      index(trace),
+      index(trace, earlier != nullptr ? &earlier->index : nullptr),
       provenance{.generation = generation},
       overview(overview_of(index)) {
   for (const SourceFile& source_file : trace->files) {
     const ExpressionIndex::File* file = index.file(source_file.path);
     if (file == nullptr) continue;
-    provenance.files.emplace(source_file.path,
-                             RanFile{file->document, syntax::fingerprint(file->document)});
-    hints[source_file.path] = inlay_hints(index, source_file.path);
+    const RanFile* known =
+        earlier != nullptr ? earlier->provenance.file(source_file.path) : nullptr;
+    const bool is_same = known != nullptr && known->document.text() == source_file.text;
+    provenance.files.emplace(
+        source_file.path,
+        is_same ? *known : RanFile{file->document, syntax::fingerprint(file->document)});
+    if (!file->expressions.empty()) hints[source_file.path] = inlay_hints(index, source_file.path);
   }
   if (trace->ending == Trace::Ending::kNotYet) return;
   Analysis analysis = measure_rank(*trace, settings);

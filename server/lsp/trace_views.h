@@ -16,8 +16,8 @@ namespace shardlens::lsp {
 
 /// One rank's trace, prepared so that no request has to pass over it. Build it in the background.
 struct TraceView {
-  TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation,
-            const Settings& settings);
+  TraceView(std::shared_ptr<const Trace> source, std::uint64_t generation, const Settings& settings,
+            const TraceView* earlier = nullptr);
 
   std::shared_ptr<const Trace> trace;
   ExpressionIndex index;

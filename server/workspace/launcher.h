@@ -34,6 +34,10 @@ struct RunSpec {
   /// recorded in a job `kRecord`. In another job the rest only take part in its collectives.
   std::vector<int> ranks;
   std::set<std::string> library_loops;  ///< Installed files whose loops are left like the user's.
+  /// The name under which the run leaves a snapshot or, with `resume`, goes on from one. A resumed
+  /// run ends after its first backward pass, and at once with no trace if its edits need more.
+  std::string snapshot;
+  bool resume = false;
 
   /// Those that send a trace.
   [[nodiscard]] std::vector<int> reporting_ranks() const {

@@ -9,6 +9,8 @@ namespace shardlens {
 
 namespace {
 
+constexpr Seconds kPauseBeforePreview{0.05};
+
 bool is_installed(const std::string& path) {
   return path.find("/site-packages") != std::string::npos ||
          path.find("/dist-packages") != std::string::npos ||
@@ -34,7 +36,7 @@ void LiveTarget::set_request(CaptureRequest request) {
 void LiveTarget::source_changed(const std::string& path) {
   const bool is_watched = sources_.paths().contains(path);
   if (pause_.is_waiting()) {
-    if (is_watched) pause_.start(debounce_for(cost_), [this] { start(); });
+    if (is_watched) outdate(debounce_for(cost_), buffers().contains(path), next_stages_);
     return;
   }
   const auto holds_it = [&](const auto& root) { return is_within(path, root); };
@@ -42,7 +44,7 @@ void LiveTarget::source_changed(const std::string& path) {
                            std::ranges::any_of(request_->target.roots, holds_it);
   if (sources_.has_changed(path, buffers()) || (is_watched && !capture_) ||
       (retry_on_edit_ && !is_watched && may_be_read)) {
-    outdate(debounce_for(cost_));
+    outdate(debounce_for(cost_), /*by_typing=*/buffers().contains(path));
   }
 }
 
@@ -95,10 +97,13 @@ void LiveTarget::cancel() {
   set_busy(false);
 }
 
-void LiveTarget::outdate(Seconds delay) {
+void LiveTarget::outdate(Seconds delay, bool by_typing, std::optional<Stages> stages) {
+  // A snapshot learns of the editor's buffers, and of no other change.
+  if (!by_typing) snapshot_.clear();
+  if (!snapshot_.empty()) delay = std::min(delay, kPauseBeforePreview);
   capture_.reset();
   replace_.cancel();
-  next_stages_ = request_->stages;
+  next_stages_ = std::move(stages).value_or(request_->stages);
   set_busy(true);
   pause_.start(delay, [this] { start(); });
 }
@@ -112,10 +117,14 @@ void LiveTarget::start() {
   const auto on_progress = [this](const Progress& progress) {
     if (editor_.callbacks.on_progress) editor_.callbacks.on_progress(key_, progress);
   };
+  const bool resume = !snapshot_.empty();
+  if (!resume && !request_->sources) snapshot_ = std::to_string(generation_);
   capture_ = std::make_unique<StagedCapture>(
       editor_.launcher, editor_.cache, *request_, buffers(),
       StagedCapture::Options{.read_cache = std::exchange(next_reads_cache_, true),
-                             .publish_marks = true},
+                             .publish_marks = true,
+                             .snapshot = snapshot_,
+                             .resume = resume},
       StagedCapture::Events{[this] { publish(); }, on_progress});
   capture_->proceed(next_stages_);
 }

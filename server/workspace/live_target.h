@@ -48,7 +48,7 @@ class LiveTarget {
   void cancel();
 
  private:
-  void outdate(Seconds delay);
+  void outdate(Seconds delay, bool by_typing = false, std::optional<Stages> stages = {});
   void start();
   void publish();
   void set_busy(bool busy);
@@ -56,6 +56,7 @@ class LiveTarget {
 
   EditorState& editor_;
   std::string key_;
+  std::string snapshot_;  ///< The name of the one that edits may go on from; empty if none.
   std::optional<CaptureRequest> request_;
   Stages next_stages_;  ///< Of the capture that waits.
   bool next_reads_cache_ = true;

@@ -115,6 +115,8 @@ std::string run_message(RunId id, const RunSpec& spec, const std::filesystem::pa
       {"ranks", spec.ranks},
       {"groups", target.groups},
       {"library_loops", spec.library_loops},
+      {"snapshot", spec.snapshot},
+      {"resume", spec.resume},
   };
   if (target.module.empty()) {
     message["script"] = target.script.string();

@@ -13,6 +13,7 @@ namespace shardlens {
 namespace {
 
 constexpr int kMostAttempts = 3;
+constexpr double kLongestPreview = 60;
 constexpr std::size_t kMostRanks = 80;
 
 std::string activity(Job job, int rank, std::size_t others = 0) {
@@ -105,11 +106,20 @@ Capture StagedCapture::capture() const {
                   .world_size = target.world_size,
                   .finished = true};
   for (const auto& [key, order] : wanted()) {
+    if (key == kPreview) continue;
     const auto found = runs_.find(key);
     capture.finished = capture.finished && found != runs_.end() && found->second.ended;
     const bool is_replaced = key == kAlone && ended_run(kTogether) != nullptr &&
                              ended_run(kTogether)->result.trace != nullptr;
     if (found != runs_.end() && !is_replaced) add_ranks(capture, key, found->second);
+  }
+  if (ended_run(leading()) == nullptr && !stages().ranks.empty()) {
+    capture.finished = false;
+    const auto first = capture.ranks.find(0);
+    if (preview() &&
+        (first == capture.ranks.end() || first->second->ops.size() < preview()->ops.size())) {
+      capture.ranks[0] = preview();
+    }
   }
   return capture;
 }
@@ -161,18 +171,25 @@ const StagedCapture::Run* StagedCapture::ended_run(Key key) const {
   return found == runs_.end() || !found->second.ended ? nullptr : &found->second;
 }
 
-/// Where all ranks will run, and nobody looks at early results, rank 0 need not run alone first.
+const std::shared_ptr<const Trace>& StagedCapture::preview() const {
+  static const std::shared_ptr<const Trace> kNoTrace;
+  const auto found = runs_.find(kPreview);
+  return found == runs_.end() ? kNoTrace : found->second.result.trace;
+}
+
+/// Where all ranks will run, and early results are unwanted or there, rank 0 need not run alone.
 StagedCapture::Key StagedCapture::leading() const {
   const int size = request_.target.world_size;
   const bool all_run = stages().other_ranks && size > 1 && size <= kAllRanksUpTo;
-  return all_run && !options_.publish_marks ? kTogether : kAlone;
+  return all_run && (!options_.publish_marks || preview()) ? kTogether : kAlone;
 }
 
 /// Until the forward pass has been published, no other run may slow it down.
 bool StagedCapture::is_first_answer_due() const {
   const auto alone = runs_.find(kAlone);
-  return options_.publish_marks && (alone == runs_.end() || !alone->second.result.trace ||
-                                    alone->second.result.trace->ops.empty());
+  return options_.publish_marks && !preview() &&
+         (alone == runs_.end() || !alone->second.result.trace ||
+          alone->second.result.trace->ops.empty());
 }
 
 std::set<int> StagedCapture::ranks_together(const Trace& alone) const {
@@ -191,9 +208,15 @@ std::vector<std::pair<StagedCapture::Key, StagedCapture::Order>> StagedCapture::
   std::vector<std::pair<Key, Order>> wanted;
   std::set<int> together;
   if (!stages().ranks.empty()) {
+    if (options_.resume) {
+      wanted.push_back({kPreview, {}});
+      if (ended_run(kPreview) == nullptr && !preview()) return wanted;
+    }
     const Key first = leading();
     wanted.push_back({first, {.ranks = first == kTogether ? ranks_together({}) : std::set<int>()}});
     const Run* run = ended_run(first);
+    // On few cores, the gradients of the preview come before the results that nobody waits for.
+    if (run == nullptr && options_.resume && ended_run(kPreview) == nullptr) return wanted;
     if (run == nullptr && first == kAlone) {
       if (stages().dynamo && !is_first_answer_due()) wanted.push_back({{Job::kDynamo, 0}, {}});
       return wanted;
@@ -219,7 +242,11 @@ RunSpec StagedCapture::spec_of(Key key) const {
   const Run& run = runs_.at(key);
   const int rank = std::max(key.second, 0);
   RunSpec spec{request_.python, request_.target, key.first, rank, run.order.options, buffers_};
-  spec.leading = key == leading();
+  spec.leading = key == leading() || key == kPreview;
+  spec.resume = key == kPreview;
+  if (spec.resume || (key == kAlone && !preview())) spec.snapshot = options_.snapshot;
+  // A thread that the fork has lost may hold a lock.
+  if (spec.resume) spec.target.timeout = std::min(spec.target.timeout, kLongestPreview);
   spec.library_loops = run.library_loops;
   std::set<int> ranks = run.order.ranks;
   ranks.insert(run.added_ranks.begin(), run.added_ranks.end());
@@ -256,7 +283,8 @@ void StagedCapture::begin(Key key) {
     accept(key, {.failure = CaptureFailure{fmt::format("there is no rank {}", *unknown),
                                            fmt::format("the ranks are 0 to {}", world_size - 1)}});
   } else if (auto cached = options_.read_cache ? cache_.find(spec, verdicts_) : std::nullopt) {
-    accept(key, std::move(*cached));
+    // With the whole answer at hand, no preview is needed.
+    accept(key, key == kPreview ? RunResult{} : std::move(*cached));
   } else {
     launch(key);
   }
@@ -280,7 +308,7 @@ void StagedCapture::launch(Key key) {
     report(doing);
   };
   events.on_end = [this, key](const RunResult& result) { end(key, result); };
-  if ((key == kAlone && options_.publish_marks) || key.first == Job::kValidate) {
+  if ((key == kAlone && options_.publish_marks) || key == kPreview || key.first == Job::kValidate) {
     events.on_mark = [this, &run](std::shared_ptr<const Trace> trace) {
       if (const auto message = latest_progress(*trace)) report(*message);
       run.result.trace = std::move(trace);
@@ -294,6 +322,16 @@ void StagedCapture::launch(Key key) {
 
 void StagedCapture::end(Key key, const RunResult& result) {
   const RunSpec spec = spec_of(key);
+  if (key == kPreview) {
+    Run& run = runs_.at(key);
+    run.ended = true;
+    // Only an error of the script is news. The rest has come with the marks.
+    const bool has_raised = result.trace && result.trace->ending == Trace::Ending::kRaised;
+    if (has_raised) run.result.trace = result.trace;
+    advance();
+    if (has_raised) events_.on_update();
+    return;
+  }
   if (key == kAlone && !result.failure) {
     cost_ = std::chrono::steady_clock::now() - runs_.at(key).started;
   }

@@ -18,6 +18,7 @@ namespace shardlens {
 /// The runs that capture one target for one state of its sources. Rank 0 leads alone, for a first
 /// answer and to show the meshes; then the ranks run together, and their traces take its place. A
 /// run that fails for want of other ranks is repeated with them. Destroying it cancels the runs.
+/// After an edit, a run from a snapshot may answer before them, and is never the result.
 /// For the loop's thread only.
 class StagedCapture {
  public:
@@ -30,6 +31,8 @@ class StagedCapture {
   struct Options {
     bool read_cache = true;
     bool publish_marks = false;
+    std::string snapshot;  ///< The name for a snapshot of rank 0; empty for none.
+    bool resume = false;   ///< One of that name may give a first answer.
   };
 
   StagedCapture(Launcher& launcher, RunCache& cache, CaptureRequest request, Buffers buffers,
@@ -76,8 +79,11 @@ class StagedCapture {
 
   static constexpr Key kAlone = {Job::kRecord, 0};
   static constexpr Key kTogether = {Job::kRecord, -1};
+  static constexpr Key kPreview = {Job::kRecord, -2};
 
   [[nodiscard]] const Run* ended_run(Key key) const;
+  /// The trace of the run from the snapshot, if there is one.
+  [[nodiscard]] const std::shared_ptr<const Trace>& preview() const;
   [[nodiscard]] Key leading() const;
   [[nodiscard]] bool is_first_answer_due() const;
   [[nodiscard]] std::set<int> ranks_together(const Trace& alone) const;

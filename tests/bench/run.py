@@ -38,14 +38,16 @@ WORKLOAD_NAMES = {
 }
 HOVERED = "hidden = F.silu"
 SAMPLE_SECONDS = 0.05
+SLOW_SAMPLES = 40  # Counting shared pages is slow, so only every so many samples do.
 
 
 def main():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parts = [*WORKLOAD_NAMES, "validate"]
+    parts = [*WORKLOAD_NAMES, "validate", "unused", "ranks"]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all")
     parser.add_argument("--edits", type=int, default=5, help="of each kind; the median counts")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--no-cold-check", dest="cold_check", action="store_false")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
@@ -58,6 +60,10 @@ def main():
             write_targets(folder, {"decoder.py": {"world-size": workload.ranks, "args": args}})
             if part == "validate":
                 measure_validation(folder, options)
+            elif part == "unused":
+                measure_unused_module(folder, options)
+            elif part == "ranks":
+                measure_world_sizes(folder)
             else:
                 measure_capture(folder, workload, options)
 
@@ -84,7 +90,10 @@ def measure_capture(folder, workload, options):
         # The sampling thread would hold this interpreter's lock for milliseconds.
         measure_requests(session)
     print(f"  largest process: {memory.peak / 1e6:.0f} MB")
+    print(f"  all processes: {memory.together / 1e6:.0f} MB")
     report("reopening to hover", statistics.median(reopen(script) for _ in range(5)))
+    if options.cold_check:
+        report("a cold check", seconds(check, folder, "--no-cache"), peer)
     check(folder)
     report("check again", statistics.median(seconds(check, folder) for _ in range(5)))
 
@@ -136,8 +145,35 @@ def reopen(script):
         return time.perf_counter() - start
 
 
-def check(folder):
-    finished = shardlens("check", cwd=folder)
+def measure_unused_module(folder, options):
+    def edit(session, number):
+        session.replace("* self.up(x)", f"* self.up(x) * {number + 2}")
+        session.wait_for_hover(HOVERED, "DTensor")
+
+    print("\nan edit of tiny, with an unused module of 20,000 lines")
+    function = "def f{0}(x, y):\n    z = x * {0} + y.mean()\n    return z.sum() / len(x)\n\n"
+    (folder / "unused.py").write_text("".join(map(function.format, range(5000))))
+    script = folder / "decoder.py"
+    for name, extra in (("without", ""), ("with", "import unused\n")):
+        script.write_text(
+            script.read_text().replace("import argparse\n", f"import argparse\n{extra}")
+        )
+        with Session(script) as session:
+            session.wait_until_current()
+            times = [seconds(edit, session, number) for number in range(4 * options.edits)]
+        report(f"{name} it", statistics.median(times))
+
+
+def measure_world_sizes(folder):
+    print("\nthe CPU time of a cold check of tiny")
+    for ranks in (16384, 1 << 20):
+        before = sum(os.times()[2:4])
+        check(folder, "--no-cache", f"--world-size={ranks}")
+        report(f"{ranks:,} ranks", sum(os.times()[2:4]) - before)
+
+
+def check(folder, *arguments):
+    finished = shardlens("check", *arguments, cwd=folder)
     assert finished.returncode == 0, finished.stdout + finished.stderr
 
 
@@ -160,7 +196,7 @@ def measure_validation(folder, options):
 class PeakMemory(threading.Thread):
     def __init__(self, session):
         super().__init__()
-        self.peak = 0
+        self.peak = self.together = 0
         self._session = session
         self._finished = threading.Event()
 
@@ -173,8 +209,12 @@ class PeakMemory(threading.Thread):
         self.join()
 
     def run(self):
-        while not self._finished.wait(SAMPLE_SECONDS):
+        for sample in itertools.count():
+            if self._finished.wait(SAMPLE_SECONDS):
+                return
             self.peak = max(self.peak, self._session.largest_process())
+            if sample % SLOW_SAMPLES == 0:
+                self.together = max(self.together, self._session.all_processes())
 
 
 def run_quietly(command, folder):

@@ -16,7 +16,7 @@ def prepare():
     import profile  # noqa: F401 (a name that users also give their modules)
 
 
-def run(request, send):
+def run(request, send, snapshots=None):
     def time_out(*_):
         raise TimedOut
 

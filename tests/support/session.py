@@ -79,9 +79,13 @@ class Session:
         wait_until(lambda: self.state() in ("current", "failed"))
         assert not self.errors()
 
+    def all_processes(self):
+        """The bytes of the server and all under it, with shared pages counted once."""
+        return sum(_bytes(f"/proc/{pid}/smaps_rollup", "Pss:") for pid in family(self.server.pid))
+
     def largest_process(self):
         """The peak resident bytes of the server or of a process under it that is alive."""
-        return max(map(_peak_bytes, family(self.server.pid)))
+        return max(_bytes(f"/proc/{pid}/status", "VmHWM:") for pid in family(self.server.pid))
 
     def request(self, method, **params):
         self._count += 1
@@ -116,9 +120,9 @@ def wait_until(is_done):
         time.sleep(POLL_SECONDS)
 
 
-def _peak_bytes(pid):
+def _bytes(path, key):
     with contextlib.suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
+        for line in Path(path).read_text().splitlines():
+            if line.startswith(key):
                 return int(line.split()[1]) * 1024
     return 0

@@ -6,11 +6,16 @@ Writing none at all would have each run compile anew the libraries that were ins
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import hashlib
 import os
+import sys
+import zlib
+from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from shardlens.guard.hooks import Function, redirect
+from shardlens.guard.hooks import Function, real_open, redirect
 from shardlens.guard.imports import is_library
 from shardlens.guard.unwatched import exists
 
@@ -32,3 +37,23 @@ def install() -> None:
         os.makedirs(FOLDER, exist_ok=True)
     redirect(SourceFileLoader, "get_data", get_data)
     redirect(SourceFileLoader, "set_data", set_data)
+
+
+def keep(name: str, version: bytes, make: Callable[[], bytes]) -> bytes:
+    """What `make` gave for the latest version of `name`. Ranks wait for the one that makes it."""
+    digest = hashlib.blake2b(os.fsencode(name), digest_size=16).hexdigest()
+    try:
+        file = real_open(f"{FOLDER}/{digest}.{sys.implementation.cache_tag}", "a+b", buffering=0)
+    except OSError:
+        return make()
+    with file:
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        head, made = file.read(len(version) + 4), file.readall()
+        if head != version + zlib.crc32(made).to_bytes(4):
+            made = make()
+            with contextlib.suppress(OSError):
+                file.truncate(0)
+                file.write(version + zlib.crc32(made).to_bytes(4) + made)
+        return made

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from shardlens.request import Request, Send
+from shardlens.request import Request, Send, Snapshots
 
 JOBS = {
     "record": "shardlens.jobs.check.job",
@@ -21,6 +21,7 @@ def prepare(*others: str) -> None:
         importlib.import_module(JOBS[job])
 
 
-def run(request: Request, send: Send) -> None:
+def run(request: Request, send: Send, snapshots: Snapshots | None = None) -> None:
     """Runs a job in this process, which is of no further use afterwards."""
-    importlib.import_module(JOBS[request.job]).run(request, send)
+    job = importlib.import_module(JOBS[request.job])
+    job.run(request, send, *([snapshots] if snapshots else []))

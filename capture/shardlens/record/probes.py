@@ -22,6 +22,7 @@ from shardlens.record.recorder import Recorder
 from shardlens.record.spmd_types import SpmdTypes
 from shardlens.record.training import Training, watch_gradient
 from shardlens.script import instrument
+from shardlens.script.instrumenter import Sites
 
 # Enough for a helper that each of several hundred layers calls a few times.
 MOST_PER_SITE = 2048
@@ -31,9 +32,7 @@ _SUBJECTS = (torch.Tensor, torch.nn.Module, DeviceMesh)
 
 
 class Probes:
-    def __init__(
-        self, recorder: Recorder, training: Training, sites: list[instrument.Site]
-    ) -> None:
+    def __init__(self, recorder: Recorder, training: Training, sites: Sites) -> None:
         self._recorder = recorder
         self._training = training
         self._sites = sites

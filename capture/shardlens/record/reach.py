@@ -8,7 +8,8 @@ from torch.compiler import is_dynamo_compiling
 
 from shardlens.patching.patches import Patches
 from shardlens.record.recorder import Recorder
-from shardlens.script.instrument import REACH, Instrumenter, Site
+from shardlens.script.instrument import REACH
+from shardlens.script.instrumenter import Instrumenter, Site
 
 
 class Reach:
@@ -27,6 +28,10 @@ class Reach:
 
     def leave_loop(self, site: int) -> None:
         self._left.add(site)
+
+    def has_reached(self, path: str, line: int) -> bool:
+        sites = map(self._instrumenter.sites.__getitem__, self._reached)
+        return any(site.line == line and site.path == path for site in sites)
 
     def report(self) -> None:
         """Writes a fact for each outermost branch that never ran."""

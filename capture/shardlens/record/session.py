@@ -40,7 +40,7 @@ from shardlens.record.training import Training
 from shardlens.record.writer import Writer
 from shardlens.request import Request, Send
 from shardlens.script.compiler import stay_eager
-from shardlens.script.instrument import Instrumenter
+from shardlens.script.instrumenter import Instrumenter
 from shardlens.script.launch import run_script
 from shardlens.script.loops import control_loops
 
@@ -104,8 +104,7 @@ class Session:
     def instrument(self, see_values: bool) -> None:
         """Has the user's code leave loops in time and, with `see_values`, report its tensors."""
         recorder, lasting = self.recorder, self.simulation.patches
-        instrumenter = self.simulation.code.rewrite = Instrumenter(see_values)
-        self.simulation.code.rewrite_library = instrumenter.control_loops_only
+        instrumenter = self.simulation.code.instrumenter = Instrumenter(see_values)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
         if see_values:
             self._reach = Reach(lasting, recorder, instrumenter)
@@ -122,6 +121,10 @@ class Session:
                 self._reach.leave_loop(site)
 
         control_loops(lasting, self.simulation.steps, leave_loop, recorder.contexts.end_training)
+
+    def has_run(self, path: str, line: int) -> bool:
+        """Whether the user's function with its `def` at this line has been called."""
+        return self._reach is None or self._reach.has_reached(path, line)
 
     def run_script(self) -> BaseException | None:
         """Returns what ended the script, if it did not just end."""

@@ -5,10 +5,11 @@ Every original node keeps its position, so tracebacks and source ranges are thos
 
 from __future__ import annotations
 
+import array
 import ast
-import copy
+import functools
 import re
-from typing import Any, NamedTuple
+from typing import Any
 
 SEE = "__shardlens_see__"
 """Builtin `(site, value) -> value`."""
@@ -19,9 +20,9 @@ ENTER_LOOP = "__shardlens_enter_loop__"
 GO_ON = "__shardlens_go_on__"
 """Builtin `(site) -> bool`, before the condition of a `while`."""
 REACH = "__shardlens_reach__"
-"""Builtin `(site)`, at the start of each branch of an `if` inside a loop."""
+"""Builtin `(site)`, at the start of a function, and of each branch of an `if` inside a loop."""
 
-_SEEN = (
+_SEEN = {
     ast.Name,
     ast.Attribute,
     ast.Subscript,
@@ -30,87 +31,70 @@ _SEEN = (
     ast.UnaryOp,
     ast.Compare,
     ast.IfExp,
-)
+}
+_BLOCKS = (ast.Module, ast.excepthandler, ast.match_case)
+_LOAD = ast.Load()
 _JUMPS = (ast.Break, ast.Continue, ast.Pass, ast.Raise)
 # Fields that are not evaluated as ordinary expressions, or whose text is kept.
 _UNTOUCHED = {"annotation", "returns", "pattern", "decorator_list", "bases", "type_params"}
+_HOLD_NO_EXPRESSION = {"ctx", "op", "ops", "id", "attr", "arg", "name", "kind", "type_comment"}
 _COMPILERS = re.compile(r"(numba|nb)\.|(\w+\.)*n?jit\b|(gu)?vectorize\b")
 
 
-class Site(NamedTuple):
-    """A place in the user's code that reports to the run."""
+class Rewriter:
+    """Rewrites one file. Its sites are numbered from `first_site` on."""
 
-    path: str
-    line: int
-    column: int
-    end_line: int
-    end_column: int
-    variable: str  # The name being bound, if this is a target or a parameter.
-
-
-class Instrumenter:
-    """Rewrites files; `sites` is indexed by the numbers that their code passes to the builtins."""
-
-    def __init__(self, see_values: bool) -> None:
-        self.sites: list[Site] = []
+    def __init__(self, first_site: int, see_values: bool, mark_branches: bool) -> None:
+        self.places = array.array("i")
+        """Four numbers for each site: its first line and column, and its last."""
+        self.variables: dict[int, str] = {}
+        """For a site that is a target or a parameter, the name being bound."""
         self.branches: dict[int, list[int]] = {}
         """For the site of a loop, those of the branches inside it."""
         self.bound_late: set[str] = set()
         """The names that a loop's later iterations may be the first to bind."""
-        self.mark_branches = False
-        self.see_values = see_values
-
-    def __call__(self, tree: ast.Module, path: str) -> ast.Module:
-        _Rewriter(self, path, _imported_modules(tree)).visit(tree)
-        return tree
-
-    def control_loops_only(self, tree: ast.Module, path: str) -> ast.Module:
-        """For a library's file."""
-        plain = copy.copy(self)
-        plain.see_values = plain.mark_branches = False
-        return plain(tree, path)
-
-
-class _Rewriter:
-    def __init__(self, instrumenter: Instrumenter, path: str, modules: set[str]) -> None:
-        self._sites = instrumenter.sites
-        self._branches = instrumenter.branches
-        self._bound_late = instrumenter.bound_late
-        self._see_values = instrumenter.see_values
-        self._mark_branches = instrumenter.mark_branches
-        self._path = path
-        self._modules = modules
+        self._next_site = first_site
+        self._see_values = see_values
+        self._mark_branches = mark_branches
+        self._modules: set[str] = set()
         self._loops: list[list[int]] = []  # The branches found so far in each enclosing loop.
+
+    def rewrite(self, tree: ast.Module) -> ast.Module:
+        self._modules = _imported_modules(tree)
+        self.visit(tree)
+        return tree
 
     def visit(self, node: Any) -> Any:
         """Returns the node's replacement: for a statement, a list of statements."""
-        if type(node).__name__ == "TypeAlias" or _is_for_another_compiler(node):
+        kind = type(node)
+        is_statement = isinstance(node, ast.stmt)
+        if is_statement and (kind.__name__ == "TypeAlias" or _is_for_another_compiler(node)):
             return [node]
-        seen = self._see_values and self._may_hold_tensor(node)
-        if isinstance(node, ast.For | ast.While):
+        if not (is_statement or self._see_values or self._loops or isinstance(node, _BLOCKS)):
+            return node
+        seen = self._see_values and kind in _SEEN and self._may_hold_tensor(node)
+        if kind is ast.For or kind is ast.While:
             self._loops.append([])
-        if self._loops or isinstance(node, ast.Global | ast.Nonlocal):
-            self._bound_late.update(_names_bound_by(node))
-        for field, child in ast.iter_fields(node):
-            if field in _UNTOUCHED:
-                continue
-            if isinstance(child, ast.AST):
-                setattr(node, field, self.visit(child))
-            elif isinstance(child, list):
-                setattr(node, field, self._visit_all(child))
+        if self._loops or kind is ast.Global or kind is ast.Nonlocal:
+            self.bound_late.update(_names_bound_by(node))
+        fields = vars(node)
+        for field in _fields_of(kind):
+            child = fields.get(field)
+            if type(child) is list:
+                fields[field] = self._visit_all(child)
+            elif isinstance(child, ast.AST):
+                fields[field] = self.visit(child)
         if seen:
             return self._call(SEE, node, node)
-        return self._statement(node) if isinstance(node, ast.stmt) else node
+        return self._statement(node) if is_statement else node
 
     def _visit_all(self, children: list[Any]) -> list[Any]:
-        result: list[Any] = []
-        for child in children:
-            visited = self.visit(child) if isinstance(child, ast.AST) else child
-            result += visited if isinstance(child, ast.stmt) else [visited]
-        return result
+        if children and isinstance(children[0], ast.stmt):
+            return [statement for child in children for statement in self.visit(child)]
+        return [self.visit(child) if isinstance(child, ast.AST) else child for child in children]
 
     def _may_hold_tensor(self, node: ast.AST) -> bool:
-        if not isinstance(node, _SEEN) or isinstance(getattr(node, "ctx", 0), ast.Store | ast.Del):
+        if type(getattr(node, "ctx", _LOAD)) is not ast.Load:
             return False
         if isinstance(node, ast.UnaryOp):
             return not isinstance(node.operand, ast.Constant)
@@ -131,7 +115,7 @@ class _Rewriter:
         branches = self._loops.pop()
         if _yields(node):
             return []
-        self._branches[len(self._sites)] = branches
+        self.branches[self._next_site] = branches
         if isinstance(node, ast.For):
             node.iter = self._call(ITERATE, node.iter, node.iter)
             return []
@@ -149,7 +133,7 @@ class _Rewriter:
             s.end_col_offset or 0 for s in block if s.end_lineno == extent.end_lineno
         )
         for branches in self._loops:
-            branches.append(len(self._sites))
+            branches.append(self._next_site)
         block.insert(0, _at(extent, ast.Expr(self._call(REACH, extent))))
 
     def _see_bindings(self, node: ast.stmt) -> list[ast.stmt]:
@@ -169,7 +153,10 @@ class _Rewriter:
             node.body[:0] = self._see_names(node.target)
         elif isinstance(node, ast.FunctionDef):
             start = 0 if ast.get_docstring(node, clean=False) is None else 1
-            node.body[start:start] = self._see_parameters(node.args)
+            entry = [
+                _at(header := _header(node), ast.Expr(self._call(REACH, header)))
+            ] * self._mark_branches
+            node.body[start:start] = entry + self._see_parameters(node.args)
         return []
 
     def _see_parameters(self, args: ast.arguments) -> list[ast.stmt]:
@@ -197,18 +184,36 @@ class _Rewriter:
         self, builtin: str, place: ast.expr, value: ast.expr | None = None, variable: str = ""
     ) -> ast.Call:
         end = (place.end_lineno or place.lineno, place.end_col_offset or 0)
-        self._sites.append(Site(self._path, place.lineno, place.col_offset, *end, variable))
-        site = _at(place, ast.Constant(len(self._sites) - 1))
+        self.places.extend((place.lineno, place.col_offset, *end))
+        if variable:
+            self.variables[self._next_site] = variable
+        site = _at(place, ast.Constant(self._next_site))
+        self._next_site += 1
         args = [site, value] if value else [site]
         return _at(value or place, ast.Call(_at(place, _load(builtin)), args, []))
 
 
-def _at(place: ast.AST, node: Any) -> Any:
-    return ast.copy_location(node, place)
+@functools.cache
+def _fields_of(kind: type[ast.AST]) -> list[str]:
+    return [field for field in kind._fields if field not in _UNTOUCHED | _HOLD_NO_EXPRESSION]
+
+
+def _at(place: Any, node: Any) -> Any:
+    """As `ast.copy_location`, which is three times slower."""
+    node.lineno, node.col_offset = place.lineno, place.col_offset
+    node.end_lineno, node.end_col_offset = place.end_lineno, place.end_col_offset
+    return node
+
+
+def _header(function: ast.FunctionDef) -> ast.expr:
+    """The place of its `def`."""
+    place = _at(function, ast.Constant(None))
+    place.end_lineno, place.end_col_offset = function.lineno, function.col_offset + len("def")
+    return place
 
 
 def _load(name: str) -> ast.Name:
-    return ast.Name(name, ast.Load())
+    return ast.Name(name, _LOAD)
 
 
 def _is_for_another_compiler(node: ast.AST) -> bool:

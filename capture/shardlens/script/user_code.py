@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import importlib.machinery
@@ -17,9 +16,7 @@ from shardlens.guard import unwatched
 from shardlens.patching.callers import TORCH_FOLDER, WORKER_FOLDER
 from shardlens.patching.imports import find_behind
 from shardlens.request import Request
-
-Rewrite = Callable[[ast.Module, str], ast.Module]
-"""Changes the syntax tree of the file at a path before it is compiled."""
+from shardlens.script.instrumenter import Instrumenter
 
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -36,13 +33,11 @@ class UserCode:
             folders.append(os.path.dirname(os.path.realpath(request.script)))
         self._roots = [_as_prefix(folder) for folder in folders or [request.cwd]]
         self._libraries = (TORCH_FOLDER, WORKER_FOLDER, _as_prefix(os.path.dirname(os.__file__)))
-        self._buffers = {os.path.realpath(path): text for path, text in request.buffers.items()}
+        self._buffers = _by_real_path(request.buffers)
         self._paths: dict[str, str | None] = {}
         self._texts: dict[str, str] = {}
         self._undecodable: dict[str, bytes] = {}
-        self.rewrite: Rewrite | None = None
-        self.rewrite_library: Rewrite | None = None
-        """For the installed files that hold a training loop."""
+        self.instrumenter: Instrumenter | None = None
         self.library_loops = request.library_loops
         self.on_load: Callable[[str], object] | None = None
 
@@ -82,16 +77,34 @@ class UserCode:
         source = self._undecodable.get(path, text)
         # Python compiles deeper nesting from text than from a tree. Such a file runs as it is.
         with contextlib.suppress(RecursionError):
-            if self.rewrite:
-                tree = self.rewrite(ast.parse(source, filename), path)
-                return compile(tree, filename, "exec", dont_inherit=True)
+            if self.instrumenter:
+                return self.instrumenter.compile(source, filename, path)
         return compile(source, filename, "exec", dont_inherit=True)
 
+    def take_buffers(self, buffers: dict[str, str]) -> list[tuple[str, str, str]]:
+        """For a resumed run. Returns the path, old and new text of each file that differs."""
+        self._buffers = _by_real_path(buffers)
+        texts = ((path, text.removeprefix("\ufeff")) for path, text in self._buffers.items())
+        return [(p, self._texts[p], new) for p, new in texts if self._texts.get(p, new) != new]
+
+    def append_text(self, path: str, text: str) -> int:
+        """Returns how many lines precede it."""
+        offset = self._texts[path].count("\n") + 1
+        self._texts[path] += "\n" + text
+        _show_to_inspect(path, self._texts[path])
+        return offset
+
+    def compile_excerpt(self, text: str, filename: str) -> CodeType:
+        assert self.instrumenter
+        return self.instrumenter.compile(text, filename, os.path.realpath(filename), keep=False)
+
     def compile_library(self, filename: str) -> CodeType:
+        """For an installed file that holds a training loop."""
         with open(filename, "rb") as file:
-            tree = ast.parse(file.read(), filename)
-        tree = self.rewrite_library(tree, filename) if self.rewrite_library else tree
-        return compile(tree, filename, "exec", dont_inherit=True)
+            source = file.read()
+        if self.instrumenter:
+            return self.instrumenter.compile(source, filename, filename, only_loops=True)
+        return compile(source, filename, "exec", dont_inherit=True)
 
     def is_installed(self, filename: str) -> bool:
         """Whether it is a file of a library other than torch and Python's own."""
@@ -155,6 +168,10 @@ def _is_installed(folder: str, root: str) -> bool:
         names = unwatched.names_in(folder)
     is_site = os.path.basename(folder) in _INSTALLED or any(n.endswith(".dist-info") for n in names)
     return is_site or _is_installed(os.path.dirname(folder), root)
+
+
+def _by_real_path(buffers: dict[str, str]) -> dict[str, str]:
+    return {os.path.realpath(path): text for path, text in buffers.items()}
 
 
 def _as_prefix(folder: str) -> str:

@@ -21,6 +21,7 @@ from shardlens import guard
 from shardlens.request import Record, Request
 from shardlens.worker import processes
 from shardlens.worker.channel import send_message
+from shardlens.worker.snapshots import Taker
 
 DUMP_STACK = signal.SIGXCPU  # Training scripts have their own uses for SIGUSR1 and SIGUSR2.
 
@@ -34,6 +35,7 @@ class Descriptors(NamedTuple):
     printed: int
     questions: int
     native_calls: int
+    snapshot: int | None
 
 
 def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoReturn:
@@ -91,7 +93,9 @@ def _run(request: Request, folder: str, ends: Descriptors) -> None:
         serve(request, sender.send, reply, report.amend)
     else:
         guard.install(request, ends.native_calls, import_folders)
-        jobs.run(request, sender.send)
+        pipes = (1, 2, ends.records)
+        taker = None if ends.snapshot is None else Taker(ends.snapshot, pipes, sender.redirect)
+        jobs.run(request, sender.send, taker)
     sender.send_message("inputs", **report.inputs())
 
 
@@ -99,9 +103,13 @@ class Sender:
     """Sends whole messages, from any thread of this process and from none of its forks."""
 
     def __init__(self, descriptor: int, request: Request, report: guard.Report) -> None:
+        self._report = report
+        self.redirect(request, descriptor)
+
+    def redirect(self, request: Request, descriptor: int) -> None:
+        """Also for a fork that goes on as another run."""
         self._descriptor = descriptor
         self._names = {"id": request.id, "rank": request.rank}
-        self._report = report
         self._pid = os.getpid()
         self._lock = threading.RLock()
 

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Callable
 from typing import Any
 
 from shardlens.request import Request
@@ -26,9 +27,12 @@ class RankProcess:
         replies: int | None,
         seconds: float,
         output: Output,
-        native_calls: int,
+        start: Callable[[int, int, int], int],
     ) -> None:
-        """Without `replies`, nothing of it is passed on. It takes `native_calls` over."""
+        """Without `replies`, nothing of it is passed on.
+
+        `start` gets the child's ends for records, output and questions, and returns its id.
+        """
         self.reports = replies is not None
         self.has_ended = False
         self._request = request
@@ -47,13 +51,10 @@ class RankProcess:
         self._printed, printed = os.pipe()
         self.descriptors = (self._records, self._printed)
         questions, self._questions = os.pipe()
-        supervisor, ends = os.getpid(), child.Descriptors(records, printed, questions, native_calls)
-        self.pid = os.fork()
-        if self.pid == 0:
-            child.main(request, folder, supervisor, ends)
+        self.pid = start(records, printed, questions)
         with contextlib.suppress(OSError):  # The child does the same; either may be first.
             os.setpgid(self.pid, self.pid)
-        for descriptor in ends:
+        for descriptor in (records, printed, questions):
             os.close(descriptor)
         for descriptor in self.descriptors:
             os.set_blocking(descriptor, False)

@@ -8,12 +8,14 @@ import os
 import selectors
 import socket
 import time
+from collections.abc import Callable
 
 from shardlens import guard
 from shardlens.request import Request
-from shardlens.worker import child, processes
+from shardlens.worker import child, processes, scratch
 from shardlens.worker.rank_process import Output, RankProcess
 from shardlens.worker.requested_ranks import RequestedRanks
+from shardlens.worker.snapshots import Snapshot
 
 _MEMORY_CHECK_SECONDS = 0.1
 
@@ -25,11 +27,19 @@ class Run:
     """
 
     def __init__(
-        self, request: Request, folder: str, replies: int, selector: selectors.BaseSelector
+        self,
+        request: Request,
+        folder: str,
+        replies: int,
+        selector: selectors.BaseSelector,
+        origin: Run | None = None,
     ) -> None:
+        """With `origin`, it goes on from that run's snapshot."""
+        self.folder = folder
+        self.snapshot: Snapshot | None = None
+        self.snapshot_name = request.snapshot
         self.ranks: list[RankProcess] = []
         self._request = request
-        self._folder = folder
         self._selector = selector
         self._memory_checked = time.monotonic()
         self._matcher: int | None = None
@@ -38,7 +48,9 @@ class Run:
         self._native_calls: list[guard.NativeCalls] = []
         self._in_shared_memory: set[str] = set()
         os.makedirs(folder, 0o700)
-        if request.job == "validate":
+        if origin and origin.snapshot:
+            self._resume(origin.snapshot, replies)
+        elif request.job == "validate":
             self._start_validation(replies)
         else:
             self._start_ranks(replies)
@@ -63,17 +75,33 @@ class Run:
         return all(rank.has_ended for rank in self.ranks if rank.reports)
 
     def close(self) -> None:
-        """Passes on what its processes left. All of them must be gone."""
-        for descriptor in self._descriptors:
-            if descriptor in self._selector.get_map():
-                self._selector.unregister(descriptor)
+        """Passes on what its processes left. All of them must be gone, but a snapshot."""
+        self._stop_listening(self._descriptors)
         for rank in self.ranks:
             rank.drain()
         if self._requested:
             self._requested.close()
+
+    def release(self) -> None:
+        """After `close`: removes what a snapshot would still need."""
+        if self.snapshot:
+            self.snapshot.close()
+        self._stop_listening([calls.descriptor for calls in self._native_calls])
         for calls in self._native_calls:
             os.close(calls.descriptor)
         guard.remove_all(self._in_shared_memory)
+        scratch.remove(self.folder)
+
+    def _stop_listening(self, descriptors: list[int]) -> None:
+        for descriptor in descriptors:
+            if descriptor in self._selector.get_map():
+                self._selector.unregister(descriptor)
+
+    def _resume(self, snapshot: Snapshot, replies: int) -> None:
+        def resume(records: int, printed: int, _: int) -> int:
+            return snapshot.resume(self._request, records, printed)
+
+        self._add(self._request, replies, self._request.timeout, Output(), resume)
 
     def _start_ranks(self, replies: int) -> None:
         request = self._request
@@ -118,17 +146,39 @@ class Run:
         self, request: Request, replies: int | None, seconds: float, output: Output
     ) -> RankProcess:
         ours, theirs = _connected_pair()
-        rank = RankProcess(request, self._folder, replies, seconds, output, theirs)
+        self._native_calls.append(guard.NativeCalls(ours, self.folder, self._in_shared_memory))
+        self._selector.register(ours, selectors.EVENT_READ, self._native_calls[-1])
+        to_snapshot = None
+        if request.snapshot:
+            ours, to_snapshot = _connected_pair()
+            self.snapshot = Snapshot(ours)
+
+        def fork(*pipes: int) -> int:
+            supervisor = os.getpid()
+            if not (pid := os.fork()):
+                ends = child.Descriptors(pipes[0], pipes[1], pipes[2], theirs, to_snapshot)
+                child.main(request, self.folder, supervisor, ends)
+            for descriptor in filter(None, (theirs, to_snapshot)):
+                os.close(descriptor)
+            return pid
+
+        return self._add(request, replies, seconds, output, fork)
+
+    def _add(
+        self,
+        request: Request,
+        replies: int | None,
+        seconds: float,
+        output: Output,
+        start: Callable[[int, int, int], int],
+    ) -> RankProcess:
+        rank = RankProcess(request, self.folder, replies, seconds, output, start)
         self.ranks.append(rank)
-        self._native_calls.append(guard.NativeCalls(ours, self._folder, self._in_shared_memory))
-        self._listen(ours, self._native_calls[-1])
         for descriptor in rank.descriptors:
             self._listen(descriptor, rank)
         return rank
 
-    def _listen(
-        self, descriptor: int, reader: RankProcess | RequestedRanks | guard.NativeCalls
-    ) -> None:
+    def _listen(self, descriptor: int, reader: RankProcess | RequestedRanks) -> None:
         self._descriptors.append(descriptor)
         self._selector.register(descriptor, selectors.EVENT_READ, reader)
 

@@ -20,6 +20,7 @@ from shardlens.worker.run import Run
 from shardlens.worker.warm_up import Unusable, warm_up
 
 _CHECK_SECONDS = 0.1
+_MOST_SNAPSHOTS = 2
 
 
 def serve(requests: int, replies: int, folder: str) -> None:
@@ -57,6 +58,8 @@ class Supervisor:
         self._folder = folder
         self._lines = Lines()
         self._runs: dict[int, Run] = {}
+        self._origins: dict[str, Run] = {}
+        """The runs that leave a snapshot, by its name, the oldest first."""
         processes.adopt_orphans()
         self._signals = processes.wake_on(signal.SIGCHLD, signal.SIGTERM)
         self._selector = selectors.PollSelector()
@@ -100,14 +103,45 @@ class Supervisor:
     def _start(self, fields: dict[str, Any]) -> None:
         request = Request(**fields)
         folder = self._folder_of(request.id)
-        self._runs[request.id] = Run(request, folder, self._replies, self._selector)
+        if request.resume:
+            self._resume(request, folder)
+            return
+        run = self._runs[request.id] = Run(request, folder, self._replies, self._selector)
+        if request.snapshot:
+            replaced = [self._origins.pop(request.snapshot, None)]
+            self._origins[request.snapshot] = run
+            if len(self._origins) > _MOST_SNAPSHOTS:
+                replaced.append(self._origins.pop(next(iter(self._origins))))
+            for old in filter(None, replaced):
+                self._release(old)
+
+    def _resume(self, request: Request, folder: str) -> None:
+        # A snapshot is the child of the run that it came from, until that has gone.
+        for run_id, run in list(self._runs.items()):
+            if run.snapshot_name == request.snapshot:
+                run.cancel()
+                run.ranks[0].end()
+                self._finish(run_id)
+        origin = self._origins.get(request.snapshot)
+        if origin and origin.snapshot and origin.snapshot.pid:
+            self._runs[request.id] = Run(request, folder, self._replies, self._selector, origin)
+        else:
+            send_message(self._replies, "exit", id=request.id, rank=0, cause="exited", status=0)
+
+    def _release(self, run: Run) -> None:
+        if run not in self._runs.values() and run not in self._origins.values():
+            run.release()
 
     def _finish(self, run_id: int) -> None:
         run = self._runs.pop(run_id)
-        processes.kill_children(spare={pid for other in self._runs.values() for pid in other.pids})
+        spare = {pid for other in self._runs.values() for pid in other.pids}
+        snapshots = (origin.snapshot and origin.snapshot.pid for origin in self._origins.values())
+        processes.kill_children(spare=spare | set(snapshots))
         run.close()
         exits = [rank.last_messages() for rank in run.ranks if rank.reports]
-        scratch.remove(self._folder_of(run_id))
+        if not (run.snapshot and run.snapshot.pid):
+            self._origins = {name: each for name, each in self._origins.items() if each is not run}
+        self._release(run)
         for kind, fields in itertools.chain(*exits):
             send_message(self._replies, kind, **fields)
 

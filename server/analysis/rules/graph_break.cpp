@@ -24,8 +24,7 @@ Diagnostic of_break(const Trace& trace, const Fact& fact) {
           id.empty() ? "" : " (" + id + ")", title),
       .location = trace.location_of_frame(fact.frame),
       .url = fact.text("url")};
-  if (intended) {
-    const bool is_ddp = fact.flag("in_ddp");
+  if (const bool is_ddp = fact.flag("in_ddp"); intended || is_ddp) {
     diagnostic.notes.push_back(
         fmt::format("torch breaks here on purpose: {}'s hooks run outside the graph",
                     is_ddp ? "DDP" : "FSDP2"));
@@ -95,7 +94,7 @@ void find_graph_break(const Evidence& evidence, Findings& findings) {
                           (fact.kind != "limit" && repeats_exception(evidence, trace, fact)))) {
       continue;
     }
-    if (fact.flag("intended") && !fact.flag("compiled")) continue;
+    if ((fact.flag("intended") || fact.flag("in_ddp")) && !fact.flag("compiled")) continue;
     if (fact.kind == "graph_break") {
       findings.push_back(of_break(trace, fact));
     } else if (fact.kind == "frame_skipped") {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <ranges>
 #include <string>
 
 #include "server/analysis/variance/dimensions.h"
@@ -195,13 +196,34 @@ void Interpreter::check_declaration(Id op, const State& state) {
   }
 }
 
+void Interpreter::note_use_of_parameters(const Step& step) {
+  if (context_of(step.op).phase != Phase::kForward || step.operands.size() < 2) return;
+  const auto is_weight = [&](const Operand& each) { return store_.holds_parameter(each.value); };
+  const auto other = std::ranges::find_if_not(step.operands, is_weight);
+  const bool is_own = other != step.operands.end() && other->state.varying() &&
+                      other->state.source == State::Source::kData;
+  for (const Operand& weight : step.operands | std::views::filter(is_weight)) {
+    const auto [use, is_first] = used_on_samples_.try_emplace(trace_.values[weight.value].storage);
+    if (!is_own) {
+      use->second.reset();
+    } else if (is_first) {
+      use->second = other->state.summed(State::Sum::kReduction, step.op);
+    }
+  }
+}
+
 void Interpreter::check_parameter(const Gradient& gradient) {
   if (!parameters_.contains(gradient.value) || !axis_.innermost()) {
     return;
   }
   updates_.note_delivery(gradient);
   const TensorType& type = trace_.type_of(gradient.gradient);
-  const State state = store_.read(gradient.gradient);
+  State state = store_.read(gradient.gradient);
+  // Whatever came back through messages, it was multiplied with samples that no other rank has.
+  if (const auto use = used_on_samples_.find(trace_.values[gradient.value].storage);
+      state.unknown() && use != used_on_samples_.end() && use->second) {
+    state = *use->second;
+  }
   if ((type.is_dtensor() && axis_.declared(type)) || !state.pending() || state.mixed ||
       !store_.read(gradient.value).same() || (state.guessed() && guesses_refuted_) ||
       (state.presumed && !presumption_confirmed_)) {

@@ -72,6 +72,7 @@ class Interpreter {
   Id check_sum(Id op, const Operand& summand, bool declared);
   void check_operands(Id op);
   void check_declaration(Id op, const State& state);
+  void note_use_of_parameters(const Step& step);
   void check_parameter(const Gradient& gradient);
   Id suspect(Kind kind, Id op, Id value, const State& state);
   void attach(Id value, Id doubt);
@@ -92,6 +93,8 @@ class Interpreter {
   std::size_t next_disturbance_ = 0;
   std::unordered_map<Id, Pairing::Verdict> draws_;  ///< By random op.
   std::unordered_set<Id> parameters_;
+  /// By a parameter's storage, what it was used with, if that was always this rank's own samples.
+  std::unordered_map<Id, std::optional<State>> used_on_samples_;
   /// By op, the operands of sums over a sharded dimension that have had no nonlinear use yet.
   std::unordered_map<Id, Operand> sums_over_shards_;
   /// By storage, the parameters that FSDP has packed into it.

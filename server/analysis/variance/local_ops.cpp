@@ -78,6 +78,7 @@ void Interpreter::compute(Id op) {
     if (index == 0) {
       check_linearity(step);
       check_sharded_dimension(step);
+      note_use_of_parameters(step);
     }
     results.push_back(evaluate(step, targets[index], static_cast<int>(index)));
     results.back().from_peer = (aliases || known.family == Family::kCopy) && !operands.empty() &&

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <string_view>
 #include <tuple>
 
@@ -51,12 +52,21 @@ bool stopped_inside_a_step(const TargetOutcome& target) {
 void describe_stages(const TargetOutcome& target, std::vector<std::string>& lines) {
   const RankMap map = map_ranks(target.capture);
   const std::vector<int> ranks = map.first_of_each_stage();
-  if (ranks.size() < 2 || map.describe_stages(ranks.front()).empty()) return;
+  if (ranks.size() < 2) return;
+  std::vector<std::string> stages;
+  std::set<std::int64_t> peaks;
   for (const int rank : ranks) {
     const Analysis own = measure_rank(*target.capture.ranks.at(rank), target.configured.settings);
-    lines.push_back(fmt::format("{} (rank {}): {}, peak memory {}", map.describe_stages(rank), rank,
-                                spell_calls(own.cost.total),
-                                spell_bytes(own.memory.peak.use.total())));
+    std::string name = map.describe_stages(rank);
+    if (name.empty()) name = fmt::format("stage {}", stages.size());
+    peaks.insert(own.memory.peak.use.total());
+    stages.push_back(fmt::format("{} (rank {}): {}, peak memory {}", name, rank,
+                                 spell_calls(own.cost.total),
+                                 spell_bytes(own.memory.peak.use.total())));
+  }
+  // The ranks of a ring exchange messages too, but are all alike.
+  if (peaks.size() > 1 || !map.describe_stages(ranks.front()).empty()) {
+    lines.insert(lines.end(), stages.begin(), stages.end());
   }
 }
 
@@ -150,12 +160,16 @@ CollectiveTable tabulate_collectives(const TargetOutcome& target, const Places& 
   using Time = std::tuple<bool, Phase, std::string_view>;
   using Key = std::tuple<Time, std::string, std::string, int, std::string, CollectiveKind, bool>;
   std::map<Key, Traffic> by_line;
+  std::map<Location, std::set<std::string>> modules;
+  for (const CollectiveSummary& each : target.analysis.collectives) {
+    if (each.in_library && each.phase != Phase::kSetup) modules[each.location].insert(each.module);
+  }
   for (const CollectiveSummary& each : target.analysis.collectives) {
     if (each.phase == Phase::kSetup) continue;
     const Time time{each.after_loop, each.phase, spell_time(each)};
     by_line[{time, each.axis, each.location.file, each.location.range.begin.line,
-             each.in_library ? each.module : "", each.kind, each.implicit}] +=
-        {.count = each.count, .bytes = each.count * each.bytes};
+             each.in_library && modules[each.location].size() > 1 ? each.module : "", each.kind,
+             each.implicit}] += {.count = each.count, .bytes = each.count * each.bytes};
   }
   CollectiveTable table{.alignment = "<<<>><"};
   if (by_line.empty()) return table;

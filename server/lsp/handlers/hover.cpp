@@ -33,7 +33,7 @@ HoverLink link_to_graph(const Json& params) {
 Json hover(Session& session, const Json& params) {
   const std::optional<FoundHover> found = find_hover(session, params);
   if (!found) return nullptr;
-  HoverStyle style{.stale = found->stale};
+  HoverStyle style{.stale = found->stale, .of_one_layer = found->of_one_layer};
   if (session.client.command_links && found->hover.op != kNone) {
     style.links.push_back(link_to_graph(params));
   }
@@ -73,7 +73,9 @@ std::optional<FoundHover> find_hover(const Session& session, const Json& params)
       hover->estimate = expression_estimate(*verdict->estimate, hover->rank, {path, hover->range});
     }
     if (const auto place = session.sources.place(view->provenance, {path, hover->range})) {
-      return FoundHover{std::move(*hover), *place, target->is_outdated(view->provenance)};
+      const std::vector<Fact>& facts = view->trace->facts;
+      return FoundHover{std::move(*hover), *place, target->is_outdated(view->provenance),
+                        !facts.empty() && facts.back().kind == "first_layer"};
     }
   }
   return std::nullopt;

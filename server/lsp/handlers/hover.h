@@ -12,6 +12,7 @@ struct FoundHover {
   Hover hover;
   Place place;
   bool stale = false;
+  bool of_one_layer = false;
 };
 
 /// What the newest trace that reached the place in `TextDocumentPositionParams` knows of it.

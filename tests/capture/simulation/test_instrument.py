@@ -1,6 +1,5 @@
 """Instrumented code must behave as the code that the user wrote."""
 
-import ast
 import importlib
 import inspect
 import textwrap
@@ -8,6 +7,7 @@ import textwrap
 import pytest
 
 from shardlens.script import instrument
+from shardlens.script.instrumenter import Instrumenter
 
 PROGRAM = """
     "A docstring."
@@ -45,9 +45,9 @@ PROGRAM = """
 
 
 def instrumented(source, name):
-    instrumenter = instrument.Instrumenter(see_values=True)
+    instrumenter = Instrumenter(see_values=True)
     instrumenter.mark_branches = True
-    return compile(instrumenter(ast.parse(source), name), name, "exec")
+    return instrumenter.compile(source, name, name)
 
 
 def test_results_stay_the_same():

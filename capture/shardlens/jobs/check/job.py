@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from shardlens.jobs.check.preview import Preview
 from shardlens.record.session import Session
-from shardlens.request import Request, Send
+from shardlens.request import Request, Send, Snapshots
 
 
-def run(request: Request, send: Send) -> None:
+def run(request: Request, send: Send, snapshots: Snapshots | None = None) -> None:
     """Records the script and sends its whole trace. A companion's is of no interest."""
     is_companion = request.job == "companion"
-    session = Session(request, (lambda _: None) if is_companion else send)
+    preview = snapshots and Preview(send, snapshots)
+    session = Session(
+        request, (lambda _: None) if is_companion else preview.send if preview else send
+    )
+    if preview:
+        preview.wait_for_first_call(session)
     session.record_everything(see_values=not is_companion)
     session.finish(session.run_script())

@@ -27,6 +27,7 @@ _NOTHING_TO_COMPILE = re.compile("no content in function call|No ops traced|no t
 _RAISES = re.compile("Observed exception|when making fake tensor call|with fake tensors")
 # Hooks that torch keeps out of the graph on purpose.
 _INTENDED = re.compile(r"FSDPState|_fsdp_state|fsdp_hook|_fully_shard|DistributedDataParallel")
+_DDP = re.compile(r"DistributedDataParallel|nn/parallel/distributed\.py")
 
 
 class Place(NamedTuple):
@@ -104,7 +105,7 @@ class Breaks:
         innermost = self._session.recorder.stacks.range_of(frame)
         intended = bool(_INTENDED.search(message + files))
         codes = [code for code, _ in place.stack]
-        kind = {"intended": intended, "in_ddp": "DistributedDataParallel" in message + files}
+        kind = {"intended": intended, "in_ddp": bool(_DDP.search(message + files))}
         self._write("graph_break", frame, (innermost, fields["id"]), codes, **kind, **fields)
         return fields["title"]
 

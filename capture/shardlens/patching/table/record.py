@@ -114,7 +114,8 @@ FEATURES = [
         {
             "torch.nn.parallel": """DistributedDataParallel.__init__
                 DistributedDataParallel._ddp_init_helper DistributedDataParallel._pre_forward
-                DistributedDataParallel._check_reducer_finalized"""
+                DistributedDataParallel._check_reducer_finalized""",
+            "torch.distributed": "Reducer._rebuild_buckets",
         },
         essential=True,
     ),

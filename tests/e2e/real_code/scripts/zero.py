@@ -7,7 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-zero = {"stage": int(sys.argv[1]), "reduce_bucket_size": 100_000, "stage3_param_persistence_threshold": 0}
+zero = {
+    "stage": int(sys.argv[1]),
+    "reduce_bucket_size": 100_000,
+    "stage3_param_persistence_threshold": 0,
+}
 if "--offload" in sys.argv:
     zero["offload_optimizer"] = {"device": "cpu"}
 config = {

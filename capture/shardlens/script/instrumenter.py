@@ -1,0 +1,95 @@
+"""Compiles instrumented files, once for each text, and knows the sites that report from them."""
+
+from __future__ import annotations
+
+import array
+import ast
+import gc
+import hashlib
+import marshal
+from types import CodeType
+from typing import NamedTuple
+
+from shardlens.guard import bytecode
+from shardlens.script.instrument import Rewriter
+
+_SITE_BITS = 24
+_WORTH_KEEPING = 4096  # Characters. A shorter file is compiled as quickly as it is found.
+
+
+class Site(NamedTuple):
+    """A place in the user's code that reports to the run."""
+
+    path: str
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+    variable: str  # The name being bound, if this is a target or a parameter.
+
+
+class Sites(dict[int, Site]):
+    """By the numbers that instrumented code passes to the builtins. Most are never asked for."""
+
+    def __init__(self) -> None:
+        self.files: dict[int, tuple[str, array.array[int], dict[int, str]]] = {}
+
+    def __missing__(self, site: int) -> Site:
+        path, places, variables = self.files[site >> _SITE_BITS]
+        at = 4 * (site & ((1 << _SITE_BITS) - 1))
+        line, column, end_line, end_column = places[at : at + 4]
+        self[site] = Site(path, line, column, end_line, end_column, variables.get(site, ""))
+        return self[site]
+
+
+class Instrumenter:
+    def __init__(self, see_values: bool) -> None:
+        self.sites = Sites()
+        self.branches: dict[int, list[int]] = {}
+        """For the site of a loop, those of the branches inside it."""
+        self.bound_late: set[str] = set()
+        """The names that a loop's later iterations may be the first to bind."""
+        self.mark_branches = False
+        self.see_values = see_values
+
+    def compile(
+        self,
+        source: str | bytes,
+        filename: str,
+        path: str,
+        only_loops: bool = False,
+        keep: bool = True,
+    ) -> CodeType:
+        """`path` is the real one of `filename`. A library's file gets `only_loops`."""
+        options = (False, False) if only_loops else (self.see_values, self.mark_branches)
+        name = f"{filename} {path} {options}"
+        text = source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
+        version = hashlib.blake2b(
+            name.encode(errors="surrogatepass") + text, digest_size=16
+        ).digest()
+        number = int.from_bytes(version[:4])
+
+        def make() -> bytes:
+            rewriter = Rewriter(number << _SITE_BITS, *options)
+            tree = rewriter.rewrite(ast.parse(source, filename))
+            code = compile(tree, filename, "exec", dont_inherit=True)
+            tables = (rewriter.variables, rewriter.branches, rewriter.bound_late)
+            return marshal.dumps((code, rewriter.places.tobytes(), *tables))
+
+        # A tree is millions of objects and no garbage.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            made = (
+                bytecode.keep(name, version, make)
+                if keep and len(text) >= _WORTH_KEEPING
+                else make()
+            )
+            code, places, variables, branches, bound_late = marshal.loads(made)
+        finally:
+            if collects:
+                gc.enable()
+        self.sites.files[number] = (path, array.array("i", places), variables)
+        self.branches |= branches
+        self.bound_late |= bound_late
+        return code
