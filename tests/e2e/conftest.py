@@ -16,6 +16,7 @@ def library():
     """A function from a library's name to its version, which skips the test if there is none."""
     torch = ".".join(importlib.metadata.version("torch").split(".")[:2])
     folders = [str(INSTALLED / f"torch-{torch}"), str(INSTALLED / "common")]
+    folders.append(str(INSTALLED / "trainers"))
 
     def version_of(name):
         for found in importlib.metadata.distributions(name=name, path=folders + sys.path):

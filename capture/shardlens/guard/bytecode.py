@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import posix
 import sys
 import zlib
 from collections.abc import Callable
@@ -17,16 +18,19 @@ from typing import Any
 
 from shardlens.guard.hooks import Function, real_open, redirect
 from shardlens.guard.imports import is_library
-from shardlens.guard.unwatched import exists
+from shardlens.guard.unwatched import MARK, exists
 
 FOLDER = os.path.join(os.path.dirname(os.path.realpath(__file__)), "__pycache__", "libraries")
 
 
 def install() -> None:
     def get_data(original: Function, loader: Any, path: Any) -> bytes:
-        if isinstance(path, str) and path.endswith(".pyc") and exists(FOLDER + path):
-            path = FOLDER + path
-        return original(loader, path)
+        if not (isinstance(path, str) and path.endswith(".pyc") and "/__pycache__/" in path):
+            return original(loader, path)
+        # Its source is noted as an input. This need not wait for the supervisor.
+        kept = FOLDER + path if exists(FOLDER + path) else os.path.abspath(path)
+        with real_open(posix.open(kept, os.O_RDONLY, dir_fd=MARK), "rb") as file:
+            return file.read()
 
     def set_data(original: Function, loader: Any, path: str, *args: Any, **kwargs: Any) -> None:
         # Python tells stale bytecode by the second, too coarsely for files that are being edited.

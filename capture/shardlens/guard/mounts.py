@@ -16,7 +16,7 @@ from collections.abc import Iterable, Sequence
 
 from shardlens.guard.copies import COPY_LIMIT
 from shardlens.guard.system_calls import call
-from shardlens.guard.unwatched import MARK, make_folders, mode_of
+from shardlens.guard.unwatched import MARK, exists, make_folders, mode_of
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _FOLLOW_THE_HOST = 0x1000, 0x4000, 0x80000
@@ -38,7 +38,7 @@ class Mounts:
         self._folder = folder
         self._covered: tuple[str, ...] = ()
         self._bare: tuple[str, ...] = ()
-        self._outside = MARK
+        self._outside = ""
 
     def enter(self, places: Iterable[str], own: Sequence[str], fixed: Sequence[str]) -> None:
         """Covers `places`, but for the folders that are `own`, and the read-only `fixed` ones.
@@ -46,7 +46,7 @@ class Mounts:
         The process must have one thread.
         """
         start = posix.getcwd()
-        self._outside = posix.open("/", os.O_PATH)
+        self._outside = _named(posix.open("/", os.O_PATH))
         is_root = _unshare()
         bare = {path: posix.open(path, os.O_PATH) for path in [*fixed, *own] if mode_of(path)}
         # All is opened first: the rank's folder may come to lie under an overlay.
@@ -80,8 +80,7 @@ class Mounts:
 
     def existed(self, path: str) -> bool:
         """Whether the path leads somewhere outside the run."""
-        outside = path if self._outside == MARK else f".{path}"
-        return posix.access(outside, os.F_OK, dir_fd=self._outside)
+        return exists(self._outside + path if self.covers(path) else path)
 
     def prepare_write(self, view: str, keep: bool) -> bool:
         if not self.covers(view):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -37,6 +38,7 @@ class Training:
         self._recorder = recorder
         self._steps = recorder.simulation.steps
         self._unnamed_leaves = 0
+        self._first_call = math.inf
         self._stepped_in_backward = False
         self._phases_around_steps: list[str | None] = []
         self.variables: dict[int, str] = {}
@@ -86,6 +88,7 @@ class Training:
             own, is_small = recorder.largest_own_collective, recorder.writer.ops < _FEW_OPS
             differs = own is not None and (is_small or own >= _MANY_BYTES)
             differs |= steps.first_may_differ or bool(steps.inferences)
+            differs |= began is not None and self._first_call < began
             if needed := recorder.simulation.peers.vote(differs):
                 recorder.writer.fact("warmed_up", **_known(began=began))
             return needed
@@ -124,6 +127,8 @@ class Training:
         if outputs and not any(tensor.requires_grad for tensor in outputs):
             self._steps.inferences.append(index)
         recorder.writer.fact("model_call", first=first)
+        if not recorder.contexts.forced:
+            self._first_call = min(self._first_call, first)
         recorder.writer.mark("forward")
 
     def _run_backward(

@@ -200,8 +200,12 @@ void Interpreter::note_use_of_parameters(const Step& step) {
   if (context_of(step.op).phase != Phase::kForward || step.operands.size() < 2) return;
   const auto is_weight = [&](const Operand& each) { return store_.holds_parameter(each.value); };
   const auto other = std::ranges::find_if_not(step.operands, is_weight);
+  // A slice of the features goes with a shard of the weight, however equal the shards are.
   const bool is_own = other != step.operands.end() && other->state.varying() &&
-                      other->state.source == State::Source::kData;
+                      (other->state.source == State::Source::kData ||
+                       (other->state.source == State::Source::kSlice && other->state.sharded() &&
+                        (other->state.dim + 1 < std::ssize(other->type->shape) ||
+                         step.known.family == Family::kEmbedding)));
   for (const Operand& weight : step.operands | std::views::filter(is_weight)) {
     const auto [use, is_first] = used_on_samples_.try_emplace(trace_.values[weight.value].storage);
     if (!is_own) {

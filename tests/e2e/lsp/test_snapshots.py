@@ -1,0 +1,143 @@
+"""An answer from a snapshot comes early, and never changes the result."""
+
+import random
+import re
+
+import pytest
+
+from shardlens.worker.processes import family
+from support.program import write_files, write_targets
+from support.session import Session, wait_until
+from support.worker import has_ended
+
+MODEL = """
+    import functools, time
+    import torch
+    from torch import nn
+
+    WIDTH = 8
+
+
+    def scaled(factor):
+        def decorate(function):
+            return functools.wraps(function)(lambda *a: function(*a).repeat(1, 1, factor))
+        return decorate
+
+
+    def rows():
+        return int(open("rows.txt").read()) * 1
+
+
+    class Block(nn.Module):
+        def __init__(self, copies=1):
+            super().__init__()
+            self.linear = nn.Linear(WIDTH, WIDTH)
+            self.tile = lambda x: x.repeat(copies, 1, 1)
+
+        @scaled(1)
+        def forward(self, x, extra=1):
+            inner = self.tile(self.linear(x[:1, :, :WIDTH])).repeat(1, extra, 1)[:, :99]
+            return inner
+
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            for block in self:
+                x = block(x)
+                time.sleep(600 * hasattr(Block, "stops"))
+            return x
+
+
+    model = Model(Block(), Block())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(10):
+        result = model(torch.ones(1, rows(), WIDTH))
+        result.sum().backward()
+        optimizer.step()
+"""
+# What stands before a number that an edit changes.
+PLACES = {
+    "body": "[:, :",
+    "signature": "extra=",
+    "decorator": "@scaled(",
+    "closure": "copies=",
+    "global": "WIDTH = ",
+    "function that has run": ".read()) * ",
+}
+
+
+@pytest.fixture
+def session(tmp_path):
+    write_files(tmp_path, {"train.py": MODEL, "rows.txt": "4"})
+    write_targets(tmp_path, {"train.py": {"world-size": 2}})
+    with Session(tmp_path / "train.py") as started:
+        started.wait_until_current()
+        yield started
+
+
+def test_an_early_hover_says_that_it_is_of_one_layer(session):
+    session.replace("[:, :99]", "[:, :3]\n        # Later lines move.\n")
+    session.replace("return inner", "Block.stops = True; return inner")
+    session.wait_for_hover("inner =", "f32[1, 3, 8]")
+    assert "of one layer so far" in session.hover("inner =")
+
+    session.replace("Block.stops = True; ", "")
+    session.wait_until_current()
+    assert "one layer" not in session.hover("inner =")
+    assert "f32[1, 3, 8]" in session.hover("inner =")
+
+
+def test_snapshots_are_few_and_die_with_the_server(session):
+    for size in range(9, 13):
+        session.replace(f"WIDTH = {size - 1}", f"WIDTH = {size}")
+        session.wait_for_hover("inner =", f"{size}]")
+    session.wait_until_current()
+    # The server, the worker's two processes, and two snapshots.
+    wait_until(lambda: len(family(session.server.pid)) <= 5)
+    processes = family(session.server.pid)
+    assert len(processes) > 3
+    session.server.kill()
+    assert all(map(has_ended, processes))
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
+)
+def test_random_edits_end_as_a_cold_run_does(tmp_path, session, seed):
+    def results():
+        return [
+            session.hover(each) for each in ("inner =", "result =", "x = block")
+        ], session.errors()
+
+    def wait_for_a_capture():
+        wait_until(
+            lambda: session.state() in ("current", "failed") and "capturing" in session.states
+        )
+        session.states.clear()
+
+    generator = random.Random(seed)
+    kinds = generator.sample([*PLACES, "data", "import"], 8)
+    for number, kind in enumerate(kinds, start=2):
+        session.states.clear()
+        if kind == "data":
+            (tmp_path / "rows.txt").write_text(str(number + 4))
+            wait_for_a_capture()
+        elif kind == "import":
+            session.replace("import torch\n", f"import torch\nimport math as m{number}\n")
+        else:
+            change_number(session, PLACES[kind], number)
+        # An edit that a snapshot can answer follows each, at once or after its capture.
+        if generator.random() < 0.5:
+            session.wait_for_hover("inner =", "f32")
+        change_number(session, PLACES["body"], 20 + number)
+        if number % 3 == 0:
+            wait_for_a_capture()
+            warm = results()
+            session.request("workspace/executeCommand", command="shardlens.capture", arguments=[])
+            wait_for_a_capture()
+            assert results() == warm
+
+
+def change_number(session, before, number):
+    rest = session.text.partition(before)[2]
+    session.replace(before + re.match(r"\d+", rest)[0], f"{before}{number}")
