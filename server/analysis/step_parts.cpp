@@ -179,15 +179,30 @@ void StepParts::follow_gradients(const Trace& trace) {
   }
 }
 
-/// A message has the phase of its use.
+/// A message has the phase of its use, and a batch that is handed out that of the forward pass.
 void StepParts::follow_messages(const Trace& trace) {
   StorageSet tangents(trace);
   tangents.add_roles(Role::Kind::kTangent);
+  StorageSet weights(trace);
+  weights.add_roles(Role::Kind::kParameter);
   std::map<Id, Id> unread;  // By storage, the `recv` that filled it.
+  std::vector<Id> handed_out;
   for (Id index = begin; index < end; ++index) {
     const Op& op = trace.ops[index];
     const Call::Kind kind = trace.calls[op.call].kind;
-    const bool receives = collective_kind(trace, op) == CollectiveKind::kRecv;
+    const int step = trace.contexts[op.context].step;
+    const auto collective = collective_kind(trace, op);
+    if (phases_[index] == Phase::kForward) {
+      for (const Id earlier : std::exchange(handed_out, {})) {
+        if (trace.contexts[trace.ops[earlier].context].step == step)
+          phases_[earlier] = Phase::kForward;
+      }
+    } else if ((collective == CollectiveKind::kBroadcast ||
+                collective == CollectiveKind::kScatter) &&
+               phases_[index] == Phase::kOptimizer && !weights.has_any(trace.inputs(op))) {
+      handed_out.push_back(index);
+    }
+    const bool receives = collective == CollectiveKind::kRecv;
     if (kind == Call::Kind::kView || kind == Call::Kind::kWait || !is_in_step(index)) continue;
     for (const Id value : trace.inputs(op)) {
       const Id storage = trace.values[value].storage;

@@ -19,6 +19,8 @@ _USUAL = {
     "context_parallel": "cp",
     "data_parallel": "dp",
     "model_parallel": "mp",
+    "dp_with_cp": "dp_cp",
+    "intra_distributed_optimizer_instance": "optimizer_shards",
 }
 
 
