@@ -34,6 +34,7 @@ constexpr std::array kRules{
     &rules::kRescaledGradient,
     &rules::kShardAsWhole,
     &rules::kSameSamples,
+    &rules::kUnsharedSkip,
     &rules::kCheckpointCollision,
     &rules::kDroppedGradient,
     &rules::kUnequalTokenCounts,

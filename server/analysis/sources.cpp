@@ -1,5 +1,6 @@
 #include "server/analysis/sources.h"
 
+#include <algorithm>
 #include <cstddef>
 #include <set>
 
@@ -103,6 +104,26 @@ bool flows_into(const Node& value, const Test& test) {
   return false;
 }
 
+std::optional<Sources::Skip> skip_around(const Node& value) {
+  Node branch;
+  within(value, [&](const Node& outer) {
+    if (outer.kind() == "if_statement") branch = outer;
+    return static_cast<bool>(branch);
+  });
+  bool jumps = false;
+  if (!branch) return std::nullopt;
+  branch.field("consequence").walk([&](const Node& statement, int depth) {
+    jumps =
+        jumps || statement.kind() == "continue_statement" || statement.kind() == "break_statement";
+    return depth == 0;
+  });
+  Node loop = branch;
+  while (loop && loop.kind() != "for_statement" && loop.kind() != "while_statement")
+    loop = loop.parent();
+  if (!jumps || !loop) return std::nullopt;
+  return Sources::Skip{branch.field("condition").range(), loop.range()};
+}
+
 }  // namespace
 
 Sources::Sources(const Capture& capture) {
@@ -171,6 +192,20 @@ std::string Sources::assigned_name(const Location& location) const {
 
 bool Sources::steers_control(const Location& location) const {
   return flows_into(node(location), is_condition);
+}
+
+std::optional<Sources::Skip> Sources::skip_decided_by(const Location& location) const {
+  const Node value = node(location);
+  std::optional<Skip> skip = skip_around(value);
+  const std::vector<Node> targets = targets_of(value);
+  if (skip || targets.size() != 1) return skip;
+  const Node& target = targets.front();
+  const bool is_bound_again =
+      any_mention(scope_of(target), target.text(), [&](const Node& mention) {
+        if (!skip) skip = skip_around(mention);
+        return mention != target && std::ranges::count(targets_of(mention), mention) > 0;
+      });
+  return is_bound_again ? std::nullopt : skip;
 }
 
 bool Sources::is_returned(const Location& location) const {

@@ -32,6 +32,12 @@ class Sources {
   [[nodiscard]] std::string assigned_name(const Location& location) const;
   /// Whether the value there decides a branch or a loop, at once or through names.
   [[nodiscard]] bool steers_control(const Location& location) const;
+  struct Skip {
+    TextRange condition;  ///< Of an `if` whose branch ends in `continue` or `break`.
+    TextRange loop;
+  };
+  /// What the value there decides, at once or through a name that is bound only there.
+  [[nodiscard]] std::optional<Skip> skip_decided_by(const Location& location) const;
   /// Whether its function returns it, likewise.
   [[nodiscard]] bool is_returned(const Location& location) const;
   /// Whether Python may go on to divide the value there, at once or through names.

@@ -19,3 +19,12 @@ def traffic(checked):
     for row in checked.collectives:
         counts[f"{row['phase']} {row['axis']} {row['kind']}"] += row["count"]
     return dict(counts)
+
+
+def calls_in_step(checked):
+    """Those of them that belong to the step, as {"forward all_reduce": 4}."""
+    calls = Counter()
+    for row in checked.collectives:
+        if row["phase"] != "setup" and not row["after_loop"]:
+            calls[f"{row['phase']} {row['kind']}"] += row["count"]
+    return calls

@@ -78,8 +78,8 @@ def rms_norm():
 
 def foreach():
     parameters = [sharded(Shard(0), 4, 8), torch.ones(8, device=device, requires_grad=True)]
-    for parameter in parameters:
-        parameter.grad = torch.ones_like(parameter)
+    parameters[1].sum().backward()
+    parameters[0].grad = torch.ones_like(parameters[0])
     torch.optim.AdamW(parameters).step()
 
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -25,6 +26,8 @@ from shardlens.record.recorder import Recorder
 from shardlens.record.values import fingerprint
 
 _UNAWARE_OF_RANKS = (RandomSampler, SequentialSampler, WeightedRandomSampler)
+_MOST_SAMPLES = 256
+_LEAST_NUMBERS = 4  # Shorter samples are equal by chance.
 
 
 def follow_loaders(patches: Patches, recorder: Recorder) -> None:
@@ -38,12 +41,38 @@ def follow_loaders(patches: Patches, recorder: Recorder) -> None:
         if loader in frames and recorder.is_live():
             iterable = isinstance(loader.dataset, IterableDataset)
             whole = iterable or _reads_everything(loader)
-            recorder.writer.fact("loader", frame=frames[loader], whole=whole, iterable=iterable)
+            fields = {"whole": whole, "iterable": iterable, **_shuffling(loader)}
+            recorder.writer.fact("loader", frame=frames[loader], **fields)
         return original(loader)
 
     for kind in ("torch.utils.data:DataLoader", "torchdata.stateful_dataloader:StatefulDataLoader"):
         patches.wrap(f"{kind}.__init__", create)
         patches.wrap(f"{kind}.__iter__", iterate)
+
+
+def report_samples(recorder: Recorder, inputs: list[torch.Tensor]) -> None:
+    """Gives a hash for each sample that a top-level module gets, where their numbers are real."""
+    if not inputs or type(inputs[0]) is not torch.Tensor:
+        return
+    batch = inputs[0]
+    if batch.ndim < 2 or batch.layout != torch.strided:
+        return
+    storage = recorder.values.of(batch).storage
+    is_real = not (storage.made_up or storage.meta or storage in recorder.values.in_flight)
+    if is_real and 1 < len(batch) <= _MOST_SAMPLES and batch.numel() >= _LEAST_NUMBERS * len(batch):
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            hashes = [fingerprint(sample) for sample in batch.detach()]
+        recorder.writer.fact(
+            "samples", frame=recorder.stacks.current(sys._getframe()), hashes=hashes
+        )
+
+
+def _shuffling(loader: DataLoader[Any]) -> dict[str, str]:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    if type(sampler) is not DistributedSampler or not sampler.shuffle:
+        return {}
+    seed, size = sampler.seed + sampler.epoch, len(sampler.dataset)
+    return {"share": str(sampler.rank), "seed": str(seed), "dataset": str(size)}
 
 
 def _reads_everything(loader: DataLoader[Any]) -> bool:

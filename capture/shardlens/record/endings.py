@@ -62,7 +62,10 @@ class Endings:
         """Writes the facts of an ending, and returns its name."""
         if isinstance(error, SystemExit) and error.code in (0, None):
             error = self._early_exit(error)
-        if error is None and not (error := self._missing_backward()):
+        if error is None and (lack := self._missing_backward()):
+            self._recorder.writer.fact("limit", message=lack.message, help=lack.help)
+            return "stopped"
+        if error is None:
             return "finished"
         error = _of_this_rank(error)
         frame = self._frame_of(error)
@@ -110,11 +113,8 @@ class Endings:
 
     def _missing_backward(self) -> SimulationLimit | None:
         steps = self._recorder.simulation.steps
-        if (
-            steps.backward_passes
-            or steps.has_other_gradients
-            or self._recorder.simulation.request.rank
-        ):
+        has_trained = steps.done or steps.backward_passes or steps.has_other_gradients
+        if has_trained or self._recorder.simulation.request.rank:
             return None
         if steps.updates:
             return SimulationLimit(
@@ -141,7 +141,7 @@ class Endings:
             itertools.takewhile(lambda f: not code.path_of(f[0].co_filename), frames[::-1])
         )
         installed = [f for f in inner if code.is_installed(f[0].co_filename)]
-        for function, line in installed or inner[:1]:
+        for function, line in installed or ([] if isinstance(error, SystemExit) else inner[:1]):
             path = function.co_filename
             if path.endswith(".py") and not path.startswith(WORKER_FOLDER):
                 folder = max((p for p in sys.path if path.startswith(f"{p}/")), key=len, default="")

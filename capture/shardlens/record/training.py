@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardlens.patching import events
 from shardlens.patching.patches import Function, Patches
+from shardlens.record.data_facts import report_samples
 from shardlens.record.recorder import Recorder
 from shardlens.record.stacks import NONE
 from shardlens.tensors.operators import tensors_in
@@ -114,7 +115,10 @@ class Training:
         if self.on_root_call:
             self.on_root_call(module, args, kwargs)
         keywords = {id(value): keyword for keyword, value in reversed(kwargs.items())}
-        for index, tensor in enumerate(tensors_in(tree_leaves((args, kwargs)))):
+        inputs = tensors_in(tree_leaves((args, kwargs)))
+        if torch.is_grad_enabled() and not any(tensor.requires_grad for tensor in inputs):
+            report_samples(recorder, inputs)
+        for index, tensor in enumerate(inputs):
             name = keywords.get(id(tensor)) or self._name_of(tensor, f"input{index}")
             recorder.modules.role(tensor, "input", name, recorder.modules.id(module))
 

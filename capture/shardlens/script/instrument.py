@@ -19,6 +19,8 @@ ENTER_LOOP = "__shardlens_enter_loop__"
 """Builtin `(site)`, before a `while`."""
 GO_ON = "__shardlens_go_on__"
 """Builtin `(site) -> bool`, before the condition of a `while`."""
+ENTER_FUNCTION = "__shardlens_enter_function__"
+"""Builtin `()`, the first statement of each function, before it can rebind its parameters."""
 REACH = "__shardlens_reach__"
 """Builtin `(site)`, at the start of a function, and of each branch of an `if` inside a loop."""
 
@@ -44,7 +46,9 @@ _COMPILERS = re.compile(r"(numba|nb)\.|(\w+\.)*n?jit\b|(gu)?vectorize\b")
 class Rewriter:
     """Rewrites one file. Its sites are numbered from `first_site` on."""
 
-    def __init__(self, first_site: int, see_values: bool, mark_branches: bool) -> None:
+    def __init__(
+        self, first_site: int, see_values: bool, mark_branches: bool, report_entries: bool
+    ) -> None:
         self.places = array.array("i")
         """Four numbers for each site: its first line and column, and its last."""
         self.variables: dict[int, str] = {}
@@ -56,6 +60,7 @@ class Rewriter:
         self._next_site = first_site
         self._see_values = see_values
         self._mark_branches = mark_branches
+        self._report_entries = report_entries
         self._modules: set[str] = set()
         self._loops: list[list[int]] = []  # The branches found so far in each enclosing loop.
 
@@ -78,7 +83,7 @@ class Rewriter:
         if self._loops or kind is ast.Global or kind is ast.Nonlocal:
             self.bound_late.update(_names_bound_by(node))
         fields = vars(node)
-        for field in _fields_of(kind):
+        for field in _visited(node._fields):
             child = fields.get(field)
             if type(child) is list:
                 fields[field] = self._visit_all(child)
@@ -108,7 +113,12 @@ class Rewriter:
         if isinstance(node, ast.If) and self._loops and self._mark_branches:
             self._mark_branch(node.body)
             self._mark_branch(node.orelse)
-        return [*before, node, *(self._see_bindings(node) if self._see_values else [])]
+        after = self._see_bindings(node) if self._see_values else []
+        if self._report_entries and isinstance(node, ast.FunctionDef):
+            first = node.body[0]
+            call = _at(first, ast.Call(_at(first, _load(ENTER_FUNCTION)), [], []))
+            node.body.insert(_start_of_body(node), _at(first, ast.Expr(call)))
+        return [*before, node, *after]
 
     def _control_loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         """Returns what must precede the loop."""
@@ -152,7 +162,7 @@ class Rewriter:
         if isinstance(node, ast.For):
             node.body[:0] = self._see_names(node.target)
         elif isinstance(node, ast.FunctionDef):
-            start = 0 if ast.get_docstring(node, clean=False) is None else 1
+            start = _start_of_body(node)
             entry = [
                 _at(header := _header(node), ast.Expr(self._call(REACH, header)))
             ] * self._mark_branches
@@ -194,8 +204,8 @@ class Rewriter:
 
 
 @functools.cache
-def _fields_of(kind: type[ast.AST]) -> list[str]:
-    return [field for field in kind._fields if field not in _UNTOUCHED | _HOLD_NO_EXPRESSION]
+def _visited(fields: tuple[str, ...]) -> list[str]:
+    return [field for field in fields if field not in _UNTOUCHED | _HOLD_NO_EXPRESSION]
 
 
 def _at(place: Any, node: Any) -> Any:
@@ -203,6 +213,10 @@ def _at(place: Any, node: Any) -> Any:
     node.lineno, node.col_offset = place.lineno, place.col_offset
     node.end_lineno, node.end_col_offset = place.end_lineno, place.end_col_offset
     return node
+
+
+def _start_of_body(function: ast.FunctionDef) -> int:
+    return 0 if ast.get_docstring(function, clean=False) is None else 1
 
 
 def _header(function: ast.FunctionDef) -> ast.expr:

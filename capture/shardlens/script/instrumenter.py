@@ -50,6 +50,7 @@ class Instrumenter:
         self.bound_late: set[str] = set()
         """The names that a loop's later iterations may be the first to bind."""
         self.mark_branches = False
+        self.report_entries = False
         self.see_values = see_values
 
     def compile(
@@ -61,7 +62,8 @@ class Instrumenter:
         keep: bool = True,
     ) -> CodeType:
         """`path` is the real one of `filename`. A library's file gets `only_loops`."""
-        options = (False, False) if only_loops else (self.see_values, self.mark_branches)
+        wanted = (self.see_values, self.mark_branches, self.report_entries)
+        options = (False, False, False) if only_loops else wanted
         name = f"{filename} {path} {options}"
         text = source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
         version = hashlib.blake2b(

@@ -135,8 +135,8 @@ class Supervisor:
     def _finish(self, run_id: int) -> None:
         run = self._runs.pop(run_id)
         spare = {pid for other in self._runs.values() for pid in other.pids}
-        snapshots = (origin.snapshot and origin.snapshot.pid for origin in self._origins.values())
-        processes.kill_children(spare=spare | set(snapshots))
+        snapshots = (origin.snapshot for origin in self._origins.values())
+        processes.kill_children(spare=spare | {each.pid for each in snapshots if each and each.pid})
         run.close()
         exits = [rank.last_messages() for rank in run.ranks if rank.reports]
         if not (run.snapshot and run.snapshot.pid):

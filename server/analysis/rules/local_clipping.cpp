@@ -137,7 +137,7 @@ class NormFlow {
         .label = "each rank gets another norm, and all are too small",
         .help = {misses_shards ? "call the FSDP module's own `clip_grad_norm_`"
                                : "take `get_total_norm`, all-reduce its square over the stages, "
-                                 "and pass the root to `clip_grads_with_norm_`"},
+                                 "and pass the total to `clip_grads_with_norm_`"},
         .ranks = {trace_.rank}};
     relate(diagnostic, trace_.location_of(trace_.ops[scaling]), "it scales the gradients here");
     findings.push_back(std::move(diagnostic));

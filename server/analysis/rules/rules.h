@@ -26,6 +26,7 @@ extern const Rule kUnreducedGradient;
 extern const Rule kRescaledGradient;
 extern const Rule kShardAsWhole;
 extern const Rule kSameSamples;
+extern const Rule kUnsharedSkip;
 extern const Rule kCheckpointCollision;
 extern const Rule kDroppedGradient;
 extern const Rule kUnequalTokenCounts;

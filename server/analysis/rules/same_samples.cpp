@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include "server/analysis/loss_flow.h"
+#include "server/analysis/overlapping_samples.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/variance/explanation.h"
 #include "server/analysis/wording.h"
@@ -59,7 +60,25 @@ Id sampling_before(const Trace& trace, Id end) {
   return kNone;
 }
 
+Diagnostic of_overlap(const Overlap& overlap) {
+  const bool by_seeds = overlap.samples == 0;
+  return {.severity = Severity::kWarning,
+          .message = fmt::format("the data-parallel ranks {} and {} read some of the same samples",
+                                 overlap.trace->rank, overlap.other_rank),
+          .location = overlap.trace->location_of_frame(overlap.fact->frame),
+          .label = by_seeds ? "its `DistributedSampler` has another seed on each rank"
+                            : fmt::format("{} of the {} samples in this batch are also the other's",
+                                          overlap.shared, overlap.samples),
+          .help = {by_seeds
+                       ? "give the sampler one seed on all ranks: each takes its share of one order"
+                       : "give each rank a slice of its own, as in `data[rank::world_size]`"}};
+}
+
 void find_same_samples(const Evidence& evidence, Findings& findings) {
+  if (evidence.all_ranks_ended()) {
+    if (const auto overlap = find_overlap(evidence.ranks()))
+      findings.push_back(of_overlap(*overlap));
+  }
   for (const Repeated& repeated :
        contradictions_of(evidence, {Contradiction::Kind::kEqualGradientsReduced})) {
     const Trace& trace = *repeated.first().trace;
@@ -99,7 +118,8 @@ all ranks start from the same weights, it shuffles alike on each. DDP and FSDP t
 one gradient: the loss falls, and all GPUs but one are wasted.
 
 It is reported when the batches come from a loader with no distributed sampler, or are picked by
-indices, and every gradient is provably the same on all ranks.)",
+indices, and every gradient is provably the same on all ranks. It is also reported when half of
+a batch or more is in another rank's, and when a `DistributedSampler` shuffles with a seed for each rank.)",
     .bad = R"py(
 from torch.utils.data import DataLoader
 

@@ -120,7 +120,7 @@ ValidationSummary summarize_validation(const Trace& validation,
       summary.lines.push_back(fmt::format("not validated: {}{}: {}", fact.text("subject"),
                                           at_line(validation, fact), fact.text("reason")));
     } else if (fact.kind == "dropout") {
-      summary.lines.push_back(fmt::format("dropout ({}) was on only for the oracle `replicas`",
+      summary.lines.push_back(fmt::format("dropout ({}) was on only for the comparison `replicas`",
                                           counted(fact.number("calls"), "call")));
     }
   }

@@ -46,6 +46,10 @@ void Interpreter::check_read(Id op) {
     if (state.doubt != kNone && (!hand_written(op) || sources_.may_be_divided(place()))) {
       doubts_.note(state.doubt, Doubts::Event::kAveraged);
     }
+    if (state.differs() && state.source != State::Source::kArgument && hand_written(op) &&
+        context_of(op).phase != Phase::kSetup && sources_.skip_decided_by(place())) {
+      suspect(Kind::kDecidesAlone, op, value, state);
+    }
     if (state.incomplete() && hand_written(op) && !names_a_share(sources_.assigned_name(place()))) {
       attach(value, suspect(Kind::kPendingRead, op, value, state));
     }

@@ -69,6 +69,7 @@ std::vector<Contradiction> Doubts::remaining(Coverage coverage) {
       case Contradiction::Kind::kUpdateDiffers:
       case Contradiction::Kind::kEqualGradientsReduced:
       case Contradiction::Kind::kShardAsWhole:
+      case Contradiction::Kind::kDecidesAlone:
         return coverage.ended;
     }
     return false;

@@ -26,6 +26,7 @@ struct Contradiction {
     kUpdateDiffers,
     kEqualGradientsReduced,  ///< DDP or FSDP averages, in `op`, what is the same on all ranks.
     kShardAsWhole,           ///< `op` works along the dimension in which `value` is sharded.
+    kDecidesAlone,  ///< Python reads `value`, which differs, in `op`, and skips an iteration by it.
   };
 
   Kind kind = Kind::kReplicaDiffers;

@@ -65,7 +65,7 @@ def test_a_project_as_people_save_it_has_the_same_baseline(recorded, tmp_path):
     [
         (lambda text: text[: len(text) // 2], "damaged"),
         (lambda text: "", "damaged"),
-        (lambda text: text.replace('baseline": 1', 'baseline": 2'), "version 2"),
+        (lambda text: text.replace('baseline": 2', 'baseline": 3'), "version 3"),
     ],
 )
 def test_a_damaged_or_newer_file_is_left_as_it_is(recorded, tmp_path, spoil, cause):

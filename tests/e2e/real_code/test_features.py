@@ -19,7 +19,7 @@ def target(script, world_size, *args):
 
 # For each target, collectives of rank 0 that show that the feature was simulated.
 USUAL = {
-    "cuda_tools": (target("cuda_tools.py", 2), {"optimizer world all_reduce": 2}),
+    "cuda_tools": (target("cuda_tools.py", 2), {"backward world all_reduce": 2}),
     "ddp": (
         target("ddp_amp.py", 2),
         {"forward world all_gather": 2, "backward world all_reduce": 3},

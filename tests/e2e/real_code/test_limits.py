@@ -37,7 +37,7 @@ types.shard_dim_alltoall = lambda *args: utilities.shard_dim_alltoall(*args, ove
     + "ones(4, 4, device_mesh=mesh, placements=[Shard(0)]).redistribute(mesh, [Shard(1)])\n",
     "gpu_package.py": MESH
     + "ones(4, device_mesh=mesh, placements=[Shard(0)]).full_tensor()\n"
-    + "import flash_attn\n",
+    + "import deep_ep\n",
     "offloading.py": MESH
     + "kept = ones(4, device_mesh=mesh, placements=[Shard(0)]).full_tensor().cpu()\n"
     + "assert not kept.is_cuda\n",

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.program import CASES, REPOSITORY, check_targets, shardlens, write_files
+from support.traffic import calls_in_step
 
 HABITS = Path(__file__).with_name("scripts") / "habits.py"
 TRAINERS = CASES / "trainers"
@@ -43,14 +44,6 @@ SETS_GRADIENTS = """
 """
 
 
-def calls_in_step(checked):
-    calls = Counter()
-    for row in checked.collectives:
-        if row["phase"] != "setup" and not row["after_loop"]:
-            calls[row["phase"], row["kind"]] += row["count"]
-    return calls
-
-
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("steady")
@@ -71,10 +64,10 @@ TRAINER_CASES = ("ddp_buckets", "pipeline_phases", "exit_mid_step")
 
 @pytest.mark.parametrize("habit", ["count", "sanity", "probe", "first", "each", "log", "library"])
 def test_a_habit_adds_nothing_to_the_step(found, habit):
-    step = {("forward", "all_gather"): 2, ("backward", "all_gather"): 2}
-    assert calls_in_step(found["none"]) == step | {("backward", "reduce_scatter"): 2}
+    step = {"forward all_gather": 2, "backward all_gather": 2}
+    assert calls_in_step(found["none"]) == step | {"backward reduce_scatter": 2}
     # After an evaluation, FSDP2 really does prefetch one layer too many.
-    prefetch = Counter({("backward", "all_gather"): habit == "each"})
+    prefetch = Counter({"backward all_gather": habit == "each"})
     assert calls_in_step(found[habit]) == calls_in_step(found["none"]) + prefetch
     assert found[habit].complete and not found[habit].problems
     assert found[habit].target["steps"] == 1
@@ -82,19 +75,20 @@ def test_a_habit_adds_nothing_to_the_step(found, habit):
 
 
 def test_ddp_has_its_later_buckets(found):
-    assert calls_in_step(found["ddp_buckets"]) == {("backward", "all_reduce"): 9}
+    assert calls_in_step(found["ddp_buckets"]) == {"backward all_reduce": 9}
 
 
 def test_a_message_has_the_phase_of_its_data(found):
     assert calls_in_step(found["pipeline_phases"]) == {
-        ("forward", "send"): 2,
-        ("backward", "recv"): 2,
+        "forward send": 2,
+        "backward recv": 2,
     }
 
 
 @pytest.mark.parametrize("name", ["exit_mid_step", "no_backward.py"])
 def test_a_run_without_a_whole_step_is_not_complete(found, name):
     assert not found[name].complete and found[name].target["estimate"] is None
+    assert [each["rule"] for each in found[name].diagnostics] == ["simulation-limit"]
 
 
 def test_groups_have_names_and_those_of_one_rank_are_not_listed(found):

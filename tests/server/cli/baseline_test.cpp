@@ -137,7 +137,7 @@ TEST_CASE("A damaged or newer baseline is refused with its cause") {
   const auto with = [&](std::string_view from, std::string_view to) {
     return refusal_of(std::string(text).replace(text.find(from), from.size(), to));
   };
-  CHECK_THAT(with(": 1,", ": 2,").message, Contains("has version 2"));
+  CHECK_THAT(with(": 2,", ": 3,").message, Contains("has version 3"));
   CHECK_THAT(with("all_gather", "gossip").message, Contains("`kind` cannot be \"gossip\""));
   CHECK_THAT(with("1024", "-1").message, Contains("`bytes` is not a whole number"));
   CHECK_THAT(with("1024", "18446744073709551615").message, Contains("`bytes` cannot be"));

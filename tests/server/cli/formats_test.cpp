@@ -198,8 +198,8 @@ TEST_CASE("A long table of collectives keeps the largest rows") {
   const Outcome outcome{.targets = {testing::target_of(run)}};
   const CollectiveTable table = tabulate_collectives(outcome.targets[0], Places(outcome, "/p"));
   CHECK(table.rows.at(1) ==
-        std::vector<std::string>{"forward", "tp", "all_gather", "1", "88 B", "train.py:11"});
-  CHECK_THAT(table.left_out, StartsWith("and 10 smaller rows"));
+        std::vector<std::string>{"forward", "tp", "all_gather", "1", "136 B", "train.py:17"});
+  CHECK_THAT(table.left_out, StartsWith("and 16 smaller rows"));
 }
 
 }  // namespace

@@ -19,7 +19,7 @@ inline TargetOutcome target_of(const TraceBuilder& run, const std::string& name 
                     .world_size = run.trace.world_size,
                     .ranks = {{0, run.build()}},
                     .finished = true};
-  target.analysis.collectives = summarize_collectives(run.trace);
+  target.analysis.collectives = summarize_collectives(run.trace, StepParts(run.trace));
   target.analysis.cost = estimate_cost(target.analysis.collectives, 1, {});
   target.analysis.complete = true;
   return target;

@@ -57,8 +57,10 @@ struct Editor {
     result.trace = std::make_shared<const Trace>(std::move(trace));
     return result;
   }
+  /// Ends the next whole run. This worker has no snapshot to go on from.
   Run finish_next() {
     Run run = worker->started.take();
+    for (; run.spec.resume; run = worker->started.take()) worker->end(run, {});
     worker->end(run, result_of(run));
     return run;
   }
@@ -176,6 +178,23 @@ TEST_CASE("a change of anything that was read captures again") {
   CHECK(editor.capture().capture.finished);
   editor.scheduler->recapture("t");
   CHECK(editor.capture().capture.finished);
+}
+
+TEST_CASE("a run from a snapshot answers first, and is never the result") {
+  Editor editor;
+  editor.capture();
+  editor.scheduler->set_buffer(editor.model, "size = 2\n", 1);
+  const Run resumed = editor.worker->started.take();
+  REQUIRE(resumed.spec.resume);
+  editor.worker->mark(resumed, editor.result_of(resumed).trace);
+  editor.worker->end(resumed, {});
+  const CaptureUpdate early = editor.updates.take();
+  CHECK(model_text(early) == "size = 2\n");
+  CHECK_FALSE(early.capture.finished);
+  editor.finish_next();
+  const Capture whole = editor.last_update().capture;
+  CHECK(whole.finished);
+  CHECK(whole.ranks.at(0) != early.capture.ranks.at(0));
 }
 
 TEST_CASE("a file that turns out to be imported was edited meanwhile") {

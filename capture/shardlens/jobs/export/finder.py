@@ -13,7 +13,6 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import fsdp
 
-from shardlens.jobs.export import functions
 from shardlens.jobs.export.failures import ExportFailure
 from shardlens.jobs.export.functions import Entry
 from shardlens.jobs.export.pytrees import tensors_within
@@ -22,6 +21,7 @@ from shardlens.patching import events
 from shardlens.patching.patches import Function
 from shardlens.record.session import Session
 from shardlens.record.training import is_idle_backward
+from shardlens.script.instrument import ENTER_FUNCTION
 
 _HOOKED_WRAPPERS = {
     fsdp.FSDPModule: "FSDP2",
@@ -49,9 +49,8 @@ class Finder:
         self._calls: dict[int, Subject] = {}
         self._latest_entries: dict[CodeType, Entry] = {}
         self._computing: dict[CodeType, Entry] = {}
-        code, rewrite = session.simulation.code, session.simulation.code.rewrite
-        assert rewrite
-        code.rewrite = lambda tree, path: functions.report_entries(rewrite(tree, path))
+        assert session.simulation.code.instrumenter
+        session.simulation.code.instrumenter.report_entries = True
 
         def enter_function() -> None:
             if not is_dynamo_compiling() and self._depth == 0 and self._recorder.is_live():
@@ -63,7 +62,7 @@ class Finder:
             self._paths[id(stage.submod)] = f"stage{stage.stage_index}"
 
         lasting = session.simulation.patches
-        lasting.set_own(builtins, functions.ENTER, enter_function)
+        lasting.set_own(builtins, ENTER_FUNCTION, enter_function)
         lasting.wrap("torch.distributed.pipelining.stage:_PipelineStageBase.__init__", name_stage)
         events.module_call.subscribe(session.details, self._call_module)
         session.details.wrap_own(self._recorder.contexts, "computes", self._compute)

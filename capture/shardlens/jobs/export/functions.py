@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import inspect
 import types
 from typing import Any
@@ -13,9 +12,6 @@ from torch import nn
 from shardlens.jobs.export.pytrees import tensors_within
 from shardlens.jobs.export.subject import Subject, Surroundings
 
-ENTER = "__shardlens_enter_function__"
-"""Builtin `()`, the first statement of each of the user's functions."""
-
 _NOT_CALLABLE_BY_NAMES = (
     inspect.CO_VARARGS
     | inspect.CO_VARKEYWORDS
@@ -23,17 +19,6 @@ _NOT_CALLABLE_BY_NAMES = (
     | inspect.CO_COROUTINE
     | inspect.CO_ASYNC_GENERATOR
 )
-
-
-def report_entries(tree: ast.Module) -> ast.Module:
-    """By its first op a function may have rebound its parameters, so they are noted on entry."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
-            report = ast.Expr(ast.Call(ast.Name(ENTER, ast.Load()), [], []))
-            position = 0 if ast.get_docstring(node) is None else 1
-            node.body.insert(position, ast.copy_location(report, node.body[0]))
-            ast.fix_missing_locations(report)
-    return tree
 
 
 class Entry:

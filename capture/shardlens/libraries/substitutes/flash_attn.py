@@ -127,7 +127,7 @@ def flash_attn_3_varlen_func(
     _refuse_options(tuning)
     lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     options = (softmax_scale, causal, window_size, softcap, None, False, return_attn_probs)
-    result = flash_attn_varlen_func(q, k, v, *lengths, 0.0, *options)
+    result = flash_attn_varlen_func(*(q, k, v, *lengths, 0.0, *options))
     return result[:2] if return_attn_probs else result
 
 

@@ -118,7 +118,8 @@ class FusedAdam(_SetsGradientsToNone):
         loss = closure() if closure else None
         with torch.no_grad():
             for group, tensors in self._take(exp_avg=torch.float32, exp_avg_sq=torch.float32):
-                rates = (group["lr"], *group["betas"], group["eps"], group["step"])
+                beta1, beta2 = group["betas"]
+                rates = (group["lr"], beta1, beta2, group["eps"], group["step"])
                 modes = (self.adam_w_mode, group["bias_correction"], group["weight_decay"])
                 multi_tensor_adam(0, None, tensors, *rates, *modes)
         return loss

@@ -118,14 +118,15 @@ class MultiheadAttention(Layer):
         self._width = kv_channels or hidden_size // num_attention_heads
         groups = num_gqa_groups or num_attention_heads
         self._queries = num_attention_heads // groups
-        up = {"init_method": init_method, "parallel_mode": "column" if set_parallel_mode else None}
-        sizes = (hidden_size, (num_attention_heads + 2 * groups) * self._width)
+        up: dict[str, Any] = shared | {"init_method": init_method}
+        up["parallel_mode"] = "column" if set_parallel_mode else None
+        joined = (num_attention_heads + 2 * groups) * self._width
         self._entry = "layernorm_qkv" if input_layernorm else "qkv"
         self.add_module(
             self._entry,
-            LayerNormLinear(*sizes, layernorm_epsilon, **up, **shared, **norm)
+            LayerNormLinear(hidden_size, joined, layernorm_epsilon, **up, **norm)
             if input_layernorm
-            else Linear(*sizes, **up, **shared),
+            else Linear(hidden_size, joined, **up),
         )
         self.core_attention = DotProductAttention(
             num_attention_heads,

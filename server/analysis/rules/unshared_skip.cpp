@@ -1,0 +1,105 @@
+#include <algorithm>
+#include <optional>
+
+#include <fmt/format.h>
+
+#include "server/analysis/rules/rules.h"
+#include "server/analysis/variance/explanation.h"
+#include "server/analysis/wording.h"
+#include "server/trace/notation.h"
+
+namespace shardlens::rules {
+namespace {
+
+bool runs_within(const Trace& trace, const Op& op, const std::string& file,
+                 const TextRange& range) {
+  for (Id frame = trace.contexts[op.context].frame; frame != kNone;
+       frame = trace.frames[frame].caller) {
+    const Location place = trace.location_of_frame(frame);
+    if (place.file == file && range.begin <= place.range.begin && place.range.end <= range.end) {
+      return true;
+    }
+  }
+  return false;
+}
+
+/// The collective that a rank would leave out; kNone if there is none, or the ranks agree first.
+Id collective_skipped(const Contradiction& decision, const std::string& file,
+                      const Sources::Skip& skip) {
+  const Trace& trace = *decision.trace;
+  for (Id id = decision.op + 1; id < std::ssize(trace.ops); ++id) {
+    const Op& op = trace.ops[id];
+    const auto& collective = trace.calls[op.call].collective;
+    if (!collective || collective->group == kNone) continue;
+    const Group& group = trace.groups[collective->group];
+    if (runs_within(trace, op, file, skip.condition)) return kNone;
+    if (group.ranks.size() > 1 && spell_group(group) == decision.axis &&
+        runs_within(trace, op, file, skip.loop)) {
+      return id;
+    }
+  }
+  return kNone;
+}
+
+void find_unshared_skip(const Evidence& evidence, Findings& findings) {
+  Findings hangs;
+  for (const Repeated& repeated :
+       contradictions_of(evidence, {Contradiction::Kind::kDecidesAlone})) {
+    const Contradiction& first = repeated.first();
+    const std::optional<Sources::Skip> skip = evidence.sources().skip_decided_by(repeated.location);
+    const Id left_out = skip ? collective_skipped(first, repeated.location.file, *skip) : kNone;
+    if (!skip || left_out == kNone) continue;
+    // Where a rank did skip, that is reported already.
+    if (hangs.empty()) kCollectiveMismatch.check(evidence, hangs);
+    if (!hangs.empty()) return;
+    const Trace& trace = *first.trace;
+    const CollectiveKind kind = trace.calls[trace.ops[left_out].call].collective->kind;
+    Diagnostic diagnostic{
+        .severity = Severity::kWarning,
+        .message =
+            fmt::format("each rank of {} decides by itself to skip the rest of this iteration",
+                        repeated.axes()),
+        .location = {repeated.location.file, skip->condition},
+        .label = "this depends on " + spell_cause(first, evidence.sources()),
+        .help = {"all-reduce the flag first, so that all ranks skip or none does"}};
+    relate(diagnostic, location_of_op(trace, left_out),
+           fmt::format("the others would wait in the {} here", spell(kind)));
+    findings.push_back(std::move(diagnostic));
+  }
+}
+
+}  // namespace
+
+const Rule kUnsharedSkip{
+    .name = "unshared-skip",
+    .severity = Severity::kWarning,
+    .summary = "a rank may skip a batch, and with it a collective, while the others go on",
+    .explanation = R"(A guard against a bad batch, such as a loss that is not finite, looks at a
+number that each rank has for itself. It does nothing for hours. Then one rank takes the `continue`,
+and the others hang, or average their gradients with those of another step.
+
+It is reported when the simulated steps do not take the branch. If they do, `collective-mismatch`
+shows the hang.)",
+    .bad = R"py(
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8))
+for batch in torch.randn(4, 2, 8) + dist.get_rank():
+    loss = model(batch).square().mean()
+    if not loss.isfinite():
+        continue
+    loss.backward()
+)py",
+    .good = R"py(
+model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8))
+for batch in torch.randn(4, 2, 8) + dist.get_rank():
+    loss = model(batch).square().mean()
+    finite = loss.isfinite().int()
+    dist.all_reduce(finite, dist.ReduceOp.MIN)
+    if not finite:
+        continue
+    loss.backward()
+)py",
+    .is_silent_fault = true,
+    .check = find_unshared_skip,
+};
+
+}  // namespace shardlens::rules
