@@ -26,6 +26,8 @@ _UNLESS_GIVEN = """prod softmax log_softmax cumprod cumsum linalg_vector_norm li
 # cuDNN runs these in float16, whichever dtype autocast was given.
 _RECURRENT = "lstm gru rnn_tanh rnn_relu"
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+# Dynamo's Python dispatcher passes keys from above, which would lead to the same kernel again.
+_BELOW_AUTOCAST = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.AutocastCPU)
 
 
 class Autocast:
@@ -126,7 +128,7 @@ class Autocast:
                     self._switch()
             if dtype is not None and of_cuda is not None and not on_host:
                 return of_cuda(*args, **kwargs)
-            return op.redispatch(keys.remove(torch._C.DispatchKey.AutocastCPU), *args, **kwargs)
+            return op.redispatch(keys & _BELOW_AUTOCAST, *args, **kwargs)
 
         return kernel
 

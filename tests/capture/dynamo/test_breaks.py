@@ -119,3 +119,16 @@ def test_dynamo_knows_the_engine_for_what_it_is(record):
     trace.assert_finished()
     (found,) = trace.facts("graph_break")
     assert "_ImperativeEngine.queue_callback" in found["title"]
+
+
+def test_an_op_that_only_the_cpus_autocast_casts_is_traced(record):
+    source = """
+        @torch.compile
+        def loss(x):
+            return nn.functional.cross_entropy(x @ x, x)
+        with torch.autocast("cuda"):
+            loss(torch.ones(4, 4, device="cuda"))
+    """
+    trace = record(source, job="dynamo")
+    trace.assert_finished()
+    assert trace.facts("frame_skipped") == trace.facts("graph_break") == []

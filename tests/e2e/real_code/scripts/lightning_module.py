@@ -34,11 +34,12 @@ class Regression(lightning.LightningModule):
 
 
 lightning.seed_everything(0)
+gpus = torch.cuda.device_count()
 strategies = {
     "ddp": lambda: "ddp",
     "fsdp": lambda: FSDPStrategy(auto_wrap_policy={nn.Linear}),
     "model_parallel": lambda: ModelParallelStrategy(
-        tensor_parallel_size=min(2, torch.cuda.device_count())
+        data_parallel_size=max(gpus // 2, 1), tensor_parallel_size=min(gpus, 2)
     ),
 }
 data = TensorDataset(torch.randn(256, 16), torch.randn(256, 16))

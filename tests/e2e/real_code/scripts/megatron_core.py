@@ -39,7 +39,7 @@ data = torch.Generator().manual_seed(parallel_state.get_data_parallel_rank())
 
 def forward_step(_, model):
     tokens = torch.randint(64, (2, LENGTH + 1), generator=data).cuda()
-    positions = torch.arange(LENGTH, device="cuda").expand(2, -1)
+    positions = torch.arange(LENGTH, device="cuda").expand(len(tokens), -1)
     hidden = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool, device="cuda").triu(1)
     losses = model(tokens[:, :-1], positions, hidden, labels=tokens[:, 1:])
     return losses, lambda losses: (losses.mean(), {})

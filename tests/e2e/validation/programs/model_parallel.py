@@ -241,3 +241,13 @@ for _ in range(3):
     F.mse_loss(model(torch.randn(4, 8)), torch.randn(4, 8)).backward()
     optimizer.step()
     optimizer.zero_grad()
+
+# %% tensor_parallel_with_evaluations
+model = parallel_mlp(line("tp"))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+for x, y in torch.randn(3, 2, 4, 8):
+    F.mse_loss(model(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    with torch.no_grad():
+        model(x)

@@ -44,6 +44,8 @@ class ReferenceRun:
         self._observer = observer
         self._sharded = sharded
         self._outputs: list[list[torch.Tensor]] = []
+        self._filled: Tensors = {}
+        self._filled_at_calls: list[Tensors] = []
         self._members = followed.members if sharded else _members_of(module)
         for member in self._members.values():
             member.grad = None
@@ -65,6 +67,7 @@ class ReferenceRun:
             self._module.train(self._followed.module.training)
         for name, value in members.items():
             self._fill(name, value)
+        self._filled_at_calls.append(dict(self._filled))
         with _modes_of(template):
             args, kwargs = self._arguments(template, inputs)
             with users_code():
@@ -75,7 +78,12 @@ class ReferenceRun:
         return list(map(self._show, outputs))
 
     def backward(self, tangents: list[dict[int, torch.Tensor]]) -> dict[str, Shown]:
-        for outputs, given in zip(self._outputs, tangents, strict=True):
+        calls = zip(self._outputs, tangents, self._filled_at_calls, strict=True)
+        for outputs, given, filled in calls:
+            # A later call, such as an evaluation after the update, had other weights.
+            for name, value in filled.items():
+                if given and value is not self._filled[name]:
+                    self._fill(name, value)
             starts = {
                 id(outputs[i]): (outputs[i], tangent.to(outputs[i])) for i, tangent in given.items()
             }
@@ -96,6 +104,7 @@ class ReferenceRun:
             raise Incomparable(f"`{name}` has the shape {list(member.shape)} there")
         with torch.no_grad():
             local_of(member).data.copy_(value)
+        self._filled[name] = value
 
     def _arguments(self, template: Template, inputs: list[torch.Tensor]) -> Any:
         values = iter(inputs)
