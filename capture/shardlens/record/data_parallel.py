@@ -54,10 +54,12 @@ def follow_ddp(patches: Patches, recorder: Recorder) -> None:
     patches.enclose(f"{wrapper}.__init__", lambda: contexts.scope(agent="ddp"))
     patches.wrap(f"{wrapper}._ddp_init_helper", create_reducer)
     patches.wrap(f"{wrapper}._pre_forward", prepare)
-    # Once, before the second iteration, the ranks agree on the order of the buckets.
-    patches.enclose(
-        "torch.distributed:Reducer._rebuild_buckets", lambda: contexts.scope(forced="setup")
-    )
+    # Once, before the second iteration, the ranks agree on the order of buckets or prefetches.
+    for agreement in (
+        "torch.distributed:Reducer._rebuild_buckets",
+        "deepspeed.runtime.zero.partitioned_param_coordinator:assert_ints_same_as_other_ranks",
+    ):
+        patches.enclose(agreement, lambda: contexts.scope(forced="setup"))
     if not resolution.exists(f"{wrapper}._check_reducer_finalized"):
         return
     patches.set_own(

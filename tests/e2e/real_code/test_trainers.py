@@ -12,21 +12,28 @@ pytestmark = pytest.mark.slow
 SCRIPTS = Path(__file__).with_name("scripts")
 # The flag of overflow and the gradients' norm are reduced before the update.
 ZERO = {"backward all_reduce": 1, "optimizer all_reduce": 2, "optimizer all_gather": 1}
+GATHERED = {"forward all_gather": 1, "backward reduce_scatter": 1}
+# Lightning's ranks agree in each step on whether they were told to stop.
+STOP = {"forward broadcast": 1}
+FSDP = {"forward all_gather": 2, "backward all_gather": 2, "backward reduce_scatter": 2}
+# On tp, two for each of two layers and one for the embedding or the head. The loss adds three to
+# the forward pass, and the gradients' bucket one to the backward pass.
+MEGATRON = {"forward all_reduce": 8, "backward all_reduce": 6, "optimizer all_reduce": 1}
 # By name: the library, the script and its arguments, the world size, and the collectives of a step.
 TRAINERS = {
     "zero1": ("deepspeed", "zero.py 1", 2, ZERO),
     "zero2": ("deepspeed", "zero.py 2", 2, ZERO),
     "zero2_offload": ("deepspeed", "zero.py 2 --offload", 2, ZERO),
-    "zero3": ("deepspeed", "zero.py 3", 2, {}),
-    "ddp": (
+    "zero3": ("deepspeed", "zero.py 3", 2, GATHERED | {"optimizer all_reduce": 1}),
+    "ddp": ("lightning", "lightning_module.py ddp", 2, STOP | {"backward all_reduce": 1}),
+    "fsdp": ("lightning", "lightning_module.py fsdp", 2, STOP | FSDP),
+    "model_parallel": (
         "lightning",
-        "lightning_module.py ddp",
-        2,
-        {"forward broadcast": 1, "backward all_reduce": 1},
+        "lightning_module.py model_parallel",
+        4,
+        STOP | GATHERED | {"forward all_reduce": 1},
     ),
-    "fsdp": ("lightning", "lightning_module.py fsdp", 2, {}),
-    "model_parallel": ("lightning", "lightning_module.py model_parallel", 4, {}),
-    "megatron": ("megatron-core", "megatron_core.py", 4, {}),
+    "megatron": ("megatron-core", "megatron_core.py", 4, MEGATRON),
 }
 
 

@@ -56,6 +56,11 @@ FEATURES = [
         {"deepspeed.ops.op_builder.builder": "OpBuilder.load"},
     ),
     Feature(
+        "the set-up of ZeRO 3's prefetching",
+        "the broadcasts that check its order once count for the step",
+        {"deepspeed.runtime.zero.partitioned_param_coordinator": "assert_ints_same_as_other_ranks"},
+    ),
+    Feature(
         "safetensors",
         "its files are read and written in full, and cannot be loaded onto a GPU",
         {"safetensors": "safe_open", "safetensors.torch": "save_file"},
