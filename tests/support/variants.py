@@ -286,8 +286,9 @@ VARIANTS = {
         model(tokens).square().sum().full_tensor().backward()
     """,
 }
+VARIANTS["summed_on_access"] = VARIANTS["gathered_on_access"].replace('"avg"', '"sum"')
 REFERENCES = {"pipeline": "build"}
-WORLD_SIZES = {"gathered_on_access": 4, "unsharded_ahead": 4}
+WORLD_SIZES = {"gathered_on_access": 4, "summed_on_access": 4, "unsharded_ahead": 4}
 
 
 def write_variants(folder, names, *arguments):

@@ -10,6 +10,7 @@
 #include "server/analysis/evidence.h"
 #include "server/analysis/rules/rules.h"
 #include "server/analysis/validation/summary.h"
+#include "server/analysis/wording.h"
 
 namespace shardlens::rules {
 namespace {
@@ -120,9 +121,7 @@ void find_wrong_result(const Evidence& evidence, Findings& findings) {
       finding.notes.push_back(fmt::format("{} is then wrong, with a relative error of {:.2g}",
                                           fact.text("subject"), fact.number("subject_error")));
     }
-    for (Id frame = fact.frame; frame != kNone && (frame = trace->frames[frame].caller) != kNone;) {
-      finding.related.push_back({trace->location_of_frame(frame), "called from here"});
-    }
+    relate_callers(finding, *trace, fact.frame);
     findings.push_back(std::move(finding));
   }
 }

@@ -209,7 +209,10 @@ class ModuleComparison {
       // Where the script itself reduces over the batches, it may take their sum or their mean.
       const auto count = static_cast<double>(terms.size());
       const auto match = values_.match(result.pieces, total_of(std::move(terms)), false);
-      if (match && match->comparison.factor < (1 + (1 / count)) / 2) result.divisor = count;
+      const double halfway = (1 - (1 / count)) / 2;
+      if (match && match->comparison.error > halfway && match->comparison.factor < 1 - halfway) {
+        result.divisor = count;
+      }
     }
   }
 

@@ -19,7 +19,7 @@ FAULTY = [
     "zero_padding_rows.py",
 ]
 USUAL_VARIANTS = ["halved_in_bf16", "dropout_on_replicas", "custom_op", "pipeline", "experts"]
-USUAL_VARIANTS += ["gathered_on_access", "unsharded_ahead"]
+USUAL_VARIANTS += ["gathered_on_access", "summed_on_access", "unsharded_ahead"]
 BACKENDS = ["lockstep", "gloo"]
 NEEDS_TWO_RANKS = """
 assert mesh.size() == 2

@@ -10,6 +10,20 @@ from e2e.rules import marked_programs
 from support.backend import validate_targets, verdict_of
 
 PROGRAMS = marked_programs.read_programs(Path(__file__).parent / "programs")
+CHECKS_ITS_DEGREE = """
+import sys
+from header import *
+
+degree = int(sys.argv[2])
+assert world % degree == 0
+up = torch.randn(16, 8).chunk(degree)[rank].clone().requires_grad_()
+optimizer = torch.optim.SGD([up], lr=0.1)
+hidden = torch.randn(4, 8) @ up.T
+loss = (hidden.softmax(-1) if "--fault" in sys.argv else hidden.tanh()).square().sum()
+dist.all_reduce(loss.data)
+loss.backward()
+optimizer.step()
+"""
 
 
 def has_fault(program):
@@ -44,3 +58,13 @@ def test_a_correct_step_passes_and_a_fault_is_found_at_its_line(slow, tmp_path):
             targets[f"{program.name} faulty"] = keys | {"script": program.name, "args": ["--fault"]}
     found = validate_targets(tmp_path, targets)
     assert [text for program in programs for text in complaints(program, found)] == []
+
+
+def test_a_script_that_checks_its_degree_gets_a_degree_of_one(tmp_path):
+    shutil.copy(marked_programs.FOLDER / "header.py", tmp_path)
+    (tmp_path / "a.py").write_text(CHECKS_ITS_DEGREE)
+    args = {"right": ["--tp", "2"], "wrong": ["--tp", "2", "--fault"], "unknown": ["--ways", "2"]}
+    targets = {name: {"script": "a.py", "world-size": 2, "args": a} for name, a in args.items()}
+    verdicts = {name: verdict_of(v) for name, v in validate_targets(tmp_path, targets).items()}
+    assert (verdicts["right"], verdicts["wrong"]) == ("passed", "failed")
+    assert verdicts["unknown"] != "passed"

@@ -112,3 +112,12 @@ for work in [dist.isend(hidden.detach(), 1 - rank), dist.irecv(other, 1 - rank)]
     work.wait()
 (hidden @ other.T).softmax(-1).square().mean().backward()
 step(*model.parameters())
+
+# %% ring_without_a_gradient_reduction
+model = nn.Linear(8, 8)
+hidden = model(torch.randn(8, 8).chunk(world)[rank])  # expect: wrong-gradient
+other = torch.empty_like(hidden)
+for work in [dist.isend(hidden.detach(), 1 - rank), dist.irecv(other, 1 - rank)]:
+    work.wait()
+(hidden @ other.T).softmax(-1).square().mean().backward()
+step(*model.parameters())

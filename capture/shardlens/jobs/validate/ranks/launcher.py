@@ -16,7 +16,7 @@ import torch
 
 from shardlens.cluster import link
 from shardlens.jobs.validate.backend.process_groups import Store
-from shardlens.jobs.validate.ranks import memory, torchrun
+from shardlens.jobs.validate.ranks import degrees, memory, torchrun
 from shardlens.jobs.validate.ranks.channel import Channel
 from shardlens.jobs.validate.ranks.processes import Process, Supervisor
 from shardlens.jobs.validate.ranks.rank import Role
@@ -48,6 +48,7 @@ class Launcher:
         self._supervisor = Supervisor(request.supervisor)
         self._request = dataclasses.replace(request, job="validated_rank", supervisor=None)
         self._library = str(library)
+        self._args_alone = request.args
         self._attempts = itertools.count()
         self._memory = memory.available_memory(request)
         self._processes_here = self.torchrun.local_size if self.torchrun else request.world_size
@@ -61,6 +62,8 @@ class Launcher:
         size = 1 if kind == "alone" else world_size
         if self._processes_here * memory.PROCESS_BYTES > self._memory:
             raise memory.refusal(size * memory.PROCESS_BYTES, self._memory, size)
+        if kind == "alone" and world_size == 1:
+            return self._run_alone(given)
         ranks = self._run(kind, size, world_size, given)
         if kind != "alone" and any(recording["too_large"] for _, recording in ranks):
             ((_, needed),) = self._run("estimate", 1, self._request.world_size, given)
@@ -91,11 +94,21 @@ class Launcher:
             return self.torchrun.address._replace(prefix=name)
         return Store(path=os.path.join(tempfile.gettempdir(), name))
 
+    def _run_alone(self, given: Gifts) -> list[tuple[Process, Any]]:
+        """A script that refuses a world of one may take it with other degrees of parallelism."""
+        ranks = self._run("alone", 1, 1, given, self._args_alone)
+        args = degrees.for_one_rank(self._args_alone)
+        if ranks[0][1]["failed"] and args != self._args_alone and not any(given):
+            self._args_alone = args
+            return self._run_alone(given)
+        return ranks
+
     def _run(
-        self, kind: str, size: int, world_size: int, given: Gifts
+        self, kind: str, size: int, world_size: int, given: Gifts, args: list[str] | None = None
     ) -> list[tuple[Process, Any]]:
         shared = dataclasses.replace(
             self._request,
+            args=args or self._request.args,
             world_size=world_size,
             ranks=list(range(size)),
             attempt=next(self._attempts),
