@@ -32,13 +32,17 @@ class Sources {
   [[nodiscard]] std::string assigned_name(const Location& location) const;
   /// Whether the value there decides a branch or a loop, at once or through names.
   [[nodiscard]] bool steers_control(const Location& location) const;
+  /// An `if` of which one way does nothing with other ranks.
   struct Skip {
-    TextRange condition;  ///< Of an `if` whose branch ends in `continue` or `break`.
-    TextRange loop;
+    std::string file;
+    TextRange deciding;  ///< From the statement that has the value to the condition's end.
+    TextRange condition;
+    TextRange guarded;  ///< The `if`, or what that way jumps over.
   };
-  /// What the value there decides, at once or through a name that is bound only there.
-  [[nodiscard]] std::optional<Skip> skip_decided_by(const Location& location) const;
-  /// Whether its function returns it, likewise.
+  /// What a value that Python reads decides: at once, through a name that is bound only there, or
+  /// in a caller that it is returned to.
+  [[nodiscard]] std::optional<Skip> skip_decided_by(const Trace& trace, const Op& read) const;
+  /// Whether its function returns the value there, at once or through names.
   [[nodiscard]] bool is_returned(const Location& location) const;
   /// Whether Python may go on to divide the value there, at once or through names.
   /// A value that is returned or stored may be.

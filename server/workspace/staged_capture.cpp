@@ -69,7 +69,7 @@ StagedCapture::StagedCapture(Launcher& launcher, RunCache& cache, CaptureRequest
       cache_(cache),
       request_(std::move(request)),
       buffers_(std::move(buffers)),
-      options_(options),
+      options_(std::move(options)),
       events_(std::move(events)) {}
 
 StagedCapture::~StagedCapture() {

@@ -92,12 +92,8 @@ class Communication:
         )
         pending = self._started = Pending(self, number if kind != "send" else None, transfers)
         pending.ranks = self.peers.name_of(group).ranks
-        pending.drops_gradient = (
-            kind == "all_gather"
-            and result is None
-            and torch.is_grad_enabled()
-            and any(tensor.requires_grad for tensor in sent)
-        )
+        pending.drops_gradient = kind == "all_gather" and result is None and torch.is_grad_enabled()
+        pending.is_detached = not any(tensor.requires_grad for tensor in sent)
         pending.blocks = not arguments.get("async_op", True)
         pending.targets = [] if transfers and not transfers[0].receives else targets
         if result is None:
@@ -110,7 +106,7 @@ class Communication:
         assert pending
         pending.op = op
         if pending.drops_gradient:
-            self.writer.fact("gradient_dropped", op=op)
+            self.writer.fact("gradient_dropped", op=op, detached=pending.is_detached)
         for tensor in pending.targets:
             storage = self._values.of(tensor).storage
             is_whole = tensor.nbytes == storage.size
@@ -163,7 +159,7 @@ class Pending:
         self.source = ANY
         self.ranks: tuple[int, ...] = ()
         self.blocks = False
-        self.drops_gradient = False
+        self.drops_gradient = self.is_detached = False
         self.was_polled = False
         self.targets: list[torch.Tensor] = []
         self.storages: dict[Storage, bool] = {}

@@ -46,7 +46,7 @@ Diagnostic of_parted(const Trace& trace, const Fact& tie) {
 bool may_be_synchronized(const HalfTie& half, int other) {
   const Trace& trace = *half.trace;
   const Id local = trace.values[half.value].local;
-  const std::int64_t elements = trace.type_of(local == kNone ? half.value : local).elements();
+  const TensorType& tied = trace.type_of(local == kNone ? half.value : local);
   return std::ranges::any_of(trace.ops, [&](const Op& op) {
     const auto& collective = trace.calls[op.call].collective;
     const Phase phase = trace.contexts[op.context].phase;
@@ -57,8 +57,9 @@ bool may_be_synchronized(const HalfTie& half, int other) {
     const bool is_message =
         collective->kind == CollectiveKind::kSend || collective->kind == CollectiveKind::kRecv;
     return std::ranges::any_of(trace.inputs(op), [&](Id input) {
-      const std::int64_t size = trace.type_of(input).elements();
-      return is_message ? size == elements : size >= elements;
+      const TensorType& sent = trace.type_of(input);
+      if (!is_message) return sent.elements() >= tied.elements();
+      return sent.elements() == tied.elements() && sent.shape.size() <= tied.shape.size();
     });
   });
 }

@@ -134,6 +134,7 @@ void find_early_uses(const Trace& trace, const Sources& sources, Findings& findi
   const std::multimap<Id, Id> completions = completions_of(trace);
   const auto group_of = [&](Id op) { return trace.calls[trace.ops[op].call].collective->group; };
   std::vector<InFlight> in_flight;
+  std::set<std::pair<Location, Location>> pairs;  // A loop over parameters is one fault.
   auto completion = completions.begin();
   for (Id id = 0; id < std::ssize(trace.ops); ++id) {
     for (; completion != completions.end() && completion->first <= id; ++completion) {
@@ -162,7 +163,10 @@ void find_early_uses(const Trace& trace, const Sources& sources, Findings& findi
       }
     } else if (!call.collective && !in_flight.empty()) {
       if (const InFlight* flight = disturbed_by(trace, op, in_flight)) {
-        findings.push_back(report_use(trace, *flight, id, sources));
+        const Location start = trace.location_of(trace.ops[flight->collective]);
+        if (pairs.emplace(start, trace.location_of(op)).second) {
+          findings.push_back(report_use(trace, *flight, id, sources));
+        }
         std::erase_if(in_flight, [reported = flight->collective](const InFlight& other) {
           return other.collective == reported;
         });

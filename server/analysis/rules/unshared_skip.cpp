@@ -24,17 +24,25 @@ bool runs_within(const Trace& trace, const Op& op, const std::string& file,
 }
 
 /// The collective that a rank would leave out; kNone if there is none, or the ranks agree first.
-Id collective_skipped(const Contradiction& decision, const std::string& file,
-                      const Sources::Skip& skip) {
+Id collective_skipped(const Contradiction& decision, const Sources::Skip& skip) {
   const Trace& trace = *decision.trace;
+  bool is_guarded = false;
   for (Id id = decision.op + 1; id < std::ssize(trace.ops); ++id) {
     const Op& op = trace.ops[id];
+    // A backward op has the place of its forward op, and not that of `backward()`.
+    if (trace.contexts[op.context].phase != Phase::kBackward) {
+      is_guarded = runs_within(trace, op, skip.file, skip.guarded);
+    }
     const auto& collective = trace.calls[op.call].collective;
     if (!collective || collective->group == kNone) continue;
     const Group& group = trace.groups[collective->group];
-    if (runs_within(trace, op, file, skip.condition)) return kNone;
-    if (group.ranks.size() > 1 && spell_group(group) == decision.axis &&
-        runs_within(trace, op, file, skip.loop)) {
+    if (trace.contexts[op.context].phase != Phase::kBackward &&
+        runs_within(trace, op, skip.file, skip.deciding))
+      return kNone;
+    const bool is_message =
+        collective->kind == CollectiveKind::kSend || collective->kind == CollectiveKind::kRecv;
+    if (is_guarded && !is_message && group.ranks.size() > 1 &&
+        spell_group(group) == decision.axis) {
       return id;
     }
   }
@@ -46,8 +54,9 @@ void find_unshared_skip(const Evidence& evidence, Findings& findings) {
   for (const Repeated& repeated :
        contradictions_of(evidence, {Contradiction::Kind::kDecidesAlone})) {
     const Contradiction& first = repeated.first();
-    const std::optional<Sources::Skip> skip = evidence.sources().skip_decided_by(repeated.location);
-    const Id left_out = skip ? collective_skipped(first, repeated.location.file, *skip) : kNone;
+    const std::optional<Sources::Skip> skip =
+        evidence.sources().skip_decided_by(*first.trace, first.trace->ops[first.op]);
+    const Id left_out = skip ? collective_skipped(first, *skip) : kNone;
     if (!skip || left_out == kNone) continue;
     // Where a rank did skip, that is reported already.
     if (hangs.empty()) kCollectiveMismatch.check(evidence, hangs);
@@ -56,10 +65,9 @@ void find_unshared_skip(const Evidence& evidence, Findings& findings) {
     const CollectiveKind kind = trace.calls[trace.ops[left_out].call].collective->kind;
     Diagnostic diagnostic{
         .severity = Severity::kWarning,
-        .message =
-            fmt::format("each rank of {} decides by itself to skip the rest of this iteration",
-                        repeated.axes()),
-        .location = {repeated.location.file, skip->condition},
+        .message = fmt::format("each rank of {} decides by itself whether it skips a collective",
+                               repeated.axes()),
+        .location = {skip->file, skip->condition},
         .label = "this depends on " + spell_cause(first, evidence.sources()),
         .help = {"all-reduce the flag first, so that all ranks skip or none does"}};
     relate(diagnostic, location_of_op(trace, left_out),
@@ -78,11 +86,12 @@ const Rule kUnsharedSkip{
 number that each rank has for itself. It does nothing for hours. Then one rank takes the `continue`,
 and the others hang, or average their gradients with those of another step.
 
-It is reported when the simulated steps do not take the branch. If they do, `collective-mismatch`
-shows the hang.)",
+The same holds for an early `return`, and for an `if` around the backward pass or the update. It is
+reported when all ranks go the same way in the simulated steps. If they do not,
+`collective-mismatch` shows the hang.)",
     .bad = R"py(
 model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8))
-for batch in torch.randn(4, 2, 8) + dist.get_rank():
+for batch in torch.randn(2, 4, 2, 8)[dist.get_rank()]:
     loss = model(batch).square().mean()
     if not loss.isfinite():
         continue
@@ -90,7 +99,7 @@ for batch in torch.randn(4, 2, 8) + dist.get_rank():
 )py",
     .good = R"py(
 model = nn.parallel.DistributedDataParallel(nn.Linear(8, 8))
-for batch in torch.randn(4, 2, 8) + dist.get_rank():
+for batch in torch.randn(2, 4, 2, 8)[dist.get_rank()]:
     loss = model(batch).square().mean()
     finite = loss.isfinite().int()
     dist.all_reduce(finite, dist.ReduceOp.MIN)

@@ -87,6 +87,25 @@ def test_validation_fails_each_fault_at_its_line_and_passes_the_twins(tmp_path):
     assert [n for n in TWINS if verdict_of(validated[n]) != "passed"] == ["skipped_batch_fixed.py"]
 
 
+def test_a_detached_gather_is_noted_unless_the_own_part_is_put_back(tmp_path):
+    script = """
+        import sys, torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        features = torch.nn.Linear(4, 4)(torch.randn(3, 4))
+        parts = [torch.empty(3, 4) for _ in range(2)]
+        with torch.set_grad_enabled(sys.argv[1] != "no_grad"):
+            dist.all_gather(parts, features.detach())
+        if sys.argv[1] == "put_back":
+            parts[dist.get_rank()] = features
+        (features @ torch.cat(parts).T).sum().backward()
+    """
+    write_files(tmp_path, {"train.py": script})
+    keys = {"script": "train.py", "world-size": 2, "rules": NO_DYNAMO}
+    ways = ("detached", "put_back", "no_grad")
+    checked = check_targets(tmp_path, {way: keys | {"args": [way]} for way in ways})
+    assert [way for way in ways if checked[way].lines_of("dropped-gradient")] == ["detached"]
+
+
 @pytest.mark.parametrize(
     ("loss", "is_noted"),
     [

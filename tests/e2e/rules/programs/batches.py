@@ -53,6 +53,44 @@ for batch in data.view(8, 2, 4, 8)[:, rank]:
     train(loss)
 
 
+# %% a_guard_around_the_update
+def is_usable(loss):
+    return bool(loss.isfinite())
+
+
+for batch in data.view(8, 2, 4, 8)[:, rank]:
+    loss = model(batch).square().mean()
+    if is_usable(loss):  # expect: unshared-skip
+        train(loss)
+    else:
+        print("skipped")
+
+
+# %% a_guard_that_returns
+def train_on(batch):
+    loss = model(batch).square().mean()
+    if loss.isnan():  # expect: unshared-skip
+        return
+    train(loss)
+
+
+for batch in data.view(8, 2, 4, 8)[:, rank]:
+    train_on(batch)
+
+# %% guards_whose_other_way_keeps_in_step_or_ends_the_job
+for batch in data.view(8, 2, 4, 8)[:, rank]:
+    loss = model(batch).square().mean()
+    if loss.isnan():
+        raise FloatingPointError
+    if loss > 100:
+        train(loss * 0)
+        continue
+    if loss < 50:
+        train(loss)
+    else:
+        train(loss.sqrt())
+
+
 # %% guards_that_the_ranks_agree_on
 def on_any_rank(flag):
     count = torch.tensor(int(flag))
@@ -63,6 +101,9 @@ def on_any_rank(flag):
 for batch in data.view(8, 2, 4, 8)[:, rank]:
     loss = model(batch).square().mean()
     if on_any_rank(loss.item() > 100):
+        continue
+    spiked = on_any_rank(loss.item() > 100)
+    if spiked:
         continue
     bad = not loss.isfinite().item()
     bad = on_any_rank(bad)
@@ -80,3 +121,6 @@ for batch in data.view(8, 2, 4, 8)[:, rank]:
     for value in loss.detach().repeat(2):
         if value > 100:
             break
+    if loss > 100:
+        continue
+    print(loss)
