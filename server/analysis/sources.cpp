@@ -252,6 +252,11 @@ std::optional<Sources::Skip> Sources::skip_decided_by(const Trace& trace, const 
   return std::nullopt;
 }
 
+bool Sources::flows_to(const Location& location, const Location& use) const {
+  return location.file == use.file &&
+         flows_into(node(location), [&](const Node& outer) { return outer.range() == use.range; });
+}
+
 bool Sources::is_returned(const Location& location) const {
   return flows_into(node(location), [](const Node& outer) {
     return outer.kind() == "return_statement" || outer.kind() == "lambda";

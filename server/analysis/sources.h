@@ -42,6 +42,8 @@ class Sources {
   /// What a value that Python reads decides: at once, through a name that is bound only there, or
   /// in a caller that it is returned to.
   [[nodiscard]] std::optional<Skip> skip_decided_by(const Trace& trace, const Op& read) const;
+  /// Whether the expression at `use` takes the value there, at once or through names.
+  [[nodiscard]] bool flows_to(const Location& location, const Location& use) const;
   /// Whether its function returns the value there, at once or through names.
   [[nodiscard]] bool is_returned(const Location& location) const;
   /// Whether Python may go on to divide the value there, at once or through names.

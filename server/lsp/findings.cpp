@@ -11,9 +11,11 @@ namespace {
 using namespace std::string_view_literals;
 
 constexpr std::array kRulesOfDynamo = {"graph-break"sv, "recompile"sv};
-constexpr std::array kRulesOfAllRanks = {
-    "collective-mismatch"sv, "wrong-gradient"sv, "partial-escape"sv,      "replica-divergence"sv,
-    "broken-tie"sv,          "same-samples"sv,   "checkpoint-collision"sv};
+constexpr std::array kRulesOfAllRanks = {"collective-mismatch"sv,  "wrong-gradient"sv,
+                                         "partial-escape"sv,       "replica-divergence"sv,
+                                         "broken-tie"sv,           "same-samples"sv,
+                                         "checkpoint-collision"sv, "incomplete-checkpoint"sv,
+                                         "unshared-skip"sv};
 constexpr std::array kRulesOfAllStages = {"export-failure"sv, "wrong-result"sv,
                                           "unused-suppression"sv, kCaptureFailure};
 

@@ -6,6 +6,14 @@ Location Trace::location_of_frame(Id frame) const {
   return frame == kNone ? Location{} : location_of_range(frames[frame].range);
 }
 
+bool Trace::runs_within(const Op& op, const Location& code) const {
+  for (Id frame = contexts[op.context].frame; frame != kNone; frame = frames[frame].caller) {
+    const Location place = location_of_frame(frame);
+    if (place.file == code.file && code.range.contains(place.range)) return true;
+  }
+  return false;
+}
+
 Location Trace::location_of_range(Id range) const {
   if (range == kNone) {
     return {};

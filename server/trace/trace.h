@@ -213,6 +213,8 @@ struct Trace {
   [[nodiscard]] Location location_of(const Op& op) const {
     return location_of_frame(contexts[op.context].frame);
   }
+  /// Whether the op's expression, or a call that led to it, lies in `code`.
+  [[nodiscard]] bool runs_within(const Op& op, const Location& code) const;
 };
 
 }  // namespace shardlens

@@ -60,7 +60,11 @@ _REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "pr
 def as_group(value: Any) -> dist.ProcessGroup:
     """The process group behind any of the forms in which operators take one."""
     if isinstance(value, str):
-        return c10d._resolve_process_group(value)
+        try:
+            return c10d._resolve_process_group(value)
+        except RuntimeError as error:
+            # The op itself would raise it, so it is no fault of shardlens.
+            raise RuntimeError(*error.args) from None
     if isinstance(value, torch.ScriptObject):
         return dist.ProcessGroup.unbox(value)
     return value

@@ -92,8 +92,15 @@ class Communication:
         )
         pending = self._started = Pending(self, number if kind != "send" else None, transfers)
         pending.ranks = self.peers.name_of(group).ranks
-        pending.drops_gradient = kind == "all_gather" and result is None and torch.is_grad_enabled()
-        pending.is_detached = not any(tensor.requires_grad for tensor in sent)
+        if kind == "all_gather" and result is None:
+            is_live = any(tensor.requires_grad for tensor in sent)
+            was_live = any(self._values.of(tensor).storage.was_detached for tensor in sent)
+            pending.is_detached = was_live and not is_live
+            # Unlike `no_grad`, the forward of an `autograd.Function` turns both modes off.
+            is_in_function = not torch._C._is_fwd_grad_enabled()
+            pending.drops_gradient = (torch.is_grad_enabled() and (is_live or was_live)) or (
+                is_in_function and pending.is_detached
+            )
         pending.blocks = not arguments.get("async_op", True)
         pending.targets = [] if transfers and not transfers[0].receives else targets
         if result is None:

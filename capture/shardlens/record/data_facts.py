@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import math
 import sys
 import weakref
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -129,16 +131,39 @@ def report_checkpoint(recorder: Recorder, state: Mapping[Any, Any], folder: str)
     if not recorder.is_live():
         return
     frame = recorder.stacks.current(sys._getframe())
-    for key, tensor in _plain_tensors(state, ""):
+    for key, tensor in _tensors_of(state, ""):
+        if isinstance(tensor, DTensor):
+            continue
         value = recorder.values.of(tensor)
         is_real = not (value.storage.made_up or value.storage.meta)
         fields = {"folder": folder, "key": key, "hash": fingerprint(tensor) if is_real else ""}
         recorder.writer.fact("saved", frame=frame, value=value.id, **fields)
 
 
-def _plain_tensors(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
+def follow_lone_saves(patches: Patches, recorder: Recorder) -> None:
+    calls = itertools.count()
+
+    def save(original: Function, /, obj: Any, *args: Any, **kwargs: Any) -> None:
+        original(obj, *args, **kwargs)
+        state = obj.state_dict() if isinstance(obj, torch.nn.Module) else obj
+        if recorder.is_live():
+            fields = {"frame": recorder.stacks.current(sys._getframe()), "call": str(next(calls))}
+            for key, tensor in _tensors_of(state if isinstance(state, Mapping) else {"": obj}, ""):
+                if tensor.is_floating_point() and tensor.ndim:
+                    value = recorder.values.of(tensor).id
+                    recorder.writer.fact("saved_alone", value=value, key=key, **fields)
+
+    patches.wrap("torch:save", save)
+
+
+def _tensors_of(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
     for key, item in state.items():
         if isinstance(item, Mapping):
-            yield from _plain_tensors(item, f"{prefix}{key}.")
-        elif type(item) in (torch.Tensor, torch.nn.Parameter) and item.layout == torch.strided:
+            yield from _tensors_of(item, f"{prefix}{key}.")
+        elif isinstance(item, list | tuple):
+            yield from _tensors_of(dict(enumerate(item)), f"{prefix}{key}.")
+        elif (
+            type(item) in (torch.Tensor, torch.nn.Parameter, DTensor)
+            and item.layout == torch.strided
+        ):
             yield f"{prefix}{key}", item

@@ -43,6 +43,7 @@ _PYTHON = torch._C.DispatchKey.Python
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_DETACH = torch.ops.aten.detach.default
 _META = torch.device("meta")
 _COPIES = {"aten._to_copy.default", "aten.clone.default", "aten.copy_.default"}
 _SET_UP_COLLECTIVES = ("broadcast", "scatter", "barrier")
@@ -283,6 +284,8 @@ class Recorder(DispatchMode):
         communication = self.communication
         if values.in_flight and kind != "view" and (call.writes or not operator.ignores_operands):
             communication.before_use(inputs, waits=kind == "wait")
+        if operator.function is _DETACH and tensors[0].requires_grad:
+            inputs[0].storage.was_detached = True
         creates = kind == "factory" or kind == "random"
         location = self.enclosing or self.locate(creates)
         state = None

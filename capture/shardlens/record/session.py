@@ -98,6 +98,7 @@ class Session:
         Ties(recorder).install(details)
         data_facts.follow_loaders(details, recorder)
         data_facts.follow_losses(details, recorder)
+        data_facts.follow_lone_saves(details, recorder)
         self._pytree = set_up_facts.PytreeRegistrations(details, recorder)
         self.instrument(see_values)
 

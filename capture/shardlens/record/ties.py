@@ -22,6 +22,11 @@ from shardlens.record.stacks import NONE
 class Slot(NamedTuple):
     module: weakref.ref[nn.Module]
     name: str
+    owner: type[nn.Module]
+
+    @staticmethod
+    def of(module: nn.Module, name: str) -> Slot:
+        return Slot(weakref.ref(module), name, type(module))
 
     def parameter(self) -> torch.Tensor | None:
         module = self.module()
@@ -39,6 +44,9 @@ class Tie:
     parted: int = NONE
     """The frame of the call that gave one of them another tensor."""
 
+    def joins(self, one: Slot, other: Slot) -> bool:
+        return (self.first, self.second) in ((one, other), (other, one))
+
 
 class Ties:
     def __init__(self, recorder: Recorder) -> None:
@@ -50,24 +58,43 @@ class Ties:
     def install(self, patches: Patches) -> None:
         patches.on_undo(register_module_parameter_registration_hook(self._register).remove)
         patches.wrap("torch.nn:Module.to_empty", self._to_empty)
+        patches.wrap("torch.nn:Module.__setstate__", self._set_state)
         events.on_optimizer_step(patches, after=self._report)
 
     def _register(self, module: nn.Module, name: str, parameter: torch.Tensor) -> None:
         if torch.compiler.is_dynamo_compiling():
             return
-        by_torch = _is_assigned_by_torch()
+        assigner = _assigning_file()
+        by_torch, old = assigner.startswith(TORCH_FOLDER), module._parameters.get(name)
+        # The user's own code gives a model on the meta device its memory, and means no more.
+        fills_in = (
+            old is not None and old.is_meta and self._recorder.simulation.code.path_of(assigner)
+        )
         for tie in [
             t for t in self._ties if any(s.is_in(module, name) for s in (t.first, t.second))
         ]:
-            if not by_torch:
+            if not by_torch and not fills_in:
                 self._ties.remove(tie)
             elif tie.parted == NONE:
                 tie.parted = self._frame()
-        slot, first = Slot(weakref.ref(module), name), self._slots.get(id(parameter))
+        slot, first = Slot.of(module, name), self._slots.get(id(parameter))
         if first is None or first.parameter() is not parameter:
             self._slots[id(parameter)] = slot
         elif not by_torch and not first.is_in(module, name):
+            self._ties = [tie for tie in self._ties if not tie.joins(first, slot)]
             self._ties.append(Tie(first, slot, self._frame()))
+
+    def _set_state(self, original: Function, module: nn.Module, state: Any) -> None:
+        """`deepcopy` keeps a tie, but assigns nothing."""
+        original(module, state)
+        for name, parameter in vars(module).get("_parameters", {}).items() if self._ties else ():
+            slot, first = Slot.of(module, name), self._slots.get(id(parameter))
+            if first is None or first.parameter() is not parameter:
+                self._slots[id(parameter)] = slot
+            elif parameter is not None:
+                ends = {first[1:], slot[1:]}
+                alike = (t.frame for t in self._ties if {t.first[1:], t.second[1:]} == ends)
+                self._ties.append(Tie(first, slot, next(alike, self._frame())))
 
     def _to_empty(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
@@ -76,7 +103,7 @@ class Ties:
                 tie.parted = self._frame()
         for member in result.modules():
             for name, parameter in member._parameters.items():
-                self._slots[id(parameter)] = Slot(weakref.ref(member), name)
+                self._slots[id(parameter)] = Slot.of(member, name)
         return result
 
     def _report(self, *_: Any) -> None:
@@ -106,12 +133,12 @@ class Ties:
         return self._recorder.stacks.current(sys._getframe())
 
 
-def _is_assigned_by_torch() -> bool:
-    """Anybody else who assigns a parameter means to."""
+def _assigning_file() -> str:
+    """Anybody but torch who assigns a parameter means to."""
     frame = calling_frame()
     while frame.f_back and (
         frame.f_code.co_name in ("register_parameter", "__setattr__")
         or frame.f_code.co_filename.startswith(WORKER_FOLDER)
     ):
         frame = frame.f_back
-    return frame.f_code.co_filename.startswith(TORCH_FOLDER)
+    return frame.f_code.co_filename

@@ -33,7 +33,17 @@ _PREFIXES = (("bfloat", "bf"), ("float8_", "f8"), ("float", "f"), ("uint", "u"),
 class Storage:
     """A storage that is alive, and the tensors seen on it."""
 
-    __slots__ = ("attributes", "id", "made_up", "meta", "reference", "shape_only", "size", "values")
+    __slots__ = (
+        "attributes",
+        "id",
+        "made_up",
+        "meta",
+        "reference",
+        "shape_only",
+        "size",
+        "values",
+        "was_detached",
+    )
 
     def __init__(self, id: int, size: int, shape_only: bool, meta: bool) -> None:
         self.id = id
@@ -41,6 +51,8 @@ class Storage:
         self.shape_only = shape_only
         self.made_up = shape_only
         self.meta = meta
+        self.was_detached = False
+        """A tensor on it that required a gradient has been detached."""
         self.values: dict[Hashable, Value] = {}
         self.reference: object = None
         self.attributes: dict[str, Any] = {}

@@ -1,5 +1,7 @@
 #include <algorithm>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -8,6 +10,7 @@
 
 #include "server/analysis/evidence.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/trained_parameters.h"
 #include "server/analysis/wording.h"
 
 namespace shardlens::rules {
@@ -43,10 +46,9 @@ Diagnostic of_parted(const Trace& trace, const Fact& tie) {
 
 /// Whether as much as the parameter goes between the rank and `other` in some other way than the
 /// pipeline's own messages do.
-bool may_be_synchronized(const HalfTie& half, int other) {
-  const Trace& trace = *half.trace;
-  const Id local = trace.values[half.value].local;
-  const TensorType& tied = trace.type_of(local == kNone ? half.value : local);
+bool may_be_synchronized(const Trace& trace, Id parameter, int other) {
+  const Id local = trace.values[parameter].local;
+  const TensorType& tied = trace.type_of(local == kNone ? parameter : local);
   return std::ranges::any_of(trace.ops, [&](const Op& op) {
     const auto& collective = trace.calls[op.call].collective;
     const Phase phase = trace.contexts[op.context].phase;
@@ -77,6 +79,54 @@ Diagnostic of_halves(const HalfTie& first, const HalfTie& second) {
           .ranks = {first.trace->rank, second.trace->rank}};
 }
 
+/// The collective by which set-up gives a parameter the numbers of another rank's.
+const Op* sharing_of(const Trace& trace, Id parameter, int other) {
+  const auto shares = [&](const Op& op) {
+    const auto& collective = trace.calls[op.call].collective;
+    return collective && collective->group != kNone && op.parent == kNone && op.input_count == 1 &&
+           (collective->kind == CollectiveKind::kBroadcast ||
+            collective->kind == CollectiveKind::kAllReduce) &&
+           trace.values[trace.inputs(op)[0]].storage == trace.values[parameter].storage &&
+           trace.type_of(trace.inputs(op)[0]).shape == trace.type_of(parameter).shape &&
+           std::ranges::count(trace.groups[collective->group].ranks, other) > 0;
+  };
+  const auto found = std::ranges::find_if(trace.ops, shares);
+  return found == trace.ops.end() ? nullptr : &*found;
+}
+
+/// Two stages that are given one parameter by a collective, with no assignment that ties it.
+void find_shared_by_stages(const Trace& trace, const Trace& other, Findings& findings) {
+  const std::map<std::string, Id> ours = trained_parameters(trace);
+  const std::map<std::string, Id> theirs = trained_parameters(other);
+  const auto has_too = [&](const auto& each) {
+    const auto found = theirs.find(each.first);
+    return found != theirs.end() &&
+           other.type_of(found->second).shape == trace.type_of(each.second).shape;
+  };
+  if (trace.ending != Trace::Ending::kFinished || std::ranges::all_of(ours, has_too)) return;
+  std::set<Location> shared_there;
+  for (const auto& [name, value] : theirs) {
+    if (const Op* op = sharing_of(other, value, trace.rank)) {
+      shared_there.insert(other.location_of(*op));
+    }
+  }
+  for (const auto& [name, value] : shared_there.empty() ? decltype(ours)() : ours) {
+    const Op* op = sharing_of(trace, value, other.rank);
+    if (op == nullptr || !shared_there.contains(trace.location_of(*op)) ||
+        may_be_synchronized(trace, value, other.rank)) {
+      continue;
+    }
+    findings.push_back(
+        {.severity = Severity::kError,
+         .message = fmt::format("ranks {} and {} both train `{}`, and nothing sums their gradients",
+                                trace.rank, other.rank, name),
+         .location = trace.location_of(*op),
+         .label = "the two copies start the same here, and will drift apart",
+         .help = {"all-reduce the gradient between these ranks before the optimizer's step"},
+         .ranks = {trace.rank, other.rank}});
+  }
+}
+
 void find_broken_tie(const Evidence& evidence, Findings& findings) {
   std::vector<HalfTie> halves;
   for (const Trace* trace : evidence.ranks()) {
@@ -99,13 +149,17 @@ void find_broken_tie(const Evidence& evidence, Findings& findings) {
     };
     const auto is_apart = [&](const HalfTie& other) {
       return !is_other_end(other) ||
-             (other.trace != first.trace && !may_be_synchronized(first, other.trace->rank));
+             (other.trace != first.trace &&
+              !may_be_synchronized(*first.trace, first.value, other.trace->rank));
     };
     const auto second = std::ranges::find_if(halves, is_other_end);
     if (first.side == "first" && first.trace->ending == Trace::Ending::kFinished &&
         second != halves.end() && std::ranges::all_of(halves, is_apart)) {
       findings.push_back(of_halves(first, *second));
     }
+  }
+  if (findings.empty() && evidence.ranks().size() > 1) {
+    find_shared_by_stages(*evidence.ranks().front(), *evidence.ranks().back(), findings);
   }
 }
 
@@ -120,8 +174,9 @@ puts new tensors into a model undoes that in silence: `to_empty`, `parallelize_m
 `load_state_dict(assign=True)`. The two then start equal, and each follows its own gradient.
 
 In a pipeline the two ends lie on different ranks, and the script must sum their gradients itself.
+That includes a parameter that a broadcast gives to the first and the last stage.
 
-To untie them on purpose, assign a new parameter to one.)",
+To untie them on purpose, assign a new parameter to one, once the model has its memory.)",
     .bad = R"py(
 with torch.device("meta"):
     model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8, bias=False))

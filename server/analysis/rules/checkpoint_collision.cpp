@@ -9,6 +9,7 @@
 
 #include "server/analysis/evidence.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/trained_parameters.h"
 #include "server/analysis/wording.h"
 
 namespace shardlens::rules {
@@ -31,38 +32,6 @@ struct Saved {
     return !first_draw.empty() && !other.first_draw.empty() && first_draw != other.first_draw;
   }
 };
-
-/// By storage, the state of the generator that initialized it. Large tensors have no numbers.
-std::map<Id, std::string> find_first_draws(const Trace& trace) {
-  std::map<Id, std::string> by_op;
-  for (const Digest& digest : trace.digests) {
-    if (digest.of_random_state) {
-      by_op[digest.before - 1] = digest.hash;
-    }
-  }
-  std::map<Id, std::string> draws;
-  for (Id id = 0; id < std::ssize(trace.ops); ++id) {
-    const Op& op = trace.ops[id];
-    const Call& call = trace.calls[op.call];
-    const auto storage_of = [&](Id value) { return trace.values[value].storage; };
-    if (op.compound || call.kind == Call::Kind::kView) {
-      continue;
-    }
-    const bool is_update = trace.contexts[op.context].phase == Phase::kOptimizer &&
-                           !call.collective && call.name != "aten.copy_.default" &&
-                           call.name != "aten._foreach_copy_.default";
-    for (const int position : is_update ? std::vector<int>() : call.writes) {
-      draws.erase(storage_of(trace.inputs(op)[position]));
-    }
-    if (const auto drawn = by_op.find(id); drawn != by_op.end() && op.output_count == 1) {
-      draws[storage_of(trace.outputs(op)[0])] = drawn->second;
-    } else if (call.name == "aten._to_copy.default" && op.output_count == 1 &&
-               draws.contains(storage_of(trace.inputs(op)[0]))) {
-      draws[storage_of(trace.outputs(op)[0])] = draws[storage_of(trace.inputs(op)[0])];
-    }
-  }
-  return draws;
-}
 
 /// A call's place, its folder, the key, and how often the rank had saved that before.
 using Entry = std::tuple<Location, std::string, std::string, int>;

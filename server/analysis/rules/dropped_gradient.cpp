@@ -5,28 +5,39 @@
 #include "server/analysis/evidence.h"
 #include "server/analysis/loss_flow.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/wording.h"
 
 namespace shardlens::rules {
 namespace {
 
-/// Whether a gather sends a `detach()` of what is being trained, and the tensor with the gradient
-/// is not put back among the gathered ones.
-bool detaches_for_good(const Trace& trace, Id gather) {
-  const Op& op = trace.ops[gather];
+/// Whether the script does nothing to make up for it, such as a backward of its own.
+bool loses_a_gradient(const Trace& trace, const Fact& gather) {
+  const Op& op = trace.ops[gather.op];
   const Call& call = trace.calls[op.call];
-  if (!call.collective || call.collective->sends.empty()) return false;
-  const auto storage_of = [&](Id value) { return trace.values[value].storage; };
-  const Id sent = storage_of(trace.inputs(op)[call.collective->sends.front()]);
-  const auto is_sent = [&](Id value) { return storage_of(value) == sent; };
+  if (!call.collective || call.collective->sends.empty() || call.writes.empty() ||
+      call.collective->group == kNone) {
+    return false;
+  }
+  const auto shares_storage_with = [&](int position) {
+    return [&trace, storage = trace.values[trace.inputs(op)[position]].storage](Id value) {
+      return trace.values[value].storage == storage;
+    };
+  };
+  const auto is_sent = shares_storage_with(call.collective->sends.front());
+  const auto is_received = shares_storage_with(call.writes.front());
+  if (gather.flag("detached") &&
+      (trace.contexts[op.context].phase != Phase::kForward ||
+       std::ranges::any_of(trace.gradients, is_received, &Gradient::value))) {
+    return false;
+  }
   const auto puts_back = [&](const Op& later) {
-    const std::string& name = trace.calls[later.call].name;
-    return (name == "aten.cat.default" || name == "aten.stack.default" ||
-            name == "aten.copy_.default") &&
+    const std::string name = operator_name(trace.calls[later.call]);
+    return (name == "cat" || name == "stack" || name == "copy_") &&
            std::ranges::any_of(trace.inputs(later), is_sent);
   };
-  return trace.contexts[op.context].phase == Phase::kForward &&
-         std::ranges::any_of(trace.gradients, is_sent, &Gradient::value) &&
-         std::ranges::none_of(trace.ops.begin() + gather, trace.ops.end(), puts_back);
+  const auto ranks = static_cast<double>(trace.groups[call.collective->group].ranks.size());
+  return std::ranges::none_of(trace.ops.begin() + gather.op, trace.ops.end(), puts_back) ||
+         std::ranges::count(scaled_losses(trace), ranks, &ScaledLoss::factor) == 0;
 }
 
 void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
@@ -38,8 +49,7 @@ void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
       }
       const Op& op = trace->ops[fact.op];
       if (trace->contexts[op.context].agent.empty() && seen.insert(trace->location_of(op)).second &&
-          (!fact.flag("detached") || detaches_for_good(*trace, fact.op)) &&
-          reaches_a_loss(*trace, fact.op)) {
+          loses_a_gradient(*trace, fact) && reaches_a_loss(*trace, fact.op)) {
         findings.push_back(
             {.severity = Severity::kNote,
              .message =
@@ -63,7 +73,8 @@ const Rule kDroppedGradient{
 contrastive loss, the other ranks' features then act as constants, and each rank learns less than one
 device would from the whole batch. Some recipes mean this, so it is a note.
 
-A gather of `x.detach()` counts too, unless `x` itself is then put among the gathered tensors.)",
+A gather of `x.detach()` counts too. There is no note if `x` is put back among the gathered tensors
+and the loss is multiplied by the number of ranks, which gives DDP the whole gradient.)",
     .bad = R"py(
 features = nn.Linear(8, 8)(torch.ones(4, 8) * dist.get_rank())
 parts = [torch.empty_like(features) for _ in range(2)]
@@ -77,6 +88,7 @@ features = nn.Linear(8, 8)(torch.ones(4, 8) * dist.get_rank())
 parts = all_gather(features)
 (features @ torch.cat(parts).T).sum().backward()
 )py",
+    .is_silent_fault = true,
     .check = find_dropped_gradient,
 };
 

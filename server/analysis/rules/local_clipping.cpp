@@ -9,6 +9,7 @@
 
 #include "server/analysis/evidence.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/sources.h"
 #include "server/analysis/wording.h"
 
 namespace shardlens::rules {
@@ -24,12 +25,11 @@ struct OtherParts {
         continue;
       }
       flattened_modules.insert(*module);
-      const std::vector<int>& ranks = trace.groups[*group].ranks;
-      if (shards.empty() || ranks.size() < shards.size()) {
-        shards = {ranks.begin(), ranks.end()};
+      if (shards.empty() ||
+          trace.groups[*group].ranks.size() < trace.groups[*shards.begin()].ranks.size()) {
+        shards = {*group};
       }
     }
-    shards.erase(trace.rank);
     const bool is_stage = std::ranges::any_of(
         trace.regions, [](const Region& region) { return region.name.starts_with("stage="); });
     for (const Call& call : trace.calls) {
@@ -40,28 +40,45 @@ struct OtherParts {
   }
 
   std::set<Id> flattened_modules;
-  std::set<int> shards;  ///< Of FSDP1.
+  std::set<Id> shards;   ///< The group of FSDP1, if there is one.
   std::set<int> stages;  ///< The neighbours in a pipeline.
+};
+
+/// A gradient, or a copy or the squares of gradients.
+struct Measured {
+  Id gradient = kNone;  ///< The storage of the first.
+  std::set<Id> shards;  ///< The groups whose ranks hold parts of it.
+  bool is_squared = false;
 };
 
 /// What is computed from the norms of gradients.
 struct Norm {
   Id op = kNone;
-  Id gradient = kNone;  ///< The storage of the first.
-  bool of_flat_shard = false;
+  Id gradient = kNone;
+  std::set<Id> shards;
   bool of_several = false;
-  std::set<int> reached;  ///< The ranks of the collectives that it has been through.
+  std::set<Id> reached;  ///< The groups of the collectives that it has been through.
 };
 
 /// Follows norms from the gradients until they scale them.
 class NormFlow {
  public:
-  NormFlow(const Trace& trace, const OtherParts& others) : trace_(trace), others_(others) {
+  NormFlow(const Trace& trace, const Sources& sources)
+      : trace_(trace), sources_(sources), others_(trace) {
     for (const Role& role : trace.roles) {
-      if (role.kind == Role::Kind::kGradient) {
-        gradients_[storage_of(role.value)] |=
-            !trace.type_of(role.value).is_dtensor() &&
-            (role.name.ends_with("_flat_param") || others.flattened_modules.contains(role.module));
+      if (role.kind != Role::Kind::kGradient) continue;
+      Measured& gradient = measured_[storage_of(role.value)];
+      gradient.gradient = storage_of(role.value);
+      const TensorType& type = trace.type_of(role.value);
+      if (!type.is_dtensor() &&
+          (role.name.ends_with("_flat_param") || others_.flattened_modules.contains(role.module))) {
+        gradient.shards = others_.shards;
+      }
+      for (std::size_t axis = 0; axis < type.placements.size(); ++axis) {
+        const std::vector<Id>& groups = trace.meshes[type.mesh].groups;
+        if (type.placements[axis].kind == Placement::Kind::kShard && axis < groups.size()) {
+          gradient.shards.insert(groups[axis]);
+        }
       }
     }
   }
@@ -71,37 +88,63 @@ class NormFlow {
     const Call& call = trace_.calls[op.call];
     const auto inputs = trace_.inputs(op);
     const std::string name = operator_name(call);
-    if (name == "linalg_vector_norm" || name == "_foreach_norm" || name == "norm") {
-      for (std::size_t index = 0; index < std::min<std::size_t>(inputs.size(), op.output_count);
-           ++index) {
-        if (const auto found = gradients_.find(storage_of(inputs[index]));
-            found != gradients_.end()) {
-          norms_[storage_of(trace_.outputs(op)[index])] = {id, found->first, found->second};
-        }
-      }
-    }
-    Norm norm = joined(inputs, !name.starts_with("_foreach_"));
-    if (norm.op == kNone) {
-      return;
-    }
-    if (call.collective && call.collective->group != kNone) {
-      const std::vector<int>& ranks = trace_.groups[call.collective->group].ranks;
-      norm.reached.insert(ranks.begin(), ranks.end());
-    }
     std::vector<Id> targets(trace_.outputs(op).begin(), trace_.outputs(op).end());
-    for (const int position : call.writes) {
-      targets.push_back(inputs[position]);
+    for (const int position : call.writes) targets.push_back(inputs[position]);
+    if (call.collective) read_.clear();
+    measure(id, name, targets);
+    Norm norm = joined(inputs, !name.starts_with("_foreach_"));
+    const auto is_gradient = [&](Id value) {
+      const auto found = measured_.find(storage_of(value));
+      return found != measured_.end() && found->second.gradient == found->first;
+    };
+    const bool scales =
+        (name.find("mul") != std::string::npos || name.find("div") != std::string::npos) &&
+        std::ranges::any_of(inputs, is_gradient);
+    for (const auto& [read, of] : read_) {
+      if (scales && norm.op == kNone && sources_.flows_to(read, trace_.location_of(op))) norm = of;
     }
-    for (const Id target : targets) {
-      if (gradients_.contains(storage_of(target))) {
-        return judge(norm, id, findings);
-      }
-      norms_[storage_of(target)] = norm;
+    if (norm.op == kNone) return;
+    if (call.kind == Call::Kind::kRead) read_[trace_.location_of(op)] = norm;
+    if (call.collective && call.collective->group != kNone) {
+      norm.reached.insert(call.collective->group);
     }
+    if (scales || std::ranges::any_of(targets, is_gradient)) return judge(norm, id, findings);
+    for (const Id target : targets) norms_[storage_of(target)] = norm;
   }
 
  private:
   [[nodiscard]] Id storage_of(Id value) const { return trace_.values[value].storage; }
+
+  /// Notes what the op makes of gradients: a norm, a copy, squares, or a rank's part of their sum.
+  void measure(Id id, const std::string& name, const std::vector<Id>& targets) {
+    const Op& op = trace_.ops[id];
+    const Call& call = trace_.calls[op.call];
+    const auto inputs = trace_.inputs(op);
+    if (call.collective && call.collective->kind == CollectiveKind::kReduceScatter &&
+        call.collective->group != kNone && op.parent == kNone) {
+      for (const Id part : targets) {
+        measured_[storage_of(part)] = {storage_of(part), {call.collective->group}};
+      }
+    }
+    const bool squares = name == "pow" || name == "square" ||
+                         (inputs.size() == 2 && storage_of(inputs[0]) == storage_of(inputs[1]));
+    for (std::size_t index = 0; index < std::min<std::size_t>(inputs.size(), op.output_count);
+         ++index) {
+      const auto found = measured_.find(storage_of(inputs[index]));
+      if (found == measured_.end() || !call.writes.empty()) continue;
+      Measured source = found->second;
+      // DTensor completes its own norms.
+      if (op.parent != kNone) source.shards.clear();
+      const Id result = storage_of(trace_.outputs(op)[index]);
+      if (name == "linalg_vector_norm" || name == "_foreach_norm" || name == "norm" ||
+          (name == "dot" && squares) || (name == "sum" && source.is_squared)) {
+        norms_[result] = {id, source.gradient, std::move(source.shards)};
+      } else if (squares || name == "_to_copy" || name == "cat") {
+        source.is_squared = source.is_squared || squares;
+        measured_.try_emplace(result, std::move(source));
+      }
+    }
+  }
 
   [[nodiscard]] Norm joined(std::span<const Id> inputs, bool mixes) const {
     Norm all;
@@ -114,7 +157,7 @@ class NormFlow {
       if (all.op == kNone) {
         all = one;
       }
-      all.of_flat_shard = all.of_flat_shard || one.of_flat_shard;
+      all.shards.insert(one.shards.begin(), one.shards.end());
       all.of_several = all.of_several || one.of_several || (mixes && one.gradient != all.gradient);
       all.reached.insert(one.reached.begin(), one.reached.end());
     }
@@ -122,10 +165,17 @@ class NormFlow {
   }
 
   void judge(const Norm& norm, Id scaling, Findings& findings) const {
-    const bool misses_shards =
-        norm.of_flat_shard && !std::ranges::includes(norm.reached, others_.shards);
-    const bool misses_stages =
-        norm.of_several && !std::ranges::includes(norm.reached, others_.stages);
+    const auto is_missed = [&](int rank) {
+      return rank != trace_.rank && std::ranges::none_of(norm.reached, [&](Id group) {
+               return std::ranges::count(trace_.groups[group].ranks, rank) > 0;
+             });
+    };
+    const bool misses_shards = std::ranges::any_of(norm.shards, [&](Id group) {
+      const std::vector<int>& ranks = trace_.groups[group].ranks;
+      return !norm.reached.contains(group) && !ranks.empty() &&
+             (is_missed(ranks.front()) || is_missed(ranks.back()));
+    });
+    const bool misses_stages = norm.of_several && std::ranges::any_of(others_.stages, is_missed);
     if (!misses_shards && !misses_stages) {
       return;
     }
@@ -135,27 +185,29 @@ class NormFlow {
                                misses_shards ? "rank's shards" : "pipeline stage"),
         .location = trace_.location_of(trace_.ops[norm.op]),
         .label = "each rank gets another norm, and all are too small",
-        .help = {misses_shards ? "call the FSDP module's own `clip_grad_norm_`"
-                               : "take `get_total_norm`, all-reduce its square over the stages, "
-                                 "and pass the total to `clip_grads_with_norm_`"},
+        .help =
+            {misses_shards
+                 ? (others_.shards.empty()
+                        ? "all-reduce the square of the norm over the ranks that hold the shards"
+                        : "call the FSDP module's own `clip_grad_norm_`")
+                 : "take `get_total_norm`, all-reduce its square over the stages, "
+                   "and pass the total to `clip_grads_with_norm_`"},
         .ranks = {trace_.rank}};
     relate(diagnostic, trace_.location_of(trace_.ops[scaling]), "it scales the gradients here");
     findings.push_back(std::move(diagnostic));
   }
 
   const Trace& trace_;
-  const OtherParts& others_;
-  std::map<Id, bool> gradients_;  ///< By storage, whether it is a shard of FSDP1.
-  std::map<Id, Norm> norms_;      ///< By storage.
+  const Sources& sources_;
+  const OtherParts others_;
+  std::map<Id, Measured> measured_;  ///< By storage.
+  std::map<Id, Norm> norms_;         ///< By storage.
+  std::map<Location, Norm> read_;    ///< What Python has read since the last collective.
 };
 
 void find_local_clipping(const Evidence& evidence, Findings& findings) {
   for (const Trace* trace : evidence.ranks()) {
-    const OtherParts others(*trace);
-    if (others.shards.empty() && others.stages.empty()) {
-      continue;
-    }
-    NormFlow flow(*trace, others);
+    NormFlow flow(*trace, evidence.sources());
     for (Id id = 0; id < std::ssize(trace->ops); ++id) {
       const Op& op = trace->ops[id];
       if (!op.compound && !op.failed && trace->contexts[op.context].phase == Phase::kOptimizer) {
@@ -176,7 +228,8 @@ const Rule kLocalClipping{
 rank then clips by another factor, and less than one device would. The direction of the update
 changes, and so does its dependence on the number of GPUs.
 
-`fully_shard` needs no care: its gradients are DTensors, whose norm is that of the whole.)",
+The gradients of `fully_shard` are DTensors, whose norm is that of the whole. That of their
+`to_local()` is not, nor that of a rank's part of a hand-written reduce-scatter.)",
     .bad = R"py(
 from torch.distributed.fsdp import FullyShardedDataParallel
 

@@ -49,7 +49,9 @@ struct InFlight {
 
 /// Whether the user's own code asked for a handle. A library may wait in ways that leave no trace.
 bool is_started_by_hand(const Trace& trace, const Op& op, const Sources& sources) {
-  if (op.parent != kNone || op.failed || !trace.contexts[op.context].agent.empty() ||
+  const std::string& agent = trace.contexts[op.context].agent;
+  // DDP runs the user's communication hook.
+  if (op.parent != kNone || op.failed || !(agent.empty() || agent == "ddp") ||
       !trace.calls[op.call].name.starts_with("c10d.")) {
     return false;
   }

@@ -28,6 +28,7 @@ extern const Rule kShardAsWhole;
 extern const Rule kSameSamples;
 extern const Rule kUnsharedSkip;
 extern const Rule kCheckpointCollision;
+extern const Rule kIncompleteCheckpoint;
 extern const Rule kDroppedGradient;
 extern const Rule kUnequalTokenCounts;
 extern const Rule kUnusedPlan;

@@ -93,6 +93,7 @@ dist.all_reduce(count)
 total = nn.functional.cross_entropy(model(torch.ones(4, 8)), labels, reduction="sum")
 (total * dist.get_world_size() / count).backward()
 )py",
+    .is_silent_fault = true,
     .check = find_unequal_token_counts,
 };
 

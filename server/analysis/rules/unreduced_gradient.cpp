@@ -3,8 +3,12 @@
 #include <set>
 #include <vector>
 
+#include <fmt/format.h>
+
 #include "server/analysis/evidence.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/sync_conditions.h"
+#include "server/analysis/wording.h"
 
 namespace shardlens::rules {
 namespace {
@@ -70,7 +74,47 @@ bool gets_gradients_again(const Trace& trace, Id first, Id last) {
   return false;
 }
 
+/// Whether the `if` holds the update, and the loop was left before a last window that is short.
+bool may_step_early(const Trace& trace, const WiderCondition& wider) {
+  std::set<int> steps;
+  for (const Op& op : trace.ops) {
+    const Context& context = trace.contexts[op.context];
+    if (context.phase == Phase::kOptimizer && !trace.calls[op.call].writes.empty() &&
+        !steps.contains(context.step) && trace.runs_within(op, wider.body)) {
+      steps.insert(context.step);
+    }
+  }
+  return !steps.empty() && std::ranges::any_of(trace.facts, [&](const Fact& fact) {
+    const Location header = trace.location_of_frame(fact.frame);
+    if (fact.kind != "loop_left" || header.file != wider.loop.file ||
+        header.range.begin.line != wider.loop.range.begin.line) {
+      return false;
+    }
+    const auto window = static_cast<std::int64_t>(fact.number("iterations")) / std::ssize(steps);
+    const auto length = static_cast<std::int64_t>(fact.number("length"));
+    return window > 1 && (length == 0 || length % window != 0);
+  });
+}
+
+void find_early_steps(const Evidence& evidence, Findings& findings) {
+  if (evidence.ranks().empty() || evidence.ranks().front()->world_size == 1) return;
+  for (const WiderCondition& wider : find_wider_conditions(evidence.sources())) {
+    if (!may_step_early(*evidence.ranks().front(), wider)) continue;
+    Diagnostic diagnostic{
+        .severity = Severity::kWarning,
+        .message = fmt::format("the optimizer also steps when `{}`, but the gradients are not "
+                               "reduced then",
+                               first_line(wider.extra)),
+        .location = wider.sync,
+        .label = "this decides whether they are",
+        .help = {"use one condition for the reduction and for the step"}};
+    relate(diagnostic, wider.condition, "the optimizer steps under this one");
+    findings.push_back(std::move(diagnostic));
+  }
+}
+
 void find_unreduced_gradient(const Evidence& evidence, Findings& findings) {
+  find_early_steps(evidence, findings);
   for (const Trace* trace : evidence.ranks()) {
     // A pipeline's schedule reduces each stage by itself, after that stage's last backward pass.
     const auto is_a_stage = [](const Region& region) { return region.name.starts_with("stage="); };
@@ -104,10 +148,15 @@ void find_unreduced_gradient(const Evidence& evidence, Findings& findings) {
 const Rule kUnreducedGradient{
     .name = "unreduced-gradient",
     .severity = Severity::kError,
-    .summary = "FSDP's reduction is switched off in the micro-batch before the optimizer's step",
+    .summary =
+        "the gradients' reduction is switched off in the micro-batch before the optimizer's step",
     .explanation = R"(While its reduction is off, `fully_shard` keeps gradients aside, where the
 optimizer does not see them. If it is off in the last micro-batch, the step lacks those gradients, and
-they leak into the next one. That is the same on one GPU, so no comparison of the two shows it.)",
+they leak into the next one. That is the same on one GPU, so no comparison of the two shows it.
+
+The last micro-batches of an epoch often make a shorter step, which the simulation does not reach. So
+it is a warning when the step's `if` has an alternative that the condition of `no_sync`,
+`require_backward_grad_sync` or `set_requires_gradient_sync` in the same loop lacks.)",
     .bad = R"py(
 from torch.distributed.fsdp import fully_shard
 

@@ -11,18 +11,6 @@
 namespace shardlens::rules {
 namespace {
 
-bool runs_within(const Trace& trace, const Op& op, const std::string& file,
-                 const TextRange& range) {
-  for (Id frame = trace.contexts[op.context].frame; frame != kNone;
-       frame = trace.frames[frame].caller) {
-    const Location place = trace.location_of_frame(frame);
-    if (place.file == file && range.begin <= place.range.begin && place.range.end <= range.end) {
-      return true;
-    }
-  }
-  return false;
-}
-
 /// The collective that a rank would leave out; kNone if there is none, or the ranks agree first.
 Id collective_skipped(const Contradiction& decision, const Sources::Skip& skip) {
   const Trace& trace = *decision.trace;
@@ -31,18 +19,18 @@ Id collective_skipped(const Contradiction& decision, const Sources::Skip& skip) 
     const Op& op = trace.ops[id];
     // A backward op has the place of its forward op, and not that of `backward()`.
     if (trace.contexts[op.context].phase != Phase::kBackward) {
-      is_guarded = runs_within(trace, op, skip.file, skip.guarded);
+      is_guarded = trace.runs_within(op, {skip.file, skip.guarded});
     }
     const auto& collective = trace.calls[op.call].collective;
     if (!collective || collective->group == kNone) continue;
     const Group& group = trace.groups[collective->group];
     if (trace.contexts[op.context].phase != Phase::kBackward &&
-        runs_within(trace, op, skip.file, skip.deciding))
+        trace.runs_within(op, {skip.file, skip.deciding}))
       return kNone;
     const bool is_message =
         collective->kind == CollectiveKind::kSend || collective->kind == CollectiveKind::kRecv;
-    if (is_guarded && !is_message && group.ranks.size() > 1 &&
-        spell_group(group) == decision.axis) {
+    if (is_guarded && !is_message && trace.contexts[op.context].phase != Phase::kSetup &&
+        group.ranks.size() > 1 && spell_group(group) == decision.axis) {
       return id;
     }
   }

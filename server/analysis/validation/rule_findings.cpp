@@ -16,7 +16,9 @@ std::vector<Diagnostic> find_silent_faults(const Capture& recorded) {
     if (rule->is_silent_fault) rule->check(evidence, findings);
     for (Diagnostic& finding : findings) {
       finding.rule = rule->name;
-      if (finding.severity != Severity::kNote) all.push_back(std::move(finding));
+      // Other rules give a note where they cannot be sure.
+      if (finding.severity != Severity::kNote || rule->severity == Severity::kNote)
+        all.push_back(std::move(finding));
     }
   }
   return all;

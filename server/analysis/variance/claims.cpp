@@ -47,7 +47,7 @@ void Interpreter::check_read(Id op) {
       doubts_.note(state.doubt, Doubts::Event::kAveraged);
     }
     if (state.differs() && state.source != State::Source::kArgument && hand_written(op) &&
-        context_of(op).phase != Phase::kSetup && sources_.skip_decided_by(trace_, trace_.ops[op])) {
+        sources_.skip_decided_by(trace_, trace_.ops[op])) {
       suspect(Kind::kDecidesAlone, op, value, state);
     }
     if (state.incomplete() && hand_written(op) && !names_a_share(sources_.assigned_name(place()))) {

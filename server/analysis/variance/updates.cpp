@@ -37,8 +37,14 @@ void Updates::note_op(Id op) {
     }
   }
   const Context& context = trace_.contexts[ran.context];
+  const bool is_by_wrapper =
+      context.phase == Phase::kBackward && (context.agent == "ddp" || context.agent == "fsdp");
+  const auto is_gradient = [&](Id value) {
+    return gradients_.contains(trace_.values[value].storage);
+  };
   if (first_reduction_ == kNone && call.collective && !call.collective->reduce.empty() &&
-      context.phase == Phase::kBackward && (context.agent == "ddp" || context.agent == "fsdp")) {
+      (is_by_wrapper ||
+       (ran.parent == kNone && std::ranges::any_of(trace_.inputs(ran), is_gradient)))) {
     const Axis::Relation relation = axis_.relation(call.collective->group);
     const bool covers = relation == Axis::Relation::kEqual || relation == Axis::Relation::kEncloses;
     first_reduction_ = covers ? op : kNone;

@@ -24,9 +24,9 @@ struct Contradiction {
     kSummedAgain,       ///< `op` sums `value`, which every rank holds in full.
     /// `value`, a parameter whose gradient the ranks agreed on, ends up different; `op` did that.
     kUpdateDiffers,
-    kEqualGradientsReduced,  ///< DDP or FSDP averages, in `op`, what is the same on all ranks.
+    kEqualGradientsReduced,  ///< `op` averages gradients that are the same on all ranks.
     kShardAsWhole,           ///< `op` works along the dimension in which `value` is sharded.
-    kDecidesAlone,  ///< Python reads `value`, which differs, in `op`, and skips an iteration by it.
+    kDecidesAlone,           ///< Python reads `value`, which differs, in `op`, and branches on it.
   };
 
   Kind kind = Kind::kReplicaDiffers;

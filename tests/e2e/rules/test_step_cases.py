@@ -97,7 +97,7 @@ def test_a_detached_gather_is_noted_unless_the_own_part_is_put_back(tmp_path):
             dist.all_gather(parts, features.detach())
         if sys.argv[1] == "put_back":
             parts[dist.get_rank()] = features
-        (features @ torch.cat(parts).T).sum().backward()
+        (2 * (features @ torch.cat(parts).T).sum()).backward()
     """
     write_files(tmp_path, {"train.py": script})
     keys = {"script": "train.py", "world-size": 2, "rules": NO_DYNAMO}

@@ -182,8 +182,14 @@ FEATURES = [
     ),
     Feature(
         "the check of tied parameters",
-        "a tie that comes apart is reported where it was made",
-        {"torch.nn": "Module.to_empty"},
+        "a tie that comes apart is reported where it was made, and not in a copied model",
+        {"torch.nn": "Module.to_empty Module.__setstate__"},
+    ),
+    Feature(
+        "the check of saved models",
+        "a rank that saves only its own part of the model goes unnoticed",
+        {"torch": "save"},
+        essential=True,
     ),
     Feature(
         "the check of token counts",
