@@ -33,10 +33,12 @@ class Files:
         self.other_ranks = other_ranks
         self._opened: dict[int, str] = {}  # By descriptor, for calls that are relative to one.
         self._kept: set[str] = set()  # The user's files that were changed, but not written anew.
+        self._real_folders: dict[str, str] = {}
 
     def install(self) -> None:
         redirect(builtins, "open", self._open_file)
         redirect(os, "getcwd", lambda original: self.overlay.view_of(original()))
+        redirect(os.path, "realpath", self._real_path)
         replacements: dict[Function, tuple[str, ...]] = {
             self._open: ("open",),
             self._inspect: ("stat", "access", "statvfs", "listxattr", "getxattr", "chdir"),
@@ -93,6 +95,16 @@ class Files:
         if keep and self.overlay.locate(view) == view and not self._is_written(view):
             self._kept.add(view)
         return self.overlay.make_writable(view, keep)
+
+    def _real_path(self, original: Function, /, path: Any, **options: Any) -> Any:
+        """`inspect` asks for that of every module's file, and they share their folders."""
+        if options or type(path) is not str or not (path[:1] == "/" and path.endswith(".py")):
+            return original(path, **options)
+        folder, name = os.path.split(path)
+        if folder not in self._real_folders:
+            self._real_folders[folder] = original(folder)
+        real = os.path.join(self._real_folders[folder], name)
+        return original(real) if os.path.islink(real) else real
 
     def _open_file(self, original: Function, /, file: Any, *args: Any, **kwargs: Any) -> Any:
         # Through an opener, the file object keeps the name that the script gave it.
@@ -243,6 +255,7 @@ class Files:
             self._note_input(kind, real)
 
     def _note_guarded(self, action: str, view: str) -> None:
+        self._real_folders.clear()
         if not self.overlay.is_own(view):
             self._notes.add(action, view)
 

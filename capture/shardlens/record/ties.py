@@ -115,7 +115,11 @@ class Ties:
 
         def trained(slot: Slot) -> tuple[str, int] | None:
             module, tensor = slot.module(), slot.parameter()
-            if module is None or tensor is None or not has_gradient(tensor):
+            if module is None or tensor is None:
+                return None
+            # Under FSDP1, a rank that holds nothing of a parameter has no gradient for it.
+            is_elsewhere = tensor.requires_grad and tensor.shape == (0,)
+            if not has_gradient(tensor) and not is_elsewhere:
                 return None
             name = names.get((recorder.modules.known_id(module), slot.name))
             return None if name is None else (name, recorder.values.of(tensor).id)

@@ -14,7 +14,7 @@ from shardlens.guard import bytecode
 from shardlens.script.instrument import Rewriter
 
 _SITE_BITS = 24
-_WORTH_KEEPING = 4096  # Characters. A shorter file is compiled as quickly as it is found.
+_WORTH_KEEPING = 512  # Characters. A shorter file is compiled as quickly as it is found.
 
 
 class Site(NamedTuple):

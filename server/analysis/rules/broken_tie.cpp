@@ -27,6 +27,12 @@ struct HalfTie {
   [[nodiscard]] std::string name() const { return fact->text(side + "_name"); }
 };
 
+/// FSDP1 lays all parameters into one storage.
+std::pair<Id, std::int64_t> place_of(const Trace& trace, Id value) {
+  const Value& found = trace.values[value];
+  return {found.storage, trace.values[found.local == kNone ? value : found.local].offset};
+}
+
 Diagnostic of_parted(const Trace& trace, const Fact& tie) {
   const Location tied = trace.location_of_frame(tie.frame);
   const Location parted =
@@ -103,7 +109,9 @@ void find_shared_by_stages(const Trace& trace, const Trace& other, Findings& fin
     return found != theirs.end() &&
            other.type_of(found->second).shape == trace.type_of(each.second).shape;
   };
-  if (trace.ending != Trace::Ending::kFinished || std::ranges::all_of(ours, has_too)) return;
+  if (trace.ending != Trace::Ending::kFinished ||
+      (ours.size() == theirs.size() && std::ranges::all_of(ours, has_too)))
+    return;
   std::set<Location> shared_there;
   for (const auto& [name, value] : theirs) {
     if (const Op* op = sharing_of(other, value, trace.rank)) {
@@ -138,7 +146,7 @@ void find_broken_tie(const Evidence& evidence, Findings& findings) {
       }
       if (!first || !second) {
         halves.push_back({trace, &fact, first ? "first" : "second", first ? *first : *second});
-      } else if (trace->values[*first].storage != trace->values[*second].storage) {
+      } else if (place_of(*trace, *first) != place_of(*trace, *second)) {
         findings.push_back(of_parted(*trace, fact));
       }
     }

@@ -5,13 +5,14 @@
 #include "server/analysis/evidence.h"
 #include "server/analysis/loss_flow.h"
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/sources.h"
 #include "server/analysis/wording.h"
 
 namespace shardlens::rules {
 namespace {
 
 /// Whether the script does nothing to make up for it, such as a backward of its own.
-bool loses_a_gradient(const Trace& trace, const Fact& gather) {
+bool loses_a_gradient(const Trace& trace, const Fact& gather, const Sources& sources) {
   const Op& op = trace.ops[gather.op];
   const Call& call = trace.calls[op.call];
   if (!call.collective || call.collective->sends.empty() || call.writes.empty() ||
@@ -25,8 +26,11 @@ bool loses_a_gradient(const Trace& trace, const Fact& gather) {
   };
   const auto is_sent = shares_storage_with(call.collective->sends.front());
   const auto is_received = shares_storage_with(call.writes.front());
+  // A library gathers its weights' shards like that.
+  const auto site = sources.call(trace.location_of(op));
   if (gather.flag("detached") &&
-      (trace.contexts[op.context].phase != Phase::kForward ||
+      (!site || !site->name.starts_with("all_gather") ||
+       trace.contexts[op.context].phase != Phase::kForward ||
        std::ranges::any_of(trace.gradients, is_received, &Gradient::value))) {
     return false;
   }
@@ -49,7 +53,7 @@ void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
       }
       const Op& op = trace->ops[fact.op];
       if (trace->contexts[op.context].agent.empty() && seen.insert(trace->location_of(op)).second &&
-          loses_a_gradient(*trace, fact) && reaches_a_loss(*trace, fact.op)) {
+          loses_a_gradient(*trace, fact, evidence.sources()) && reaches_a_loss(*trace, fact.op)) {
         findings.push_back(
             {.severity = Severity::kNote,
              .message =

@@ -76,6 +76,14 @@ std::set<std::vector<int>> batches_of(const Replica& replica, const Values& valu
     for (std::size_t position = 0; position < calls[call].inputs.size(); ++position) {
       const Pieces pieces = replica.input(call, position);
       std::set<std::vector<int>> parts;
+      for (const int rank : replica.ranks) {
+        const Replica alone{replica.all, replica.copies, {rank}};
+        const Pieces own = alone.input(call, position);
+        if (const Sharding* lies = first_piece(own).sharding)
+          parts.insert(sorted_ranks(lies->ranks));
+      }
+      if (parts.size() > 1) return parts;
+      parts.clear();
       bool all_declare = true;
       for (const auto& [rank, piece] : pieces) {
         const Sharding* declared =

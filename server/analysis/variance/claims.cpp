@@ -221,7 +221,8 @@ void Interpreter::note_use_of_parameters(const Step& step) {
 }
 
 void Interpreter::check_parameter(const Gradient& gradient) {
-  if (!parameters_.contains(gradient.value) || !axis_.innermost()) {
+  if (!parameters_.contains(gradient.value) || !axis_.innermost() ||
+      pairing_.swapped.contains(gradient.value)) {
     return;
   }
   updates_.note_delivery(gradient);

@@ -150,6 +150,7 @@ class Matcher {
       if (!link(our, their)) {
         const Substitute found = substitute(our, ours_[their]);
         Substitute& known = pairing_.operands[ours.first_input + index];
+        pairing_.swapped.insert(our);
         known = found.kind > known.kind ? found : known;
       }
     }

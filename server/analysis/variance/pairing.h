@@ -40,6 +40,7 @@ struct Pairing {
   std::vector<Verdict> digests;
   std::vector<bool> displaced;  ///< By value: it lies elsewhere in its storage on a peer.
   std::unordered_map<std::uint32_t, Substitute> operands;  ///< By position in `Trace::operands`.
+  std::unordered_set<Id> swapped;        ///< Values in whose place a peer has passed another.
   std::unordered_set<Id> made_up_reads;  ///< Ops in which a peer read other made-up numbers.
   /// Storages that only a peer wrote to, each after the op before which it did; in order.
   std::vector<std::pair<Id, Id>> disturbed;

@@ -183,6 +183,16 @@ def test_a_library_without_bytecode_is_compiled_once_and_elsewhere(worker, tmp_p
     assert not list(tmp_path.rglob("__pycache__"))
 
 
+def test_what_a_run_keeps_is_there_for_the_next(worker, tmp_path):
+    script = """
+        import os
+        from shardlens.guard.bytecode import keep
+        print(keep(os.getcwd(), b"version", lambda: print("made") or b"kept").decode())
+    """
+    outputs = [worker.run(tmp_path, script).output.split() for _ in "12"]
+    assert outputs == [["made", "kept"], ["kept"]]
+
+
 def test_another_shardlens_on_the_path_is_not_used(light, tmp_path):
     write_files(fake_torch(tmp_path), {"shardlens/__init__.py": "raise RuntimeError"})
     (tmp_path / "sitecustomize.py").write_text("print('noise', end='')")

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from shardlens.libraries.substitutes import hosts
 from shardlens.patching.callers import WORKER_FOLDER
-from shardlens.patching.imports import find_behind
+from shardlens.patching.imports import after_import, find_behind
 from shardlens.patching.patches import Patches
 
 
@@ -53,6 +53,13 @@ def install_substitutes(patches: Patches, report: Callable[[str], None], has_gpu
     hosts.adapt_transformers(patches, finder.require)
     if not has_gpu:
         hosts.adapt_deepspeed(patches, finder.tell)
+        after_import("torch.nn.attention.varlen", _give_varlen_kernels)
+
+
+def _give_varlen_kernels(_: ModuleType) -> None:
+    from shardlens.libraries.substitutes import varlen
+
+    varlen.register()
 
 
 class _Finder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import os
 
 import torch
@@ -29,3 +30,5 @@ def import_ahead() -> None:
     for name in _LAZY_MODULES:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
+    # Defining a custom op has `inspect` index the files of all modules that it has not seen.
+    inspect.getmodule(import_ahead.__code__)

@@ -95,6 +95,8 @@ class TopLevelModules:
         self._inside = False
         self._accumulates = False
         self._ended = False
+        self._was_called = False
+        """A module was, since the last backward pass began."""
 
     def install(self, patches: Patches) -> None:
         def begin_update(*_: Any) -> None:
@@ -129,7 +131,7 @@ class TopLevelModules:
             return original(module, *args, **kw)
         if _infers_shapes():
             return original(module, *args, **kw)
-        self._inside = True
+        self._inside = self._was_called = True
         try:
             with own_code:
                 end_call = self._begin_call(module, (args, kw))
@@ -228,7 +230,9 @@ class TopLevelModules:
             context = recorder.contexts.current()
             # The script may have used and cleared the gradients without an optimizer.
             now, before = map(self._of_parameters, (self._states(), self._after_backward))
-            self._ended = now != before
+            # A loss in chunks takes the head's gradients out, and hands them in with the last pass.
+            self._ended = now != before and (self._was_called or not self.followed)
+            self._was_called = False
             if not self._ended:
                 self._note_leaves([tensor.grad_fn for tensor in tensors_in(losses)], context)
         if self._ended:
