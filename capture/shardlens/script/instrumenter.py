@@ -7,6 +7,7 @@ import ast
 import gc
 import hashlib
 import marshal
+from collections.abc import Callable
 from types import CodeType
 from typing import NamedTuple
 
@@ -52,6 +53,8 @@ class Instrumenter:
         self.mark_branches = False
         self.report_entries = False
         self.see_values = see_values
+        self.change: Callable[[ast.Module], None] | None = None
+        """Edits each file's tree first."""
 
     def compile(
         self,
@@ -64,7 +67,7 @@ class Instrumenter:
         """`path` is the real one of `filename`. A library's file gets `only_loops`."""
         wanted = (self.see_values, self.mark_branches, self.report_entries)
         options = (False, False, False) if only_loops else wanted
-        name = f"{filename} {path} {options}"
+        name = f"{filename} {path} {options} {self.change and self.change.__name__}"
         text = source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
         version = hashlib.blake2b(
             name.encode(errors="surrogatepass") + text, digest_size=16
@@ -73,7 +76,10 @@ class Instrumenter:
 
         def make() -> bytes:
             rewriter = Rewriter(number << _SITE_BITS, *options)
-            tree = rewriter.rewrite(ast.parse(source, filename))
+            tree = ast.parse(source, filename)
+            if self.change:
+                self.change(tree)
+            tree = rewriter.rewrite(tree)
             code = compile(tree, filename, "exec", dont_inherit=True)
             tables = (rewriter.variables, rewriter.branches, rewriter.bound_late)
             return marshal.dumps((code, rewriter.places.tobytes(), *tables))

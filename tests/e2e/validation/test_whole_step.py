@@ -65,6 +65,15 @@ def test_a_script_that_checks_its_degree_gets_a_degree_of_one(tmp_path):
     (tmp_path / "a.py").write_text(CHECKS_ITS_DEGREE)
     args = {"right": ["--tp", "2"], "wrong": ["--tp", "2", "--fault"], "unknown": ["--ways", "2"]}
     targets = {name: {"script": "a.py", "world-size": 2, "args": a} for name, a in args.items()}
+    (tmp_path / "mesh.json").write_text('{"mesh": {"tp_size": 2}}')
+    others = {
+        "keyword.py": 'dict(tensor_parallel_degree=2)["tensor_parallel_degree"]',
+        "file.py": '__import__("json").load(open("mesh.json"))["mesh"]["tp_size"]',
+    }
+    for name, degree in others.items():
+        (tmp_path / f"by_{name}").write_text(CHECKS_ITS_DEGREE.replace("int(sys.argv[2])", degree))
+        targets[f"by_{name}"] = {"world-size": 2}
     verdicts = {name: verdict_of(v) for name, v in validate_targets(tmp_path, targets).items()}
     assert (verdicts["right"], verdicts["wrong"]) == ("passed", "failed")
+    assert verdicts["by_keyword.py"] == verdicts["by_file.py"] == "passed"
     assert verdicts["unknown"] != "passed"

@@ -39,6 +39,11 @@ FEATURES = [
         essential=True,
     ),
     Feature(
+        "degrees of parallelism in JSON files",
+        "a script that reads them there is not compared with itself on one rank",
+        {"json": "load"},
+    ),
+    Feature(
         "validation on a GPU",
         "a rank may leave the GPU that it was given",
         {"torch.cuda": "set_device", "torch.accelerator": "set_device_index set_device_idx"},

@@ -48,7 +48,7 @@ class Launcher:
         self._supervisor = Supervisor(request.supervisor)
         self._request = dataclasses.replace(request, job="validated_rank", supervisor=None)
         self._library = str(library)
-        self._args_alone = request.args
+        self._has_degrees_of_one = False
         self._attempts = itertools.count()
         self._memory = memory.available_memory(request)
         self._processes_here = self.torchrun.local_size if self.torchrun else request.world_size
@@ -96,19 +96,19 @@ class Launcher:
 
     def _run_alone(self, given: Gifts) -> list[tuple[Process, Any]]:
         """A script that refuses a world of one may take it with other degrees of parallelism."""
-        ranks = self._run("alone", 1, 1, given, self._args_alone)
-        args = degrees.for_one_rank(self._args_alone)
-        if ranks[0][1]["failed"] and args != self._args_alone and not any(given):
-            self._args_alone = args
+        ranks = self._run("alone", 1, 1, given, self._has_degrees_of_one)
+        if ranks[0][1]["failed"] and not self._has_degrees_of_one and not any(given):
+            self._has_degrees_of_one = True
             return self._run_alone(given)
         return ranks
 
     def _run(
-        self, kind: str, size: int, world_size: int, given: Gifts, args: list[str] | None = None
+        self, kind: str, size: int, world_size: int, given: Gifts, degrees_of_one: bool = False
     ) -> list[tuple[Process, Any]]:
+        args = self._request.args
         shared = dataclasses.replace(
             self._request,
-            args=args or self._request.args,
+            args=degrees.for_one_rank(args) if degrees_of_one else args,
             world_size=world_size,
             ranks=list(range(size)),
             attempt=next(self._attempts),
@@ -117,7 +117,7 @@ class Launcher:
         def start(number: int) -> Process:
             request = dataclasses.replace(shared, rank=number)
             order = self._orders[number] if kind == "exported" and self._orders else None
-            role = Role(kind, self._memory, order)
+            role = Role(kind, self._memory, order, degrees_of_one=degrees_of_one)
             if self._peers and number > 0:
                 return self._peers.start(request, role)
             ours, theirs = Pipe()

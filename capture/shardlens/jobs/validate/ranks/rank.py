@@ -17,6 +17,7 @@ from shardlens.jobs.validate.backend.numbers import as_json
 from shardlens.jobs.validate.backend.program import Call, Program
 from shardlens.jobs.validate.backend.runner import Runner
 from shardlens.jobs.validate.errors import is_own_fault, own_fault
+from shardlens.jobs.validate.ranks import degrees
 from shardlens.jobs.validate.ranks.memory import Budget
 from shardlens.jobs.validate.recording import one_rank, randomness
 from shardlens.jobs.validate.recording.given import Given
@@ -45,6 +46,7 @@ class Role(NamedTuple):
     device: str = "cpu"
     """Takes the place of the script's GPUs."""
     shares_gpu: bool = False
+    degrees_of_one: bool = False
 
 
 class Rank:
@@ -86,6 +88,9 @@ class Rank:
             randomness.switch_dropout_off(patches, self._count_dropout)
         if self._is_alone:
             one_rank.shrink_meshes(patches, self._note_shrinking)
+        if self._role.degrees_of_one and session.simulation.code.instrumenter:
+            session.simulation.code.instrumenter.change = degrees.rewrite_keywords
+            degrees.rewrite_json(patches)
         self._budget.watch_parameters()
         error = session.run_script()
         self._modules.end_step()
