@@ -104,6 +104,15 @@ class GraphCommand : public Command {
       refuse_unknown_ranks(all.back());
     }
     capture(all);
+    bool needs_recording = false;
+    for (RankCaptures& captures : all) {
+      if (captures.source == GraphSource::kExported && !captures.exports.empty() &&
+          traces_itself(*captures.exports.begin()->second)) {
+        captures.source = GraphSource::kRecorded;
+        needs_recording = true;
+      }
+    }
+    if (needs_recording) capture(all);
     if (!pass_.empty()) {
       std::ranges::for_each(all, [this](RankCaptures& captures) { ask_for_peers(captures); });
       capture(all);

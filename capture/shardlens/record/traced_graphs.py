@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -29,9 +30,23 @@ def follow_traced_graphs(patches: Patches, recorder: Recorder) -> None:
         with contexts.scope(traced=graph.locate):
             result = original(wrapper, module, *args, **kwargs)
         if graph.has_differentiated:
+            recorder.writer.fact("traces_itself")
             recorder.writer.mark("backward")
             contexts.end_backward()
         return result
+
+    patches.wrap("torch.fx.graph_module:_WrappedCall.__call__", call)
+
+
+def await_traced_step(patches: Patches, recorder: Recorder, on_step: Callable[[], None]) -> None:
+    """Calls `on_step` when the script is about to run a graph that has a backward pass."""
+
+    def call(original: Function, wrapper: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_live = not is_dynamo_compiling() and recorder.is_live()
+        if is_live and any(node.meta.get("autograd_backward") for node in module.graph.nodes):
+            recorder.writer.fact("traces_itself")
+            on_step()
+        return original(wrapper, module, *args, **kwargs)
 
     patches.wrap("torch.fx.graph_module:_WrappedCall.__call__", call)
 

@@ -202,6 +202,9 @@ void run_all_stages(Backend& backend, const Options& options, Report& report) {
   std::optional<Ranks> ranks = record_ranks(backend, RunKind::kPlain, options, report);
   if (!ranks || !judge_run(backend, *ranks, options, report, RunKind::kPlain)) return;
 
+  // Its own joint graph is what has just been executed.
+  const bool traces_itself =
+      std::ranges::count(ranks->front().trace().facts, "traces_itself", &Fact::kind) > 0;
   int dropouts = 0;
   for (const Dataflow& rank : *ranks) dropouts = std::max(dropouts, rank.recording().dropouts);
   if (dropouts > 0) {
@@ -210,7 +213,8 @@ void run_all_stages(Backend& backend, const Options& options, Report& report) {
     if (!ranks || !judge_run(backend, *ranks, options, report, RunKind::kWithDropout)) return;
     report.add("dropout", {{"calls", static_cast<double>(dropouts)}});
   }
-  if (options.exported) compare_exported(backend, options, report);
+  if (options.exported && (!traces_itself || !options.pass_name.empty()))
+    compare_exported(backend, options, report);
 }
 
 }  // namespace

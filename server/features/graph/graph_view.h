@@ -63,7 +63,7 @@ struct GraphView {
   /// What is shown: never `kAuto`, and `kForward` in place of a joint graph with no backward.
   GraphOptions options;
   std::string target;
-  std::string path;     ///< What made the graph: "dynamo", "aot", "strict" or "recorded".
+  std::string path;     ///< What made the graph: "dynamo", "aot", "strict", "traced" or "recorded".
   std::string subject;  ///< The module or function that was exported.
   std::vector<FailedPath> failed_paths;
   std::vector<std::string> notes;  ///< Caveats, such as a missing backward.
@@ -82,6 +82,9 @@ struct GraphView {
 /// other recorded ranks, or for an exported graph against `other_exports`.
 GraphView view_graph(const Capture& capture, const GraphOptions& options,
                      const std::vector<std::shared_ptr<const Trace>>& other_exports = {});
+
+/// Whether the script traces its own step. Its graph is then recorded as it runs, and not exported.
+bool traces_itself(const Trace& trace);
 
 /// Why a run did not reach its end, and where it stood.
 CaptureFailure why_cut_short(const Trace& trace);

@@ -15,6 +15,7 @@ namespace shardlens {
 namespace {
 
 std::string describe_source(const GraphView& view) {
+  if (view.path == "traced") return "the graph that the script traces itself, after its own passes";
   if (view.options.source == GraphSource::kRecorded) {
     return "recorded, as the script ran eagerly";
   }

@@ -16,6 +16,7 @@ from shardlens.jobs.export.places import Places
 from shardlens.jobs.export.subject import Subject
 from shardlens.record import machinery
 from shardlens.record.session import Session
+from shardlens.record.traced_graphs import await_traced_step
 from shardlens.request import Record, Request, Send
 from shardlens.script.compiler import redirect_compile
 
@@ -42,6 +43,10 @@ class _Done(BaseException):
     """Ends the script once its model has been exported."""
 
 
+def _stop() -> None:
+    raise _Done
+
+
 class _Job:
     def __init__(self, request: Request, send: Send) -> None:
         self._send = send
@@ -53,6 +58,8 @@ class _Job:
         redirect_compile(session.details, lambda model, _: model)
         machinery.follow_meshes(session.details, session.recorder)
         self._finder = Finder(session, request.options.get("model", ""), self._export_and_stop)
+        if not path and not request.options.get("model"):
+            await_traced_step(session.details, session.recorder, _stop)
 
     def run(self) -> None:
         error = self._session.run_script()
