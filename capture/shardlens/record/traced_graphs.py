@@ -15,6 +15,7 @@ from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.stacks import NONE
+from shardlens.tensors.operators import tensors_in
 
 _STACK_LINE = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _ASSIGNED = re.compile(r"\s*(\w*)")
@@ -31,6 +32,10 @@ def follow_traced_graphs(patches: Patches, recorder: Recorder) -> None:
             result = original(wrapper, module, *args, **kwargs)
         if graph.has_differentiated:
             recorder.writer.fact("traces_itself")
+            # Such a graph returns its loss before the gradients.
+            for first in tensors_in(result)[:1]:
+                if first.ndim == 0 and first.is_floating_point():
+                    recorder.modules.role(first, "loss", "loss")
             recorder.writer.mark("backward")
             contexts.end_backward()
         return result

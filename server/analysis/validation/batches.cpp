@@ -46,9 +46,11 @@ struct Input {
     }
     return 0;
   }
-  /// A list of integers may as well be positions.
+  /// A list of integers may as well be positions, unless the script gets it only to move it.
   [[nodiscard]] bool may_be_a_batch() const {
-    const bool is_list = first().kind == Kind::kConstant && shape().size() == 1 &&
+    const Trace& trace = *first().place.trace;
+    const bool is_moved = trace.calls[trace.ops[first().op].call].name == "aten._to_copy.default";
+    const bool is_list = !is_moved && first().kind == Kind::kConstant && shape().size() == 1 &&
                          !is_floating(*first().piece.local);
     return first().place.module == kNone && !is_scalar() && dim() == 0 && !is_list;
   }

@@ -1,5 +1,6 @@
 """What the worker keeps warm must never show in a result."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -42,6 +43,25 @@ def test_a_warm_run_equals_one_with_no_shortcuts(torch_worker, tmp_path):
     assert len(warm.collectives()) == 34
     # In set-up, a cold run also cuts out the shards of all other ranks.
     assert training_ops(warm) == training_ops(cold)
+
+
+@pytest.mark.parametrize("rank", [0, 517, 1023])
+def test_a_large_mesh_gets_the_groups_and_names_that_torch_gives(torch_worker, tmp_path, rank):
+    source = """
+        import torch.distributed as dist
+        from torch.distributed.device_mesh import init_device_mesh
+        mesh = init_device_mesh("cpu", (128, 8))
+        groups = [mesh.get_group(0), mesh.get_group(1), dist.new_group([dist.get_rank()])]
+        print([(int(group.group_name), dist.get_process_group_ranks(group)) for group in groups])
+    """
+    printed = torch_worker.run(tmp_path, source, world_size=1024, rank=rank).output
+    row, column = divmod(rank, 8)
+    # The world is group 0, and every rank counts the 8 and the 128 groups of the two axes.
+    assert ast.literal_eval(printed) == [
+        (1 + column, list(range(column, 1024, 8))),
+        (9 + row, list(range(8 * row, 8 * row + 8))),
+        (137, [rank]),
+    ]
 
 
 def test_a_rule_that_the_script_registers_is_not_remembered(record):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from support.backend import assert_passed, validate_targets, verdict_of
+from support.backend import assert_passed, validate_targets
 from support.library_assets import write_text
 from support.program import check_targets, shardlens, write_targets
 from support.traffic import WITHOUT_DYNAMO, assert_clean, traffic
@@ -176,17 +176,15 @@ def test_each_rank_of_a_pipeline_has_the_graph_of_its_stages(target, tmp_path):
 
 @pytest.mark.slow
 def test_simple_fsdp_exports_a_joint_graph_that_validates(target, library, tmp_path):
-    if library("torchtitan") >= (0, 4):
-        pytest.skip("its graph trainer traces the whole step itself, and calls no model")
-    targets = {"titan": target("simple_fsdp") | {"timeout": 1500}}
-    checked = validate_targets(tmp_path, targets, "--source", "exported", timeout=1800)["titan"]
-    details = "\n".join(checked.target["validation"]["details"])
-    for graph in ("joint", "partitioned"):
+    keys = target("simple_fsdp") | {"timeout": 1500}
+    traces_itself = library("torchtitan") >= (0, 4)
+    if traces_itself:
+        keys |= {"world-size": 4, "args": [*keys["args"][:-1], "simple_fsdp_for_validation"]}
+    validated = validate_targets(tmp_path, {"titan": keys}, "--source", "exported", timeout=1800)
+    assert_passed(validated["titan"])
+    details = "\n".join(validated["titan"].target["validation"]["details"])
+    for graph in () if traces_itself else ("joint", "partitioned"):
         assert f"gradients of the {graph} graph, equal to those of eager PyTorch" in details
-    if library("torchtitan") < (0, 3):
-        assert_passed(checked)
-    else:
-        # Its own tensor parallelism cannot be undone, so there is no unsharded model.
-        assert verdict_of(checked) == "partial" and not checked.diagnostics
     backward = output_of(tmp_path, "graph", "--source", "exported", "--part", "backward")
-    assert "by the min-cut partitioner" in backward and "reduce_scatter" in backward
+    source = "that the script traces itself" if traces_itself else "by the min-cut partitioner"
+    assert source in backward and "reduce_scatter" in backward

@@ -23,8 +23,18 @@ SHARED_MESHES = Feature(
             DeviceMesh.__init__/_root_mesh DeviceMesh.__init__/_flatten_rank_map"""
     },
 )
+LARGE_MESHES = Feature(
+    "skipping the groups of other ranks",
+    "a mesh takes longer with each rank",
+    {
+        "torch": "Tensor.__iter__",
+        "torch.distributed.device_mesh": "DeviceMesh._init_one_process_group DeviceMesh.__eq__",
+        "torch.distributed.distributed_c10d": "_world.group_count",
+    },
+)
 
 FEATURES = [
+    LARGE_MESHES,
     DECISIONS,
     SHARED_MESHES,
     Feature(

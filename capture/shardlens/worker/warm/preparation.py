@@ -5,6 +5,7 @@ from shardlens.patching.holders import holders
 from shardlens.worker.warm.decisions import remember_decisions
 from shardlens.worker.warm.fsdp_set_up import skip_other_ranks
 from shardlens.worker.warm.imports import import_ahead
+from shardlens.worker.warm.large_meshes import skip_other_groups
 
 
 def prepare() -> None:
@@ -12,4 +13,5 @@ def prepare() -> None:
     jobs.prepare()
     remember_decisions()
     skip_other_ranks()
+    skip_other_groups()
     holders.catch_up()

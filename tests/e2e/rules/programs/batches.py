@@ -114,6 +114,13 @@ for batch in data.view(8, 2, 4, 8)[:, rank]:
         continue
     optimizer.step()
 
+# %% steps_that_come_only_with_a_reduction
+for index, batch in enumerate(data.view(8, 2, 4, 8)[:, rank]):
+    model.require_backward_grad_sync = (index + 1) % 2 == 0
+    model(batch).square().mean().backward()
+    if (index + 1) % 2 == 0 or index == 7:
+        optimizer.step()
+
 # %% a_guard_that_skips_no_collective
 for batch in data.view(8, 2, 4, 8)[:, rank]:
     loss = model(batch).square().mean()
