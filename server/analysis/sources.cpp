@@ -1,6 +1,7 @@
 #include "server/analysis/sources.h"
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <set>
 
@@ -106,16 +107,21 @@ bool flows_into(const Node& value, const Test& test) {
 
 /// Whether a branch surely goes on without the other ranks. A function of the user's may call them.
 bool stays_local(const Node& branch) {
-  static const std::set<std::string_view> kBuiltins = {"print", "len", "int", "float", "str"};
+  static const std::set<std::string_view> kBuiltins = {"len", "int", "float", "str"};
   static const std::set<std::string_view> kMethods = {
-      "append", "debug", "detach", "empty_cache", "error", "format",  "get_rank",  "info",
-      "item",   "log",   "update", "warn",        "write", "warning", "zero_grad", "add_scalar"};
+      "append", "detach", "empty_cache", "format",    "get_rank",
+      "item",   "update", "write",       "zero_grad", "add_scalar"};
+  const auto reports = [](std::string_view callee) {
+    return std::ranges::any_of(std::array{"print", "log", "LOG", "warn"}, [&](const char* word) {
+      return callee.find(word) != std::string_view::npos;
+    });
+  };
   bool is_local = true;
   branch.walk([&](const Node& node, int /*depth*/) {
     const Node callee = node.field("function");
     is_local = is_local && node.kind() != "raise_statement" &&
                (node.kind() != "call" || kBuiltins.contains(callee.text()) ||
-                kMethods.contains(callee.field("attribute").text()));
+                reports(callee.text()) || kMethods.contains(callee.field("attribute").text()));
     return is_local;
   });
   return is_local;

@@ -67,9 +67,8 @@ class Ties:
         assigner = _assigning_file()
         by_torch, old = assigner.startswith(TORCH_FOLDER), module._parameters.get(name)
         # The user's own code gives a model on the meta device its memory, and means no more.
-        fills_in = (
-            old is not None and old.is_meta and self._recorder.simulation.code.path_of(assigner)
-        )
+        gives_memory = old is not None and old.is_meta and not parameter.is_meta
+        fills_in = gives_memory and self._recorder.simulation.code.path_of(assigner)
         for tie in [
             t for t in self._ties if any(s.is_in(module, name) for s in (t.first, t.second))
         ]:

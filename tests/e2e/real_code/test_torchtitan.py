@@ -176,10 +176,12 @@ def test_each_rank_of_a_pipeline_has_the_graph_of_its_stages(target, tmp_path):
 
 @pytest.mark.slow
 def test_simple_fsdp_exports_a_joint_graph_that_validates(target, library, tmp_path):
-    keys = target("simple_fsdp") | {"timeout": 1500}
+    keys = target("simple_fsdp") | {"timeout": 1500, "world-size": 4}
     traces_itself = library("torchtitan") >= (0, 4)
     if traces_itself:
-        keys |= {"world-size": 4, "args": [*keys["args"][:-1], "simple_fsdp_for_validation"]}
+        keys["args"][-1] = "simple_fsdp_for_validation"
+    else:
+        keys["args"][keys["args"].index(TP) + 1] = "2"
     validated = validate_targets(tmp_path, {"titan": keys}, "--source", "exported", timeout=1800)
     assert_passed(validated["titan"])
     details = "\n".join(validated["titan"].target["validation"]["details"])

@@ -67,9 +67,14 @@ for batch in data.view(8, 2, 4, 8)[:, rank]:
 
 
 # %% a_guard_that_returns
+def print_once(text):
+    print(text if rank == 0 else "")
+
+
 def train_on(batch):
     loss = model(batch).square().mean()
     if loss.isnan():  # expect: unshared-skip
+        print_once("skipped")
         return
     train(loss)
 
