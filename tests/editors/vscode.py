@@ -9,6 +9,7 @@ import subprocess
 import sys
 import zipfile
 
+from playwright.sync_api import TimeoutError as NotInTime
 from playwright.sync_api import expect, sync_playwright
 
 from editors.tools import PATIENCE, SCRIPT, eventually, own_cache, place_of, tool
@@ -131,6 +132,14 @@ class VsCode:
     def type_in_picker(self, text):
         self.picker.locator("input[type=text]").fill(text)
 
+    def open_picker(self, key, text):
+        """It closes again if an earlier command is late in giving an editor the focus."""
+        for _ in range(3):
+            self.page.keyboard.press(key)
+            with contextlib.suppress(NotInTime):
+                return self.picker.locator("input[type=text]").fill(text, timeout=15_000)
+        return self.type_in_picker(text)
+
     def pick(self, label):
         rows = self.picker.locator(".monaco-list-row")
         rows.filter(has=self.page.get_by_text(label, exact=True)).first.click()
@@ -141,8 +150,7 @@ class VsCode:
         expect(self.picker).to_be_hidden()
 
     def command(self, title):
-        self.page.keyboard.press("F1")
-        self.type_in_picker(">" + title)
+        self.open_picker("F1", ">" + title)
         self.pick(title)
 
     def show_side_view(self, name):
@@ -175,8 +183,9 @@ class VsCode:
         line, column = place_of(text, script)
         line += lines_added
         self.turn_to(script.name)
-        self.page.keyboard.press("Control+g")
-        self.answer(f":{line}:{column}")
+        self.open_picker("Control+g", f":{line}:{column}")
+        self.page.keyboard.press("Enter")
+        expect(self.picker).to_be_hidden()
         self.expect_cursor(line)
 
     def expect_cursor(self, line):
