@@ -118,7 +118,8 @@ void find_shared_by_stages(const Trace& trace, const Trace& other, Findings& fin
       shared_there.insert(other.location_of(*op));
     }
   }
-  for (const auto& [name, value] : shared_there.empty() ? decltype(ours)() : ours) {
+  if (shared_there.empty()) return;
+  for (const auto& [name, value] : ours) {
     const Op* op = sharing_of(trace, value, other.rank);
     if (op == nullptr || !shared_there.contains(trace.location_of(*op)) ||
         may_be_synchronized(trace, value, other.rank)) {

@@ -46,8 +46,10 @@ class SavedFile {
       return values_.contains(trace_.values[each.second].storage);
     };
     if (ours.empty() || !std::ranges::all_of(ours, is_saved)) return std::nullopt;
+    std::map<Id, std::string> our_draws = find_first_draws(trace_);
     for (const Trace* other : ranks) {
-      if (const auto name = first_unlike(ours, *other)) {
+      if (other == &trace_) continue;
+      if (const auto name = first_unlike(ours, our_draws, *other)) {
         return fmt::format("nothing of the `{}` that rank {} trains", *name, other->rank);
       }
     }
@@ -62,8 +64,8 @@ class SavedFile {
   }
 
   [[nodiscard]] std::optional<std::string> first_unlike(const std::map<std::string, Id>& ours,
+                                                        std::map<Id, std::string>& our_draws,
                                                         const Trace& other) const {
-    std::map<Id, std::string> our_draws = find_first_draws(trace_);
     std::map<Id, std::string> their_draws = find_first_draws(other);
     for (const auto& [name, value] : trained_parameters(other)) {
       const auto alike = ours.find(name);
