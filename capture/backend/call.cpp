@@ -124,6 +124,8 @@ std::vector<at::Tensor> invoke(const Call& call, const std::vector<at::Tensor>& 
   if (!devices.host.is_cpu() && is_masked_assignment(call, inputs)) {
     return {assign_masked(inputs[0], inputs[1], inputs[2])};
   }
+  // Only then does it return the workspace that its backward needs.
+  const c10::AutoGradMode keeps_workspace(call.name == "aten::mkldnn_rnn_layer");
   if (devices.host.is_cpu() || !runs_only_on_cpu(op)) return dispatch(op, call, inputs, devices);
 
   std::vector<at::Tensor> copies;

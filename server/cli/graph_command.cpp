@@ -107,7 +107,7 @@ class GraphCommand : public Command {
     bool needs_recording = false;
     for (RankCaptures& captures : all) {
       if (captures.source == GraphSource::kExported && !captures.exports.empty() &&
-          traces_itself(*captures.exports.begin()->second)) {
+          captures.exports.begin()->second->traces_itself()) {
         captures.source = GraphSource::kRecorded;
         needs_recording = true;
       }

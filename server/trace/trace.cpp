@@ -1,6 +1,12 @@
 #include "server/trace/trace.h"
 
+#include <algorithm>
+
 namespace shardlens {
+
+bool Trace::has_fact(std::string_view kind) const {
+  return std::ranges::find(facts, kind, &Fact::kind) != facts.end();
+}
 
 Location Trace::location_of_frame(Id frame) const {
   return frame == kNone ? Location{} : location_of_range(frames[frame].range);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "protocol/source_range.h"
@@ -215,6 +216,9 @@ struct Trace {
   }
   /// Whether the op's expression, or a call that led to it, lies in `code`.
   [[nodiscard]] bool runs_within(const Op& op, const Location& code) const;
+  [[nodiscard]] bool has_fact(std::string_view kind) const;
+  /// The script traces its own step. Its graph is then recorded as it runs, and not exported.
+  [[nodiscard]] bool traces_itself() const { return has_fact("traces_itself"); }
 };
 
 }  // namespace shardlens

@@ -35,7 +35,7 @@ std::string activity(Job job, int rank, std::size_t others = 0) {
 bool is_worth_following(const RunResult& leading) {
   return !leading.failure && !leading.timed_out && leading.trace &&
          (leading.trace->ending == Trace::Ending::kFinished || !leading.trace->ops.empty() ||
-          !ranks_lacking(*leading.trace).empty());
+          leading.trace->has_fact("scouted") || !ranks_lacking(*leading.trace).empty());
 }
 
 /// The file that a `module` target ran: the outermost of its last stack. The trace's first file
@@ -109,8 +109,9 @@ Capture StagedCapture::capture() const {
     if (key == kPreview) continue;
     const auto found = runs_.find(key);
     capture.finished = capture.finished && found != runs_.end() && found->second.ended;
-    const bool is_replaced = key == kAlone && ended_run(kTogether) != nullptr &&
-                             ended_run(kTogether)->result.trace != nullptr;
+    const bool is_replaced =
+        key == kAlone && (has_scouted() || (ended_run(kTogether) != nullptr &&
+                                            ended_run(kTogether)->result.trace != nullptr));
     if (found != runs_.end() && !is_replaced) add_ranks(capture, key, found->second);
   }
   if (ended_run(leading()) == nullptr && !stages().ranks.empty()) {
@@ -184,6 +185,19 @@ StagedCapture::Key StagedCapture::leading() const {
   return all_run && (!options_.publish_marks || preview()) ? kTogether : kAlone;
 }
 
+/// Whether rank 0 ran alone only until it had shown its meshes.
+bool StagedCapture::has_scouted() const {
+  const Run* alone = ended_run(kAlone);
+  return alone != nullptr && alone->result.trace && alone->result.trace->has_fact("scouted");
+}
+
+StagedCapture::Order StagedCapture::leading_order() const {
+  if (leading() == kTogether) return {.ranks = ranks_together({})};
+  const bool is_followed = stages().other_ranks && request_.target.world_size > 1;
+  if (is_followed && !options_.publish_marks) return {.options = {{"scout", true}}};
+  return {};
+}
+
 /// Until the forward pass has been published, no other run may slow it down.
 bool StagedCapture::is_first_answer_due() const {
   const auto alone = runs_.find(kAlone);
@@ -197,7 +211,7 @@ std::set<int> StagedCapture::ranks_together(const Trace& alone) const {
   std::set<int> ranks = ranks_lacking(alone);
   ranks.insert(stages().ranks.begin(), stages().ranks.end());
   ranks.insert(0);
-  const bool read_made_up = std::ranges::count(alone.facts, "made_up_read", &Fact::kind) > 0;
+  const bool read_made_up = alone.has_fact("made_up_read");
   if (stages().other_ranks || ranks.size() > 1 || (read_made_up && size <= kAllRanksUpTo)) {
     ranks.merge(ranks_that_can_differ(alone, size));
   }
@@ -213,7 +227,7 @@ std::vector<std::pair<StagedCapture::Key, StagedCapture::Order>> StagedCapture::
       if (ended_run(kPreview) == nullptr && !preview()) return wanted;
     }
     const Key first = leading();
-    wanted.push_back({first, {.ranks = first == kTogether ? ranks_together({}) : std::set<int>()}});
+    wanted.push_back({first, leading_order()});
     const Run* run = ended_run(first);
     // On few cores, the gradients of the preview come before the results that nobody waits for.
     if (run == nullptr && options_.resume && ended_run(kPreview) == nullptr) return wanted;
@@ -347,6 +361,10 @@ void StagedCapture::accept(Key key, RunResult result) {
   std::set<int> lacking = result.trace ? ranks_lacking(*result.trace) : std::set<int>();
   for (const RunResult& other : result.others) {
     if (other.trace) lacking.merge(ranks_lacking(*other.trace));
+  }
+  if (key == kTogether && has_scouted() && result.trace) {
+    lacking.merge(ranks_that_can_differ(*result.trace, request_.target.world_size));
+    for (const int rank : spec_of(key).ranks) lacking.erase(rank);
   }
   const bool fits = spec_of(key).ranks.size() + lacking.size() <= kMostRanks;
   if (key != kAlone && !lacking.empty() && fits && ++run.attempts < kMostAttempts) {

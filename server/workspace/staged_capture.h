@@ -85,6 +85,8 @@ class StagedCapture {
   /// The trace of the run from the snapshot, if there is one.
   [[nodiscard]] const std::shared_ptr<const Trace>& preview() const;
   [[nodiscard]] Key leading() const;
+  [[nodiscard]] bool has_scouted() const;
+  [[nodiscard]] Order leading_order() const;
   [[nodiscard]] bool is_first_answer_due() const;
   [[nodiscard]] std::set<int> ranks_together(const Trace& alone) const;
   [[nodiscard]] std::vector<std::pair<Key, Order>> wanted() const;

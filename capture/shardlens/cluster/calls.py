@@ -64,6 +64,12 @@ class Wait(NamedTuple):
     """The script does not wait here. If only that holds the run up, the reply is None."""
 
 
+class Settle(NamedTuple):
+    """Waits for calls that bring no numbers. Its reply is one `Result` for them all."""
+
+    numbers: list[int]
+
+
 class StoreAccess(NamedTuple):
     """Its reply is what the method of `KeyValues` returns, and its `file_changes`."""
 
@@ -78,7 +84,7 @@ class Vote(NamedTuple):
     is_for: bool
 
 
-Message = Join | Call | Wait | StoreAccess | Vote
+Message = Join | Call | Wait | Settle | StoreAccess | Vote
 
 
 class Result(NamedTuple):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import selectors
 import threading
 from collections.abc import Mapping
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 import torch
@@ -73,18 +74,20 @@ class RemoteLink:
 def serve(connections: Mapping[int, Connection], world_size: int) -> None:
     """Matches the calls of the ranks at these connections, until each has closed or died."""
     matcher = Matcher(connections, world_size)
-    ranks = {connection: rank for rank, connection in connections.items()}
-    while ranks:
-        for connection in wait(list(ranks)):
-            assert isinstance(connection, Connection)
+    selector = selectors.PollSelector()
+    for rank, connection in connections.items():
+        selector.register(connection, selectors.EVENT_READ, rank)
+    while selector.get_map():
+        for key, _ in selector.select():
             try:
-                message = connection.recv()
+                message = connections[key.data].recv()
             except (EOFError, OSError):
                 message = None
             if message is None:
-                matcher.end(ranks.pop(connection))
+                selector.unregister(key.fd)
+                matcher.end(key.data)
             else:
-                matcher.take(ranks[connection], message)
+                matcher.take(key.data, message)
         for rank, reply in matcher.replies().items():
             try:
                 connections[rank].send(reply)

@@ -7,6 +7,7 @@ made-up values. The server finds hangs in the traces, under the stricter rules o
 from __future__ import annotations
 
 import enum
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -17,6 +18,7 @@ from shardlens.cluster.calls import (
     Join,
     Message,
     Result,
+    Settle,
     StoreAccess,
     Vote,
     Wait,
@@ -52,7 +54,8 @@ class Matcher:
         self._started: dict[tuple[int, int], Meeting | Call] = {}
         """A `recv` from any member has no meeting until its sender is chosen."""
         self._group_of: dict[tuple[int, int], Group] = {}
-        self._waiting: dict[int, Wait | StoreAccess | Vote] = {}
+        self._waiting: dict[int, Wait | Settle | StoreAccess | Vote] = {}
+        self._settled: dict[int, list[Result]] = {}
         self._outcome: bool | None = None
         self._store = KeyValues()
         self._failed_polls = 0
@@ -114,6 +117,8 @@ class Matcher:
         if isinstance(request, StoreAccess):
             is_due = stall == Stall.GIVE_UP or self._store.is_ready(request)
             return self._store.reply(request) if is_due else _NO_REPLY
+        if isinstance(request, Settle):
+            return self._settle(rank, request.numbers, stall)
         key = (rank, request.number)
         result = self._result(key, stall)
         if result is None:
@@ -121,6 +126,19 @@ class Matcher:
             return None if may_fail and stall == Stall.FAIL_POLLS else _NO_REPLY
         del self._started[key], self._group_of[key]
         return result
+
+    def _settle(self, rank: int, numbers: list[int], stall: Stall) -> Any:
+        results = self._settled.setdefault(rank, [])
+        while len(results) < len(numbers):
+            key = (rank, numbers[len(results)])
+            if (result := self._result(key, stall)) is None:
+                return _NO_REPLY
+            del self._started[key], self._group_of[key]
+            results.append(result)
+        changes: Counter[int] = Counter()
+        for result in self._settled.pop(rank):
+            changes |= Counter(result.file_changes)
+        return Result([], derailed=any(each.derailed for each in results), file_changes=changes)
 
     def _result(self, key: tuple[int, int], stall: Stall) -> Result | None:
         group, meeting = self._group_of[key], self._started[key]

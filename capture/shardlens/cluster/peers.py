@@ -17,6 +17,7 @@ from shardlens.cluster.calls import (
     Join,
     Part,
     Result,
+    Settle,
     StoreAccess,
     Vote,
     Wait,
@@ -33,12 +34,12 @@ class Peers:
         self.rank = rank
         self.running = running
         """The ranks that run, this one among them."""
-        self.is_derailed = False
-        """Real ranks would have hung or crashed by now."""
         self.guessed_objects = False
         """The script got a copy of some other object in place of a rank's own."""
         self.missing = ""
         """The first function that had nothing to hand to the script."""
+        self._is_derailed = False
+        self._deferred: list[int] = []
         self._absent_senders: set[int] = set()
         self._mirrored: set[int] = set()
         self._link = link
@@ -48,6 +49,12 @@ class Peers:
         self._joined: dict[Any, int] = {}
         self._alike: Counter[tuple[int, ...]] = Counter()
         self._started: dict[int, tuple[GroupName, bool]] = {}
+
+    @property
+    def is_derailed(self) -> bool:
+        """Real ranks would have hung or crashed by now."""
+        self._settle()
+        return self._is_derailed
 
     def name_group(self, group: dist.ProcessGroup, is_counted: bool) -> None:
         """Real ranks find a counted group by how many each has made, and hang if that differs."""
@@ -73,7 +80,7 @@ class Peers:
         made_up: bool = False,
     ) -> int:
         """Returns the call's number, for `result`. A send has no result."""
-        number, made_up = next(self._numbers), made_up or self.is_derailed
+        number, made_up = next(self._numbers), made_up or (parts is not None and self.is_derailed)
         call = Call(
             number, self._number_of(group), channel, kind, reduce, peer, tag, parts, made_up
         )
@@ -84,7 +91,7 @@ class Peers:
 
     def result(self, number: int, may_fail: bool = False) -> Result | None:
         """Waits for it. With `may_fail`, returns None rather than hold the run up."""
-        result: Result | None = self._link.ask(Wait(number, may_fail))
+        result: Result | None = self._ask(Wait(number, may_fail))
         if result is None:
             return None
         name, was_made_up = self._started.pop(number)
@@ -95,8 +102,13 @@ class Peers:
         elif result.absent and len(name.ranks) <= _MOST_MIRRORED and not was_made_up:
             self._mirrored.update(name.ranks)
         guard.learn_changes(result.file_changes or {})
-        self.is_derailed |= result.derailed
-        return result._replace(made_up=True) if self.is_derailed else result
+        self._is_derailed |= result.derailed
+        return result._replace(made_up=True) if self._is_derailed else result
+
+    def defer(self, number: int) -> None:
+        """In place of `result`, for a call that brings no numbers: waits with the next question."""
+        del self._started[number]
+        self._deferred.append(number)
 
     def meet(self, group: dist.ProcessGroup, channel: str, kind: str, **fields: Any) -> Result:
         """Starts a call, and waits for it."""
@@ -104,12 +116,12 @@ class Peers:
         return (self.result(number) if kind != "send" else None) or Result([])
 
     def access_store(self, method: str, *arguments: Any) -> Any:
-        value, changes = self._link.ask(StoreAccess(method, arguments, guard.known_changes()))
+        value, changes = self._ask(StoreAccess(method, arguments, guard.known_changes()))
         guard.learn_changes(changes)
         return value
 
     def vote(self, is_for: bool) -> bool:
-        return bool(self._link.ask(Vote(is_for)))
+        return bool(self._ask(Vote(is_for)))
 
     def lacking(self) -> list[int]:
         """Ranks that do not run, and whose true values would have replaced made-up ones."""
@@ -122,11 +134,24 @@ class Peers:
     def reconnect(self, link: Link) -> None:
         """Calls that were started on the old link can no longer be waited for."""
         self._link = link
+        self._deferred.clear()
         self._groups.clear()
         self._joined.clear()
 
     def close(self) -> None:
         self._link.close()
+        self._deferred.clear()
+
+    def _ask(self, question: Wait | StoreAccess | Vote) -> Any:
+        self._settle()
+        return self._link.ask(question)
+
+    def _settle(self) -> None:
+        if self._deferred:
+            numbers, self._deferred = self._deferred, []
+            result: Result = self._link.ask(Settle(numbers))
+            guard.learn_changes(result.file_changes or {})
+            self._is_derailed |= result.derailed
 
     def _number_of(self, group: dist.ProcessGroup) -> int:
         if group not in self._joined:

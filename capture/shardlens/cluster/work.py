@@ -24,6 +24,9 @@ class Awaitable(Protocol):
     def watch(self) -> bool:
         """The same for the script, which may then act on the answer."""
 
+    def give_future(self) -> None:
+        """The script has taken a future, which it or native code may wait for."""
+
 
 class Works:
     """torch's native code sees handles that are complete. Python's calls on them do wait."""
@@ -44,9 +47,17 @@ class Works:
             answers = [each.watch() for each in self._behind(work)]
             return all(answers) and original(work)
 
-        def after_poll(original: Function, work: Any) -> Any:
-            is_completed(bool, work)
-            return original(work)
+        def get_future(original: Function, work: Any) -> Any:
+            future = original(work)
+            self._awaited[future] = self._behind(work)
+            for each in self._awaited[future]:
+                each.give_future()
+            return future
+
+        def use_futures(original: Function, futures: Any, /, *args: Any, **kwargs: Any) -> Any:
+            for future in futures if isinstance(futures, list | tuple) else [futures]:
+                is_completed(bool, future)
+            return original(futures, *args, **kwargs)
 
         def source_rank(original: Function, work: Any) -> int:
             return next((each.source for each in self._behind(work)), -1)
@@ -54,7 +65,11 @@ class Works:
         patches.wrap("torch.distributed:Work.wait", wait)
         patches.wrap("torch.distributed:Work.block_current_stream", lambda _, work: work.wait())
         patches.wrap("torch.distributed:Work.is_completed", is_completed)
-        patches.wrap("torch.distributed:Work.get_future", after_poll)
+        patches.wrap("torch.distributed:Work.get_future", get_future)
+        for name in ("wait", "done", "value", "then", "add_done_callback"):
+            patches.wrap(f"torch._C:Future.{name}", use_futures)
+        patches.wrap("torch._C:_collect_all", use_futures)
+        patches.wrap("torch._C:wait", use_futures)
         patches.wrap("torch.distributed:Work._source_rank", source_rank)
 
     def create(self, awaited: list[Awaitable], tensors: list[torch.Tensor]) -> Any:

@@ -22,6 +22,7 @@ from shardlens.guard.mounts import Mounts
 from shardlens.guard.unwatched import MARK, mode_of, names_in
 
 _MAX_LINKS = 40
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
 
 
 class Overlay:
@@ -38,6 +39,7 @@ class Overlay:
         self._own = tuple(f"{folder}/" for folder in own_folders)
         self._links: dict[str, str | None] = {}  # View path to lower path; None hides it.
         self._changed = False
+        self._folders: dict[str, str] = {}  # Their view paths, since the last change.
         self._reset_lock()
         os.register_at_fork(after_in_child=self._reset_lock)
 
@@ -46,6 +48,7 @@ class Overlay:
         with self._lock:
             for action, *paths in self.journal.read_new():
                 self._changed = True
+                self._folders = {}
                 if action == "remove":
                     self._links[paths[0]] = None
                 elif action == "move":
@@ -55,6 +58,12 @@ class Overlay:
     def resolve(self, path: str, follow: bool = True) -> str:
         """The view path of an absolute path. `follow` is about its last part."""
         resolved, parts, links = "", path.split("/")[::-1], 0
+        # Each traceback looks at the files of all its frames, and each import at several.
+        folder, _, name = path.rpartition("/")
+        if "/site-packages/" in folder or folder.startswith(_STANDARD_LIBRARY):
+            if (known := self._folders.get(folder)) is None:
+                known = self._folders[folder] = self.resolve(folder)
+            resolved, parts = known, [name]
         while parts:
             part = parts.pop()
             if part == "..":

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardlens.cluster.backends import NCCL, Backends
-from shardlens.cluster.calls import ANY, Part
+from shardlens.cluster.calls import ANY, Part, Result
 from shardlens.cluster.collectives import group_of, reduction_name
 from shardlens.cluster.peers import Peers
 from shardlens.cluster.results import from_bytes, to_bytes
@@ -91,6 +91,8 @@ class Communication:
             made_up,
         )
         pending = self._started = Pending(self, number if kind != "send" else None, transfers)
+        # Under NCCL the host does not wait either, so no file that it reads depends on this.
+        pending.may_defer = transfers is None and kind in _SYMMETRIC and backend == NCCL
         pending.ranks = self.peers.name_of(group).ranks
         if kind == "all_gather" and result is None:
             is_live = any(tensor.requires_grad for tensor in sent)
@@ -98,9 +100,12 @@ class Communication:
             pending.is_detached = was_live and not is_live
             # Unlike `no_grad`, the forward of an `autograd.Function` turns both modes off.
             is_in_function = not torch._C._is_fwd_grad_enabled()
-            pending.drops_gradient = (torch.is_grad_enabled() and (is_live or was_live)) or (
-                is_in_function and pending.is_detached
-            )
+            if torch.is_grad_enabled():
+                pending.drops_gradient = is_live or was_live
+            elif is_in_function:
+                pending.drops_gradient = pending.is_detached
+            else:
+                pending.drops_gradient = is_live and not any(tensor.is_leaf for tensor in sent)
         pending.blocks = not arguments.get("async_op", True)
         pending.targets = [] if transfers and not transfers[0].receives else targets
         if result is None:
@@ -165,7 +170,7 @@ class Pending:
         self.op = -1
         self.source = ANY
         self.ranks: tuple[int, ...] = ()
-        self.blocks = False
+        self.blocks = self.may_defer = False
         self.drops_gradient = self.is_detached = False
         self.was_polled = False
         self.targets: list[torch.Tensor] = []
@@ -194,9 +199,19 @@ class Pending:
             self._owner.writer.fact("watched", op=self.op)
         return self.poll()
 
+    def give_future(self) -> None:
+        self._owner.writer.fact("future", op=self.op)
+        self.poll()
+
     def _land(self, may_fail: bool) -> None:
         owner = self._owner
-        result = None if self._number is None else owner.peers.result(self._number, may_fail)
+        if self._number is None:
+            return
+        if self.may_defer and not may_fail:
+            owner.peers.defer(self._number)
+            result: Result | None = Result([])
+        else:
+            result = owner.peers.result(self._number, may_fail)
         if result is None:
             return
         self._number, self.source = None, result.source

@@ -71,8 +71,8 @@ class Endings:
         frame = self._frame_of(error)
         limit = error if isinstance(error, SimulationLimit) else _as_limit(error)
         limit = limit or self._for_want_of_objects(error) or self._for_want_of_support(error)
-        follows_made_up = self._follows_made_up(error)
-        is_for_want_of_ranks = self._peers.missing or (follows_made_up and not limit)
+        follows_made_up = not limit and self._follows_made_up(error)
+        is_for_want_of_ranks = self._peers.missing or follows_made_up
         if is_for_want_of_ranks and (lacking := self._peers.lacking()):
             self._recorder.writer.fact("lacking", ranks=list(map(str, lacking)))
         if limit:

@@ -107,7 +107,7 @@ class Session:
         recorder, lasting = self.recorder, self.simulation.patches
         instrumenter = self.simulation.code.instrumenter = Instrumenter(see_values)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
-        if see_values:
+        if see_values or recorder.observer:
             self._reach = Reach(lasting, recorder, instrumenter)
 
         def leave_loop(site: int, iterations: int, length: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Iterable
 from types import CodeType, FrameType
@@ -11,6 +12,8 @@ from shardlens.record.writer import Writer
 from shardlens.script.user_code import UserCode
 
 NONE = -1
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Stacks:
@@ -45,26 +48,33 @@ class Stacks:
     def current(self, frame: FrameType | None, stop: FrameType | None = None) -> int:
         """The user's stack from `frame` outwards, up to `stop`; NONE if the user has no part."""
         is_user, stop = self._is_user, stop or self.outermost
-        found = []
+        found, caller, bound = [], NONE, id(stop)
         while frame is not stop and frame is not None:
             code = frame.f_code
             user = is_user.get(code.co_filename)
             if user is None:
                 user = is_user[code.co_filename] = bool(self._code.path_of(code.co_filename))
             if user:
-                found.append((code, frame.f_lasti))
+                found.append(frame)
+                known = frame.f_trace
+                if type(known) is _Callers and known.bound == bound:
+                    caller = known.stack
+                    break
             frame = frame.f_back
-        return self.chain(reversed(found))
+        for frame in reversed(found):
+            code = frame.f_code
+            if frame.f_trace is None and not code.co_flags & _RESUMABLE:
+                frame.f_trace = _Callers(caller, bound)
+            stack = self._frames.get((id(code), frame.f_lasti, caller))
+            caller = self._define(code, frame.f_lasti, caller) if stack is None else stack
+        return caller
 
     def chain(self, places: Iterable[tuple[CodeType, int]]) -> int:
         """A stack from code objects and their instruction offsets, outermost first."""
         caller = NONE
         for code, offset in places:
-            key = (id(code), offset, caller)
-            frame = self._frames.get(key)
-            if frame is None:
-                frame = self._frames[key] = self._define(code, offset, caller)
-            caller = frame
+            stack = self._frames.get((id(code), offset, caller))
+            caller = self._define(code, offset, caller) if stack is None else stack
         return caller
 
     def line(self, path: str, line: int) -> int:
@@ -105,4 +115,22 @@ class Stacks:
     def _define(self, code: CodeType, offset: int, caller: int) -> int:
         self._alive.append(code)
         positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
-        return self.at(code, next(positions), caller)
+        stack = self._frames[id(code), offset, caller] = self.at(code, next(positions), caller)
+        return stack
+
+
+class _Callers:
+    """The stack below a running frame, up to the frame whose identity is `bound`.
+
+    It is kept as the frame's trace function, its one free attribute: a table of frames would keep
+    their tensors alive.
+    """
+
+    __slots__ = ("bound", "stack")
+
+    def __init__(self, stack: int, bound: int) -> None:
+        self.stack = stack
+        self.bound = bound
+
+    def __call__(self, *_: object) -> None:
+        pass

@@ -99,10 +99,11 @@ bool sized_by_made_up_numbers(const Side& side) {
          std::any_of(trace.ops.begin(), trace.ops.begin() + end_of(side), selects);
 }
 
+/// Without those that had no iteration left.
 std::set<Location> loops_left(const Trace& trace) {
   std::set<Location> loops;
   for (const Fact& fact : trace.facts) {
-    if (fact.kind == "loop_left") {
+    if (fact.kind == "loop_left" && fact.number("iterations") != fact.number("length")) {
       loops.insert(trace.location_of_frame(fact.frame));
     }
   }

@@ -26,22 +26,23 @@ bool loses_a_gradient(const Trace& trace, const Fact& gather, const Sources& sou
   };
   const auto is_sent = shares_storage_with(call.collective->sends.front());
   const auto is_received = shares_storage_with(call.writes.front());
-  // A library gathers its weights' shards like that.
-  const auto site = sources.call(trace.location_of(op));
-  if (gather.flag("detached") &&
-      (!site || !site->name.starts_with("all_gather") ||
-       trace.contexts[op.context].phase != Phase::kForward ||
-       std::ranges::any_of(trace.gradients, is_received, &Gradient::value))) {
-    return false;
-  }
   const auto puts_back = [&](const Op& later) {
     const std::string name = operator_name(trace.calls[later.call]);
     return (name == "cat" || name == "stack" || name == "copy_") &&
            std::ranges::any_of(trace.inputs(later), is_sent);
   };
+  const bool is_put_back =
+      std::ranges::any_of(trace.ops.begin() + gather.op, trace.ops.end(), puts_back);
+  // A library gathers its weights' shards like that.
+  const auto site = sources.call(trace.location_of(op));
+  if (gather.flag("detached") &&
+      (!site || !site->name.starts_with("all_gather") ||
+       trace.contexts[op.context].phase != Phase::kForward ||
+       (!is_put_back && std::ranges::any_of(trace.gradients, is_received, &Gradient::value)))) {
+    return false;
+  }
   const auto ranks = static_cast<double>(trace.groups[call.collective->group].ranks.size());
-  return std::ranges::none_of(trace.ops.begin() + gather.op, trace.ops.end(), puts_back) ||
-         std::ranges::count(scaled_losses(trace), ranks, &ScaledLoss::factor) == 0;
+  return !is_put_back || std::ranges::count(scaled_losses(trace), ranks, &ScaledLoss::factor) == 0;
 }
 
 void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
@@ -60,8 +61,8 @@ void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
                  "the loss depends on this all_gather, but no gradient flows back through it",
              .location = trace->location_of(op),
              .help = {
-                 "use `torch.distributed.nn.functional.all_gather`; or gather under `no_grad`, "
-                 "if that is meant"}});
+                 "use `torch.distributed.nn.functional.all_gather`; or compute what is gathered "
+                 "under `no_grad`, if that is meant"}});
       }
     }
   }
@@ -77,8 +78,9 @@ const Rule kDroppedGradient{
 contrastive loss, the other ranks' features then act as constants, and each rank learns less than one
 device would from the whole batch. Some recipes mean this, so it is a note.
 
-A gather of `x.detach()` counts too. There is no note if `x` is put back among the gathered tensors
-and the loss is multiplied by the number of ranks, which gives DDP the whole gradient.)",
+A gather of `x.detach()`, or under `no_grad`, counts too. There is no note if `x` is put back among the
+gathered tensors and the loss is multiplied by the number of ranks, which gives DDP the whole
+gradient.)",
     .bad = R"py(
 features = nn.Linear(8, 8)(torch.ones(4, 8) * dist.get_rank())
 parts = [torch.empty_like(features) for _ in range(2)]

@@ -65,10 +65,15 @@ bool is_started_by_hand(const Trace& trace, const Op& op, const Sources& sources
 std::multimap<Id, Id> completions_of(const Trace& trace) {
   std::multimap<Id, Id> completions;
   std::set<Id> dropped;
+  // DDP waits for the future that its hook returns.
+  const auto is_watched = [&](const Fact& fact) {
+    return fact.kind == "watched" ||
+           (fact.kind == "future" && trace.contexts[trace.ops[fact.op].context].agent == "ddp");
+  };
   for (const Fact& fact : trace.facts) {
     if (fact.kind == "handle_dropped") {
       dropped.insert(fact.op);
-    } else if (fact.kind == "watched" && fact.op != kNone) {
+    } else if (fact.op != kNone && is_watched(fact)) {
       completions.emplace(fact.before, fact.op);
     } else if (fact.kind == "stream_wait" && fact.number("stream") < 0) {
       completions.emplace(fact.before, kNone);
@@ -193,7 +198,7 @@ const Rule kMissingWait{
 and the data moves later. Until `wait()`, what is received may be old, new or half of each, and a
 change to what is sent may or may not arrive. Small runs often get the right numbers by luck.
 
-A wait for a later call on the same group, `is_completed()`, `get_future()` and
+A wait for a later call on the same group, `is_completed()`, a use of its future and
 `torch.cuda.synchronize()` count as waiting. Other parts of the same buffer may be used meanwhile.)",
     .bad = R"py(
 total = torch.full((8,), float(dist.get_rank()))

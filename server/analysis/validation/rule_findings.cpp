@@ -2,8 +2,11 @@
 
 #include <utility>
 
+#include <fmt/format.h>
+
 #include "server/analysis/evidence.h"
 #include "server/analysis/rule.h"
+#include "server/analysis/rules/rules.h"
 
 namespace shardlens::validation {
 
@@ -22,6 +25,20 @@ std::vector<Diagnostic> find_silent_faults(const Capture& recorded) {
     }
   }
   return all;
+}
+
+void add_unreached_code(Report& report, const Capture& recorded) {
+  const Settings settings;
+  Findings branches;
+  rules::kNotReached.check(Evidence(recorded, settings), branches);
+  if (branches.empty()) return;
+  const std::string subject =
+      branches.size() == 1 ? "the branch" : fmt::format("{} branches, the first", branches.size());
+  report.add("not_validated",
+             {{"subject", subject},
+              {"reason", std::string("only later `steps` would run that code")},
+              {"covered", true}},
+             *recorded.ranks.at(0), branches.front().location);
 }
 
 void add_finding(Report& report, const std::string& kind, const Diagnostic& finding,

@@ -13,6 +13,9 @@ namespace shardlens::validation {
 /// The warnings and errors of the rules for silent faults. No configuration applies yet.
 std::vector<Diagnostic> find_silent_faults(const Capture& recorded);
 
+/// Names the branches of the training loop that no rank took.
+void add_unreached_code(Report& report, const Capture& recorded);
+
 /// As a fact of `kind`, and one of `kind`_related for each further place. Fixes are left out.
 void add_finding(Report& report, const std::string& kind, const Diagnostic& finding,
                  const Trace& source);

@@ -193,6 +193,7 @@ bool judge_run(Backend& backend, const Ranks& ranks, const Options& options, Rep
     const int rank = fault.ranks.empty() ? 0 : fault.ranks.front();
     add_finding(report, "finding", fault, *recorded.ranks.at(rank));
   }
+  if (goes_on && kind == RunKind::kPlain) add_unreached_code(report, recorded);
   if (goes_on) backend.end_runs();
   return goes_on;
 }
@@ -203,8 +204,7 @@ void run_all_stages(Backend& backend, const Options& options, Report& report) {
   if (!ranks || !judge_run(backend, *ranks, options, report, RunKind::kPlain)) return;
 
   // Its own joint graph is what has just been executed.
-  const bool traces_itself =
-      std::ranges::count(ranks->front().trace().facts, "traces_itself", &Fact::kind) > 0;
+  const bool traces_itself = ranks->front().trace().traces_itself();
   int dropouts = 0;
   for (const Dataflow& rank : *ranks) dropouts = std::max(dropouts, rank.recording().dropouts);
   if (dropouts > 0) {

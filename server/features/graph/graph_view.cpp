@@ -61,7 +61,7 @@ TracePointer choose_trace(const Capture& capture, GraphView& view) {
   const auto recorded = capture.ranks.find(options.rank);
   const bool has_export = capture.exported && find_fact(*capture.exported, "exported") != nullptr;
   if (!has_export && recorded != capture.ranks.end() && recorded->second &&
-      traces_itself(*recorded->second)) {
+      recorded->second->traces_itself()) {
     options.source = GraphSource::kRecorded;
     view.path = "traced";
     return recorded->second;
@@ -224,8 +224,6 @@ GraphView view_graph(const Capture& capture, const GraphOptions& options,
 std::vector<graph::Section> GraphView::sections() const {
   return options.fold ? graph::fold_repeats(graph::outline(graph)) : graph::outline(graph);
 }
-
-bool traces_itself(const Trace& trace) { return find_fact(trace, "traces_itself") != nullptr; }
 
 CaptureFailure why_cut_short(const Trace& trace) {
   if (const Fact* exception = find_fact(trace, "exception")) {

@@ -83,9 +83,6 @@ struct GraphView {
 GraphView view_graph(const Capture& capture, const GraphOptions& options,
                      const std::vector<std::shared_ptr<const Trace>>& other_exports = {});
 
-/// Whether the script traces its own step. Its graph is then recorded as it runs, and not exported.
-bool traces_itself(const Trace& trace);
-
 /// Why a run did not reach its end, and where it stood.
 CaptureFailure why_cut_short(const Trace& trace);
 

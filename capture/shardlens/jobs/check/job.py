@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shardlens.jobs.check.preview import Preview
+from shardlens.jobs.check.scout import scout
 from shardlens.record.session import Session
 from shardlens.request import Request, Send, Snapshots
 
@@ -10,6 +11,8 @@ from shardlens.request import Request, Send, Snapshots
 def run(request: Request, send: Send, snapshots: Snapshots | None = None) -> None:
     """Records the script and sends its whole trace. A companion's is of no interest."""
     is_companion = request.job == "companion"
+    if request.options.get("scout"):
+        return scout(request, send)
     preview = snapshots and Preview(send, snapshots)
     session = Session(
         request, (lambda _: None) if is_companion else preview.send if preview else send

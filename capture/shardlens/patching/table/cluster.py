@@ -24,6 +24,8 @@ FEATURES = [
             "torch.distributed": """Work.wait Work.block_current_stream Work.is_completed
                 Work.get_future Work._source_rank
                 ProcessGroup._start_coalescing ProcessGroup._end_coalescing""",
+            "torch._C": """Future.wait Future.done Future.value Future.then
+                Future.add_done_callback _collect_all wait""",
         },
         essential=True,
     ),
