@@ -179,7 +179,8 @@ void StepParts::follow_gradients(const Trace& trace) {
   }
 }
 
-/// A message has the phase of its use, and a batch that is handed out that of the forward pass.
+/// A message has the phase of its use, and a batch that is handed out or counted that of the
+/// forward pass.
 void StepParts::follow_messages(const Trace& trace) {
   StorageSet tangents(trace);
   tangents.add_roles(Role::Kind::kTangent);
@@ -187,18 +188,21 @@ void StepParts::follow_messages(const Trace& trace) {
   weights.add_roles(Role::Kind::kParameter);
   std::map<Id, Id> unread;  // By storage, the `recv` that filled it.
   std::vector<Id> handed_out;
+  bool has_computed = false;
   for (Id index = begin; index < end; ++index) {
     const Op& op = trace.ops[index];
     const Call::Kind kind = trace.calls[op.call].kind;
     const int step = trace.contexts[op.context].step;
     const auto collective = collective_kind(trace, op);
     if (phases_[index] == Phase::kForward) {
+      has_computed = true;
       for (const Id earlier : std::exchange(handed_out, {})) {
         if (trace.contexts[trace.ops[earlier].context].step == step)
           phases_[earlier] = Phase::kForward;
       }
     } else if ((collective == CollectiveKind::kBroadcast ||
-                collective == CollectiveKind::kScatter) &&
+                collective == CollectiveKind::kScatter ||
+                (collective == CollectiveKind::kAllReduce && !has_computed)) &&
                phases_[index] == Phase::kOptimizer && !weights.has_any(trace.inputs(op))) {
       handed_out.push_back(index);
     }

@@ -202,9 +202,26 @@ const Json& member(const Json& object, const char* key) {
   return *found;
 }
 
+namespace {
+
+std::vector<int> read_ranks(const Json& field) {
+  if (!field.is_object()) return list(field, "ranks", natural);
+  constexpr std::int64_t kMostRanks = 1 << 24;
+  const std::int64_t first = natural(member(field, "first"), "first");
+  const std::int64_t step = natural(member(field, "step"), "step");
+  const std::int64_t count = natural(member(field, "count"), "count");
+  if (step == 0 || first + ((count - 1) * step) >= kMostRanks) refuse("ranks", "is out of range");
+  std::vector<int> ranks;
+  for (std::int64_t at = 0; at < count; ++at)
+    ranks.push_back(static_cast<int>(first + (at * step)));
+  return ranks;
+}
+
+}  // namespace
+
 Group read_group(const Json& object) {
   Group group{.name = text(member(object, "name"), "name")};
-  group.ranks = list(member(object, "ranks"), "ranks", natural);
+  group.ranks = read_ranks(member(object, "ranks"));
   if (group.ranks.empty()) {
     refuse("ranks", "is empty");
   }

@@ -2,19 +2,32 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 ANY = -1
 """As a peer: no root, or any sender. As a size: any."""
+_MANY_RANKS = 2048
 
 
 class GroupName(NamedTuple):
     """The same on all members of a process group."""
 
-    ranks: tuple[int, ...]
+    ranks: Sequence[int]
+    """As `compact` gives them."""
     key: str
+
+
+def compact(ranks: Sequence[int]) -> Sequence[int]:
+    """A range for many evenly spaced ranks, which is hashed and sent at no cost. Else a tuple."""
+    if len(ranks) >= _MANY_RANKS and ranks[1] > ranks[0]:
+        even = range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])
+        if len(even) == len(ranks) and all(map(operator.eq, even, ranks)):
+            return even
+    return tuple(ranks)
 
 
 class Part(NamedTuple):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from shardlens.cluster.calls import (
@@ -22,6 +22,7 @@ from shardlens.cluster.calls import (
     StoreAccess,
     Vote,
     Wait,
+    compact,
 )
 from shardlens.cluster.key_values import KeyValues
 from shardlens.cluster.meetings import Group, Meeting
@@ -49,7 +50,7 @@ class Matcher:
         self._mirrors = 1 < len(ranks) < world_size
         self._alive = set(ranks)
         self._groups: dict[GroupName, Group] = {}
-        self._models: dict[tuple[int, ...], Group] = {}
+        self._models: dict[Sequence[int], Group] = {}
         self._joined: dict[tuple[int, int], Group] = {}
         self._started: dict[tuple[int, int], Meeting | Call] = {}
         """A `recv` from any member has no meeting until its sender is chosen."""
@@ -163,4 +164,4 @@ class Matcher:
         return group.result(position, meeting)
 
     def _model_of(self, group: Group) -> Group | None:
-        return self._models.get(tuple(rank - group.ranks[0] for rank in group.ranks))
+        return self._models.get(compact([rank - group.ranks[0] for rank in group.ranks]))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from shardlens.cluster.calls import ANY, Call, GroupName, Result
@@ -30,9 +31,9 @@ class Group:
     that starts at rank 0 and is laid out alike.
     """
 
-    def __init__(self, name: GroupName, running: Container[int]) -> None:
+    def __init__(self, name: GroupName, running: Collection[int]) -> None:
         self.ranks = name.ranks
-        self.running = {rank: at for at, rank in enumerate(name.ranks) if rank in running}
+        self.running = dict(sorted(_positions(name.ranks, running), key=lambda each: each[1]))
         """Their positions."""
         self.model: Group | None = None
         self.keeps_meetings = False
@@ -137,6 +138,12 @@ class Group:
         if like is None and own.kind == "recv" and _size_of(own) != ANY:
             like = self._last_sent[position].get(_size_of(own))
         return like if like and _agree(own, like) else None
+
+
+def _positions(ranks: Sequence[int], running: Collection[int]) -> Iterator[tuple[int, int]]:
+    for rank in running:
+        with contextlib.suppress(ValueError):
+            yield rank, ranks.index(rank)
 
 
 def _size_of(message: Call) -> int:

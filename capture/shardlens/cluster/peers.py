@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from shardlens.cluster.calls import (
     StoreAccess,
     Vote,
     Wait,
+    compact,
 )
 from shardlens.cluster.link import Link
 
@@ -47,7 +48,7 @@ class Peers:
         self._names: dict[Any, GroupName] = {}
         self._groups: dict[GroupName, int] = {}
         self._joined: dict[Any, int] = {}
-        self._alike: Counter[tuple[int, ...]] = Counter()
+        self._alike: Counter[Sequence[int]] = Counter()
         self._started: dict[int, tuple[GroupName, bool]] = {}
 
     @property
@@ -58,7 +59,7 @@ class Peers:
 
     def name_group(self, group: dist.ProcessGroup, is_counted: bool) -> None:
         """Real ranks find a counted group by how many each has made, and hang if that differs."""
-        ranks = tuple(dist.get_process_group_ranks(group))
+        ranks = compact(dist.get_process_group_ranks(group))
         self._alike[ranks] += not is_counted
         key = f"group {group.group_name}" if is_counted else f"alike {self._alike[ranks]}"
         self._names[group] = GroupName(ranks, key)

@@ -145,7 +145,7 @@ class Calls:
             "bytes": size,
             "dtype": short_dtype(tensors[0].dtype) if tensors else "",
             "reduce": collectives.reduction_name(arguments.get("reduce_op")),
-            "peer": -1 if peer is None or peer < 0 else dist.get_process_group_ranks(group)[peer],
+            "peer": -1 if peer is None or peer < 0 else dist.get_global_rank(group, peer),
             "sends": positions.get(collective.sends, []),
             "backend": self._backend(operator, arguments),
             "tag": arguments.get("tag", 0),

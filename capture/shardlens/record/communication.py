@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -169,7 +169,7 @@ class Pending:
         """A send has no `number`. Without `transfers`, no numbers move."""
         self.op = -1
         self.source = ANY
-        self.ranks: tuple[int, ...] = ()
+        self.ranks: Sequence[int] = ()
         self.blocks = self.may_defer = False
         self.drops_gradient = self.is_detached = False
         self.was_polled = False

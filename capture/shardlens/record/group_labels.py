@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -30,14 +31,14 @@ class GroupLabels:
     def __init__(self, configured: dict[str, list[int]]) -> None:
         self._configured = {_layout(ranks): name for name, ranks in configured.items()}
         self._variables: dict[str, str] = {}
-        self._taken: dict[str, list[int]] = {}
+        self._taken: dict[str, Sequence[int]] = {}
 
     def note_variable(self, group: dist.ProcessGroup, variable: str) -> None:
         if group.group_name not in self._variables and (label := _from_variable(variable)):
             self._variables[group.group_name] = label
 
-    def of(self, group: dist.ProcessGroup, ranks: list[int]) -> str:
-        if configured := self._configured.get(_layout(ranks)):
+    def of(self, group: dist.ProcessGroup, ranks: Sequence[int]) -> str:
+        if self._configured and (configured := self._configured.get(_layout(ranks))):
             return configured
         if group is dist.group.WORLD:
             return ""
@@ -63,6 +64,6 @@ def _from_variable(name: str) -> str:
     return text
 
 
-def _layout(ranks: list[int]) -> tuple[int, ...]:
+def _layout(ranks: Sequence[int]) -> tuple[int, ...]:
     first = min(ranks)
     return tuple(sorted(rank - first for rank in ranks))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,14 +47,14 @@ class Meshes:
     def group(self, group: dist.ProcessGroup, fallback: str = "") -> int:
         key = group.group_name
         if key not in self._groups:
-            ranks = dist.get_process_group_ranks(group)
+            ranks, name = self._simulation.peers.name_of(group)
             whole = "world" if len(ranks) == dist.get_world_size() else fallback
             is_bare = self._axis_names.get(key, "world") == "world"
             record = {
                 "name": self._axis_names.get(key, whole),
-                "ranks": ranks,
+                "ranks": _describe_ranks(ranks),
                 "label": self.labels.of(group, ranks) if is_bare else "",
-                "key": self._simulation.peers.name_of(group).key,
+                "key": name,
                 "connected": self._simulation.backends.connects_eagerly,
             }
             self._groups[key] = self._writer.define("group", record)
@@ -91,6 +91,12 @@ class Meshes:
             if coordinate and self.on_mesh:
                 self.on_mesh(self._by_value[key], mesh)
         return self._by_value[key]
+
+
+def _describe_ranks(ranks: Sequence[int]) -> list[int] | dict[str, int]:
+    if isinstance(ranks, range):
+        return {"first": ranks.start, "step": ranks.step, "count": len(ranks)}
+    return list(ranks)
 
 
 def describe_placement(placement: Any) -> dict[str, Any]:

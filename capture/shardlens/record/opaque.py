@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 
 from shardlens.patching.limit import SimulationLimit
 from shardlens.record.recorder import Recorder
@@ -17,11 +18,14 @@ from shardlens.record.values import has_own_dispatch
 from shardlens.tensors.shape_only import Layout, is_large
 
 _DENSE = torch._C.DispatchKey.CompositeExplicitAutograd
+_REMEMBERED_CALLS = 16
 
 
 class Opaque:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._inferred: deque[tuple[object, Any]] = deque(maxlen=_REMEMBERED_CALLS)
+        """Calls of higher-order operators with their fake results, since layers repeat them."""
 
     def exchange(self, name: str, kind: str, group: dist.ProcessGroup, peer: int) -> None:
         """A collective on Python objects. Their sizes may differ between ranks, so it has none."""
@@ -101,9 +105,17 @@ class Opaque:
             return fake(tensor).fill_(tensor.is_floating_point())
 
         with torch._C.DisableTorchFunction():
-            with FakeTensorMode(allow_non_fake_inputs=True):
-                args, kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
-                result = operator(*args, **kwargs)
+            leaves, structure = tree_flatten((args, kwargs))
+            described = [Layout.of(x) if isinstance(x, torch.Tensor) else x for x in leaves]
+            call = (operator, described, structure)
+            result = next((result for known, result in self._inferred if known == call), None)
+            if result is None:
+                with FakeTensorMode(allow_non_fake_inputs=True):
+                    args, kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
+                    result = operator(*args, **kwargs)
+                # Any other function may hold tensors, and give another result the next time.
+                if all(isinstance(x, torch.fx.GraphModule) for x in leaves if callable(x)):
+                    self._inferred.append((call, result))
             return tree_map_only(torch.Tensor, build, result)
 
     def _overwrite(self, name: str, tensors: list[torch.Tensor], written: list[int]) -> None:

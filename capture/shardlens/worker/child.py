@@ -66,6 +66,7 @@ def fork_matcher(descriptors: dict[int, int], world_size: int) -> int:
         from shardlens.cluster.link import serve
 
         _leave_supervisor(supervisor, keep=set(descriptors.values()))
+        processes.wait_for_a_turn()
         serve({rank: Connection(each) for rank, each in descriptors.items()}, world_size)
     except BaseException:
         traceback.print_exc()

@@ -84,6 +84,13 @@ def share_a_core(pid: int, processes: int) -> None:
             os.setpriority(os.PRIO_PROCESS, pid, os.getpriority(os.PRIO_PROCESS, 0) + steps)
 
 
+def wait_for_a_turn() -> None:
+    """A message then does not take the core from its sender, and many are handled at once."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def exceeds_memory(pids: list[int], limit: int) -> bool:
     """Whether processes and their descendants hold more than `limit` bytes that no file backs."""
     members = [member for pid in pids for member in family(pid)]

@@ -40,6 +40,8 @@ def warm_up() -> str:
             "use a release of torch from 2.10 to 2.16, or a newer shardlens",
         ) from error
     gc.freeze()
+    # A full collection walks the whole model and its trace, and finds little.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     gc.enable()
     return version
 

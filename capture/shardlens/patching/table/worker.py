@@ -20,7 +20,8 @@ SHARED_MESHES = Feature(
     "FSDP2's set-up takes longer with each rank",
     {
         "torch.distributed.device_mesh": """DeviceMesh._concatenate DeviceMesh.__init__
-            DeviceMesh.__init__/_root_mesh DeviceMesh.__init__/_flatten_rank_map"""
+            DeviceMesh.__init__/_root_mesh DeviceMesh.__init__/_rank_map
+            DeviceMesh.__init__/_flatten_rank_map"""
     },
 )
 LARGE_MESHES = Feature(
@@ -28,7 +29,8 @@ LARGE_MESHES = Feature(
     "a mesh takes longer with each rank",
     {
         "torch": "Tensor.__iter__",
-        "torch.distributed.device_mesh": "DeviceMesh._init_one_process_group DeviceMesh.__eq__",
+        "torch.distributed.device_mesh": """DeviceMesh._init_one_process_group DeviceMesh.__eq__
+            DeviceMesh.__init__/_flatten_rank_map""",
         "torch.distributed.distributed_c10d": "_world.group_count",
     },
 )
@@ -37,6 +39,11 @@ FEATURES = [
     LARGE_MESHES,
     DECISIONS,
     SHARED_MESHES,
+    Feature(
+        "remembering the graphs of `score_mod`",
+        "FlexAttention takes longer in each layer",
+        {"torch._higher_order_ops.flex_attention": "create_fw_bw_graph"},
+    ),
     Feature(
         "skipping the shards of other ranks",
         "FSDP2's set-up takes longer with each rank",

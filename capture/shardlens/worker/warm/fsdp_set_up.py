@@ -42,11 +42,12 @@ def skip_other_ranks() -> None:
 
 
 def _share_rank_list(create: Function, mesh: Any, /, *args: Any, **kwargs: Any) -> None:
-    """Each slice of a mesh would keep its own list of all ranks, which comparing two walks."""
-    create(mesh, *args, **kwargs)
-    root = mesh._root_mesh
-    if root is not None and root._flatten_rank_map == mesh._flatten_rank_map:
-        mesh._flatten_rank_map = root._flatten_rank_map
+    """Each slice of a mesh would make its own list of all ranks, which comparing two walks."""
+    root, ranks = kwargs.get("_root_mesh"), kwargs.get("_rank_map")
+    with Patches() as patches:
+        if root is not None and ranks is root._rank_map and not torch.compiler.is_compiling():
+            patches.set_own(ranks, "tolist", lambda: root._flatten_rank_map)
+        create(mesh, *args, **kwargs)
 
 
 def _sharing_results(concatenate: Function) -> Function:

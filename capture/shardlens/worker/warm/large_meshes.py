@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardlens.patching import resolution
 from shardlens.patching.callers import calling_frame
@@ -26,7 +28,7 @@ def skip_other_groups() -> None:
 def _create_own_group(create: Function, /, *args: Any, **kwargs: Any) -> Any:
     if dist.get_world_size() < _MANY_RANKS:
         return create(*args, **kwargs)
-    _remember_equality()
+    _stop_walking_ranks()
     with Patches() as patches:
         patches.wrap("torch:Tensor.__iter__", _iterate)
         return create(*args, **kwargs)
@@ -48,8 +50,8 @@ def _own_rows(groups: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 @functools.cache
-def _remember_equality() -> None:
-    """Comparing two meshes walks the list of all ranks."""
+def _stop_walking_ranks() -> None:
+    """Comparing two meshes walks the list of all ranks, and so does Dynamo's copy of one."""
     known: dict[tuple[int, int], tuple[Any, Any, bool]] = {}
 
     def equal(original: Function, mesh: Any, other: Any) -> Any:
@@ -61,4 +63,11 @@ def _remember_equality() -> None:
             known[key] = (mesh, other, original(mesh, other))
         return known[key][2]
 
+    def copy_deeply(mesh: Any, copies: dict[int, Any]) -> Any:
+        copies[id(mesh._flatten_rank_map)] = mesh._flatten_rank_map
+        clone = copies[id(mesh)] = copy.copy(mesh)
+        vars(clone).update(copy.deepcopy(mesh.__getstate__(), copies))
+        return clone
+
     Patches().wrap(f"{_MESH}.__eq__", equal)
+    Patches().set_own(DeviceMesh, "__deepcopy__", copy_deeply)

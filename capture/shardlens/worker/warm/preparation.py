@@ -3,6 +3,7 @@
 from shardlens import jobs
 from shardlens.patching.holders import holders
 from shardlens.worker.warm.decisions import remember_decisions
+from shardlens.worker.warm.flex_attention import remember_score_graphs
 from shardlens.worker.warm.fsdp_set_up import skip_other_ranks
 from shardlens.worker.warm.imports import import_ahead
 from shardlens.worker.warm.large_meshes import skip_other_groups
@@ -12,6 +13,7 @@ def prepare() -> None:
     import_ahead()
     jobs.prepare()
     remember_decisions()
+    remember_score_graphs()
     skip_other_ranks()
     skip_other_groups()
     holders.catch_up()
