@@ -1,7 +1,8 @@
-"""Tells of parameters that have a gradient when an optimizer steps, and that none holds."""
+"""Tells of gradients that no optimizer takes, and of an optimizer that steps without any."""
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -26,15 +27,20 @@ def follow_optimizers(patches: Patches, recorder: Recorder, training: Training) 
         held = {id(tensor) for each in training.optimizers for tensor in _parameters_of(each)}
         members = recorder.modules.parameters()
         unheld = [each for each in members if id(each[2]) not in held and has_gradient(each[2])]
+        own = list(_parameters_of(optimizer))
+        is_idle = not any(map(has_gradient, own))
+        if is_idle and not unheld:
+            frame = recorder.stacks.current(sys._getframe())
+            for tensor in own:
+                recorder.writer.fact("idle_step", frame=frame, value=recorder.values.of(tensor).id)
         if not unheld:
             return
         owners = {id(tensor): module for module, _, tensor in members}
-        own = list(_parameters_of(optimizer))
         stale = {t.shape for t in own if id(t) not in owners and not has_gradient(t)}
         common = {
             "frame": creation.frame,
             "created": creation.ops,
-            "idle": not any(map(has_gradient, own)),
+            "idle": is_idle,
             "sibling": next((owners[id(t)] for t in own if id(t) in owners), NONE),
         }
         for module, name, tensor in unheld:

@@ -28,7 +28,8 @@ std::vector<bool> find_updated(const Trace& trace) {
     has_gradients = has_gradients || context.phase == Phase::kBackward;
     for (const int position : trace.calls[op.call].writes) {
       const Id storage = trace.values[trace.inputs(op)[position]].storage;
-      if (has_gradients && storage != kNone && context.agent.empty()) {
+      if (has_gradients && storage != kNone && context.agent.empty() &&
+          context.phase != Phase::kSetup) {
         updated[storage] = true;
       }
     }
@@ -46,12 +47,42 @@ bool is_left_out_by_mistake(const Trace& trace, const Fact& fact, Id storage) {
   return fact.flag("replaces") || (is_newer && (fact.flag("idle") || is_of_its_model));
 }
 
-void find_untrained_parameter(const Evidence& evidence, Findings& findings) {
-  for (const Trace* trace : evidence.ranks()) {
-    if (trace->ending != Trace::Ending::kFinished ||
-        std::ranges::count(trace->facts, "unheld_parameter", &Fact::kind) == 0) {
+void find_idle_steps(const Trace& trace, const Sources& sources, Findings& findings) {
+  if (!trace.has_fact("idle_step")) return;
+  const std::vector<bool> updated = find_updated(trace);
+  std::map<Id, Id> first_gradients;
+  for (const Gradient& each : trace.gradients) first_gradients.emplace(each.value, each.before);
+  std::map<Id, std::vector<Id>> by_step;
+  for (const Fact& fact : trace.facts) {
+    const auto value = fact.index("value", trace.values.size());
+    const auto gradient = first_gradients.find(value.value_or(kNone));
+    if (fact.kind != "idle_step" || gradient == first_gradients.end() ||
+        gradient->second > fact.before) {
       continue;
     }
+    if (updated[trace.values[gradient->first].storage]) return;
+    by_step[fact.frame].push_back(gradient->first);
+  }
+  for (const auto& [frame, values] : by_step) {
+    Diagnostic diagnostic{
+        .severity = Severity::kWarning,
+        .message = fmt::format("this step changes nothing: `.grad` of {} is None again by now",
+                               list_names(trace, sources, values)),
+        .location = trace.location_of_frame(frame),
+        .label = "the optimizer skips a parameter without a gradient",
+        .help = {"call `zero_grad` after the step; if a wrapper moves the gradients, as "
+                 "Megatron's DDP does to `main_grad`, use its own optimizer"},
+        .ranks = {trace.rank}};
+    relate_callers(diagnostic, trace, frame);
+    findings.push_back(std::move(diagnostic));
+  }
+}
+
+void find_untrained_parameter(const Evidence& evidence, Findings& findings) {
+  for (const Trace* trace : evidence.ranks()) {
+    if (trace->ending != Trace::Ending::kFinished) continue;
+    find_idle_steps(*trace, evidence.sources(), findings);
+    if (!trace->has_fact("unheld_parameter")) continue;
     const std::vector<bool> updated = find_updated(*trace);
     std::map<Id, std::vector<Id>> by_optimizer;
     for (const Fact& fact : trace->facts) {
@@ -93,7 +124,8 @@ const Rule kUntrainedParameter{
     .explanation = R"(An optimizer keeps the tensors that it was given. `fully_shard`,
 `parallelize_module`, `to_empty` and `load_state_dict(assign=True)` put new tensors into the model,
 and so does a layer that is added or replaced. An optimizer from before that steps without an error,
-and changes nothing.
+and changes nothing. So does one whose gradients were cleared or moved after the backward pass,
+which is a warning.
 
 A parameter that existed when the optimizer was created, and was left out, counts as frozen on
 purpose.)",

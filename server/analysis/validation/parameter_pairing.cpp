@@ -119,11 +119,7 @@ class Pairing {
     std::vector<Counterparts> pairs;
     for (std::size_t index = 0; index < alone_.size(); ++index) {
       std::optional<Counterparts> pair = by_shape(index);
-      if (!pair || !give(*pair, pairing)) {
-        throw Incomparable(
-            fmt::format("what the ranks hold of {} does not make up the one that it has there",
-                        spell_parameter(*alone_[index].rank, *alone_[index].parameter)));
-      }
+      if (!pair || !give(*pair, pairing)) throw Incomparable(why_unpaired(index));
       pairs.push_back(std::move(*pair));
     }
     if (!copies_of_the_rest(pairs).empty()) throw Incomparable("it trains fewer parameters");
@@ -145,6 +141,21 @@ class Pairing {
       if (parameter->kind == kind) parts.push_back({&rank, parameter});
     }
     return parts;
+  }
+
+  [[nodiscard]] std::string why_unpaired(std::size_t index) const {
+    const std::string name = spell_parameter(*alone_[index].rank, *alone_[index].parameter);
+    const auto is_whole = [&](const Part& part) {
+      return initial_piece(part).local->shape == initial_piece(alone_[index]).local->shape;
+    };
+    if (by_position_ && std::ranges::all_of(candidates(index), is_whole)) {
+      return fmt::format(
+          "each rank holds all of {}, but they start with different values; if they are replicas, "
+          "seed them alike or broadcast it",
+          name);
+    }
+    return fmt::format("what the ranks hold of {} does not make up the one that it has there",
+                       name);
   }
 
   static bool is_cut_by_hand(const Counterparts& pair) {

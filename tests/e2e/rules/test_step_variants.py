@@ -17,7 +17,11 @@ BY_CHECK = [name for name, case in EXPECTED.items() if case["rule"] != "wrong-re
 def targets_in(folder, names):
     shutil.copytree(FOLDER, folder, dirs_exist_ok=True)
     return {
-        f"{name}{twin}.py": {"world-size": EXPECTED[name]["world_size"], "rules": NO_DYNAMO}
+        f"{name}{twin}.py": {
+            "world-size": EXPECTED[name]["world_size"],
+            "steps": EXPECTED[name].get("steps", 1),
+            "rules": NO_DYNAMO,
+        }
         for name in names
         for twin in ("", "_fixed")
     }
@@ -48,4 +52,5 @@ def test_so_does_validation(tmp_path):
     for name, case in EXPECTED.items():
         assert_told_apart(validated, name)
         may_be_meant = case["rule"] == "dropped-gradient"
-        assert may_be_meant or verdict_of(validated[f"{name}.py"]) == "failed", name
+        verdict = "not_validated" if case["rule"] == "collective-mismatch" else "failed"
+        assert may_be_meant or verdict_of(validated[f"{name}.py"]) == verdict, name

@@ -112,3 +112,25 @@ if rank == 0:
     model[0].bias.data = torch.zeros(16)
     model[2].load_state_dict(nn.Linear(16, 8).state_dict())
 train(DistributedDataParallel(model), batch=same)
+
+# %% gradients_cleared_before_the_step
+model = DistributedDataParallel(mlp())
+optimizer = SGD(model.parameters())
+model(same).sum().backward()
+optimizer.zero_grad()
+optimizer.step()  # expect: untrained-parameter "this step changes nothing"
+
+# %% updated_in_the_backward_pass slow
+model = mlp()
+
+
+def update(parameter):
+    parameter.data -= parameter.grad
+    parameter.grad = None
+
+
+for parameter in model.parameters():
+    parameter.register_post_accumulate_grad_hook(update)
+optimizer = SGD(model.parameters())
+model(same).sum().backward()
+optimizer.step()

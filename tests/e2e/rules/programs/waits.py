@@ -62,3 +62,12 @@ work = dist.broadcast(x, 0, async_op=True)
 if rank == 0:
     print(x.sum())
 work.wait()
+
+# %% futures
+waited, unwaited = x.clone(), x.clone()
+futures = [dist.all_reduce(waited, async_op=True).get_future()]
+torch.futures.wait_all(futures)
+print(waited / world)
+dist.all_reduce(x, async_op=True).get_future().then(lambda done: done.value()[0] / world).wait()
+future = dist.all_reduce(unwaited, async_op=True).get_future()
+print(unwaited / world)  # expect: missing-wait "`unwaited` is used before its all_reduce"
