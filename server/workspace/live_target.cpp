@@ -9,7 +9,7 @@ namespace shardlens {
 
 namespace {
 
-constexpr Seconds kPauseBeforePreview{0.05};
+constexpr Seconds kPauseBeforePreview{0.02};
 
 bool is_installed(const std::string& path) {
   return path.find("/site-packages") != std::string::npos ||

@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from bench.libraries import PROJECTS
 from support.program import WORKLOADS, shardlens, write_targets
 from support.session import Session
 
@@ -43,7 +44,7 @@ SLOW_SAMPLES = 40  # Counting shared pages is slow, so only every so many sample
 
 def main():
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parts = [*WORKLOAD_NAMES, "validate", "unused", "ranks"]
+    parts = [*WORKLOAD_NAMES, "validate", "unused", "ranks", *PROJECTS]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; all")
     parser.add_argument("--edits", type=int, default=5, help="of each kind; the median counts")
     parser.add_argument("--no-peers", action="store_true")
@@ -62,6 +63,8 @@ def main():
                 measure_validation(folder, options)
             elif part == "unused":
                 measure_unused_module(folder, options)
+            elif part in PROJECTS:
+                measure_library(part, folder, options)
             elif part == "ranks":
                 measure_world_sizes(folder)
             else:
@@ -167,9 +170,28 @@ def measure_unused_module(folder, options):
 def measure_world_sizes(folder):
     print("\nthe CPU time of a cold check of tiny")
     for ranks in (16384, 1 << 20):
-        before = sum(os.times()[2:4])
-        check(folder, "--no-cache", f"--world-size={ranks}")
-        report(f"{ranks:,} ranks", sum(os.times()[2:4]) - before)
+        report(f"{ranks:,} ranks", cpu_time_of_check(folder, f"--world-size={ranks}"))
+
+
+def measure_library(name, folder, options):
+    def edit(number):
+        session.replace(project.edited, f"{project.edited} * {number + 2}")
+        session.wait_for_hover(project.hovered, "[")
+
+    print(f"\n{name}, 8b")
+    project = PROJECTS[name](folder)
+    with Session(project.file, folder) as session:
+        session.wait_until_current()
+        times = [seconds(edit, number) for number in range(options.edits)]
+    report("edit of code to fresh hover", statistics.median(times))
+    if options.cold_check:
+        report("the CPU time of a cold check", cpu_time_of_check(folder))
+
+
+def cpu_time_of_check(folder, *arguments):
+    before = sum(os.times()[2:4])
+    check(folder, "--no-cache", *arguments)
+    return sum(os.times()[2:4]) - before
 
 
 def check(folder, *arguments):

@@ -6,9 +6,7 @@ import sys
 
 import pytest
 
-from support.program import REPOSITORY
-
-INSTALLED = REPOSITORY / "build" / "tools" / "libraries"
+from support.program import INSTALLED
 
 
 @pytest.fixture(scope="module")

@@ -11,6 +11,7 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2]
 CASES = REPOSITORY / "tests" / "cases"
 WORKLOADS = REPOSITORY / "tests" / "workloads"
+INSTALLED = REPOSITORY / "build" / "tools" / "libraries"
 PROGRAM = Path(os.environ.get("SHARDLENS", REPOSITORY / ".venv" / "bin" / "shardlens")).absolute()
 
 

@@ -14,9 +14,9 @@ POLL_SECONDS = 0.005
 
 
 class Session:
-    """`shardlens serve` in the folder of `script`, with that file open."""
+    """`shardlens serve` in `root` or the folder of `script`, with that file open."""
 
-    def __init__(self, script):
+    def __init__(self, script, root=None):
         self.text = script.read_text()
         self.states = []
         self._document = {"uri": script.as_uri()}
@@ -28,7 +28,7 @@ class Session:
         )
         self.request(
             "initialize",
-            rootUri=script.parent.as_uri(),
+            rootUri=(root or script.parent).as_uri(),
             capabilities={"experimental": {"shardlens": True}},
             initializationOptions={"trusted": True},
         )

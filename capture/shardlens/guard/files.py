@@ -145,7 +145,7 @@ class Files:
 
     def _listdir(self, original: Function, /, path: Any = None) -> list[Any]:
         view = self._changed_folder(path)
-        if view is None and (not isinstance(path, str) or not _is_searching()):
+        if view is None and not (isinstance(path, str) and path):
             return original(path)
         names = self.overlay.names(view) if view else names_in(self._absolute(path, None))
         return list(map(os.fsencode, names)) if isinstance(path, bytes) else names

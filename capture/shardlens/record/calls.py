@@ -36,7 +36,7 @@ def freeze(value: Any, tensors: list[torch.Tensor]) -> Hashable:
         tensors.append(value)
         return _HOLE
     if isinstance(value, (list, tuple)):
-        return tuple([freeze(item, tensors) for item in value])
+        return tuple([x if type(x) in _AS_THEY_ARE else freeze(x, tensors) for x in value])
     if kind is dict:
         return tuple([(name, freeze(item, tensors)) for name, item in value.items()])
     if kind is bool or kind is float:
