@@ -1,33 +1,22 @@
 #include "server/analysis/sources.h"
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <set>
 
 #include "server/syntax/expressions.h"
+#include "server/syntax/surroundings.h"
 
 namespace shardlens {
 namespace {
 
+using syntax::any_mention;
 using syntax::Node;
+using syntax::scope_of;
+using syntax::targets_of;
+using syntax::within;
 
 constexpr std::size_t kLongestExcerpt = 48;
-
-bool ends_expression(const Node& node) {
-  return !node || node.kind() == "block" || node.kind() == "module";
-}
-
-/// Whether `test` holds for `node` or for anything around it in its statement.
-template <typename Test>
-bool within(Node node, const Test& test) {
-  for (; !ends_expression(node); node = node.parent()) {
-    if (test(node)) {
-      return true;
-    }
-  }
-  return false;
-}
 
 bool is_condition(const Node& node) {
   const Node parent = node.parent();
@@ -39,44 +28,6 @@ bool is_condition(const Node& node) {
 bool is_scaling(const Node& node) {
   const std::string_view operation = node.field("operator").text();
   return operation.starts_with('/') || operation.starts_with('*');
-}
-
-/// Whether some mention of `name` below `scope` passes `test`.
-template <typename Test>
-bool any_mention(const Node& scope, std::string_view name, const Test& test) {
-  bool found = false;
-  scope.walk([&](const Node& node, int /*depth*/) {
-    if ((node.kind() == "identifier" || node.kind() == "attribute") && node.text() == name) {
-      found = found || test(node);
-    }
-    return !found;
-  });
-  return found;
-}
-
-Node scope_of(Node node) {
-  while (node.parent() && node.kind() != "function_definition") {
-    node = node.parent();
-  }
-  return node;
-}
-
-/// The names that the statement around `value` binds.
-std::vector<Node> targets_of(const Node& value) {
-  std::vector<Node> targets;
-  within(value, [&](const Node& outer) {
-    if (outer.kind() == "assignment" || outer.kind() == "augmented_assignment") {
-      outer.field("left").walk([&](const Node& part, int /*depth*/) {
-        const bool name = part.kind() == "identifier" || part.kind() == "attribute";
-        if (name) {
-          targets.push_back(part);
-        }
-        return !name;
-      });
-    }
-    return false;
-  });
-  return targets;
 }
 
 /// Whether `test` holds around `value`, or around a name that it is passed on to.
@@ -103,72 +54,6 @@ bool flows_into(const Node& value, const Test& test) {
     }
   }
   return false;
-}
-
-/// Whether a branch surely goes on without the other ranks. A function of the user's may call them.
-bool stays_local(const Node& branch) {
-  static const std::set<std::string_view> kBuiltins = {"len", "int", "float", "str"};
-  static const std::set<std::string_view> kMethods = {
-      "append", "detach", "empty_cache", "format",    "get_rank",
-      "item",   "update", "write",       "zero_grad", "add_scalar"};
-  const auto reports = [](std::string_view callee) {
-    return std::ranges::any_of(std::array{"print", "log", "LOG", "warn"}, [&](const char* word) {
-      return callee.find(word) != std::string_view::npos;
-    });
-  };
-  bool is_local = true;
-  branch.walk([&](const Node& node, int /*depth*/) {
-    const Node callee = node.field("function");
-    is_local = is_local && node.kind() != "raise_statement" &&
-               (node.kind() != "call" || kBuiltins.contains(callee.text()) ||
-                reports(callee.text()) || kMethods.contains(callee.field("attribute").text()));
-    return is_local;
-  });
-  return is_local;
-}
-
-/// What a block leaves out by its last statement, if that is a jump.
-std::optional<TextRange> left_by(const Node& block, Point branch) {
-  const std::vector<Node> statements = block.named_children();
-  const std::string_view last = statements.empty() ? "" : statements.back().kind();
-  if (last == "return_statement") return TextRange{branch, scope_of(block).range().end};
-  Node loop = last == "continue_statement" || last == "break_statement" ? block : Node();
-  while (loop && loop.kind() != "for_statement" && loop.kind() != "while_statement")
-    loop = loop.parent();
-  if (!loop) return std::nullopt;
-  return last == "break_statement" ? loop.range() : TextRange{branch, loop.range().end};
-}
-
-std::optional<Sources::Skip> skip_around(const Node& value) {
-  Node branch;
-  within(value, [&](const Node& outer) {
-    if (outer.kind() == "if_statement") branch = outer;
-    return static_cast<bool>(branch);
-  });
-  const Node then = branch.field("consequence"), otherwise = branch.field("alternative");
-  if (!branch || otherwise.kind() == "elif_clause") return std::nullopt;
-  for (const Node& idle : {otherwise.field("body"), then}) {
-    const std::optional<TextRange> left = left_by(idle, branch.range().begin);
-    if (stays_local(idle) && (left || otherwise || !left_by(then, {}))) {
-      return Sources::Skip{.condition = branch.field("condition").range(),
-                           .guarded = left.value_or(branch.range())};
-    }
-  }
-  return std::nullopt;
-}
-
-/// What `value` decides at once, or through a name that is bound only there.
-std::optional<Sources::Skip> skip_in_function(const Node& value) {
-  std::optional<Sources::Skip> skip = skip_around(value);
-  const std::vector<Node> targets = targets_of(value);
-  if (skip || targets.size() != 1) return skip;
-  const Node& target = targets.front();
-  const bool is_bound_again =
-      any_mention(scope_of(target), target.text(), [&](const Node& mention) {
-        if (!skip && mention.range().begin > target.range().begin) skip = skip_around(mention);
-        return mention != target && std::ranges::count(targets_of(mention), mention) > 0;
-      });
-  return is_bound_again ? std::nullopt : skip;
 }
 
 }  // namespace
@@ -239,23 +124,6 @@ std::string Sources::assigned_name(const Location& location) const {
 
 bool Sources::steers_control(const Location& location) const {
   return flows_into(node(location), is_condition);
-}
-
-std::optional<Sources::Skip> Sources::skip_decided_by(const Trace& trace, const Op& read) const {
-  for (Id id = trace.contexts[read.context].frame; id != kNone; id = trace.frames[id].caller) {
-    const Location place = trace.location_of_frame(id);
-    if (std::optional<Skip> skip = skip_in_function(node(place))) {
-      skip->file = place.file;
-      skip->deciding = {place.range.begin, skip->condition.end};
-      within(node(place), [&](const Node& outer) {
-        skip->deciding.begin = outer.range().begin;
-        return false;
-      });
-      return skip;
-    }
-    if (!is_returned(place)) break;
-  }
-  return std::nullopt;
 }
 
 bool Sources::flows_to(const Location& location, const Location& use) const {

@@ -32,16 +32,6 @@ class Sources {
   [[nodiscard]] std::string assigned_name(const Location& location) const;
   /// Whether the value there decides a branch or a loop, at once or through names.
   [[nodiscard]] bool steers_control(const Location& location) const;
-  /// An `if` of which one way does nothing with other ranks.
-  struct Skip {
-    std::string file;
-    TextRange deciding;  ///< From the statement that has the value to the condition's end.
-    TextRange condition;
-    TextRange guarded;  ///< The `if`, or what that way jumps over.
-  };
-  /// What a value that Python reads decides: at once, through a name that is bound only there, or
-  /// in a caller that it is returned to.
-  [[nodiscard]] std::optional<Skip> skip_decided_by(const Trace& trace, const Op& read) const;
   /// Whether the expression at `use` takes the value there, at once or through names.
   [[nodiscard]] bool flows_to(const Location& location, const Location& use) const;
   /// Whether its function returns the value there, at once or through names.

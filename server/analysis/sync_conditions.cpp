@@ -7,20 +7,16 @@
 #include <set>
 #include <string_view>
 
+#include "server/syntax/surroundings.h"
+
 namespace shardlens {
 namespace {
 
+using syntax::loop_around;
 using syntax::Node;
 
 /// The alternatives of a condition: by a spelling that ignores layout and negation, the text.
 using Alternatives = std::map<std::string, std::string>;
-
-Node loop_around(Node node) {
-  while (node && node.kind() != "for_statement" && node.kind() != "while_statement") {
-    node = node.kind() == "function_definition" ? Node() : node.parent();
-  }
-  return node;
-}
 
 /// What the loop assigns to a name, if it does so once.
 Node binding_of(const Node& name, const Node& loop) {

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include "server/analysis/rules/rules.h"
+#include "server/analysis/skips.h"
 #include "server/analysis/variance/explanation.h"
 #include "server/analysis/wording.h"
 #include "server/trace/notation.h"
@@ -12,7 +13,7 @@ namespace shardlens::rules {
 namespace {
 
 /// The collective that a rank would leave out; kNone if there is none, or the ranks agree first.
-Id collective_skipped(const Contradiction& decision, const Sources::Skip& skip) {
+Id collective_skipped(const Contradiction& decision, const Skip& skip) {
   const Trace& trace = *decision.trace;
   bool is_guarded = false;
   for (Id id = decision.op + 1; id < std::ssize(trace.ops); ++id) {
@@ -42,8 +43,8 @@ void find_unshared_skip(const Evidence& evidence, Findings& findings) {
   for (const Repeated& repeated :
        contradictions_of(evidence, {Contradiction::Kind::kDecidesAlone})) {
     const Contradiction& first = repeated.first();
-    const std::optional<Sources::Skip> skip =
-        evidence.sources().skip_decided_by(*first.trace, first.trace->ops[first.op]);
+    const std::optional<Skip> skip =
+        skip_decided_by(*first.trace, first.trace->ops[first.op], evidence.sources());
     const Id left_out = skip ? collective_skipped(first, *skip) : kNone;
     if (!skip || left_out == kNone) continue;
     // Where a rank did skip, that is reported already.

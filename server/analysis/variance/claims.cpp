@@ -2,6 +2,7 @@
 #include <ranges>
 #include <string>
 
+#include "server/analysis/skips.h"
 #include "server/analysis/variance/dimensions.h"
 #include "server/analysis/variance/interpreter.h"
 #include "server/trace/nesting.h"
@@ -47,7 +48,7 @@ void Interpreter::check_read(Id op) {
       doubts_.note(state.doubt, Doubts::Event::kAveraged);
     }
     if (state.differs() && state.source != State::Source::kArgument && hand_written(op) &&
-        sources_.skip_decided_by(trace_, trace_.ops[op])) {
+        skip_decided_by(trace_, trace_.ops[op], sources_)) {
       suspect(Kind::kDecidesAlone, op, value, state);
     }
     if (state.incomplete() && hand_written(op) && !names_a_share(sources_.assigned_name(place()))) {

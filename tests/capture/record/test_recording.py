@@ -220,3 +220,17 @@ def test_a_backward_pass_that_starts_at_the_engine_is_seen(record, arguments):
     assert (backward.phase, backward.source) == ("backward", "hidden.tanh()")
     assert trace.gradients_of("hidden") == {"f32[2, 4]"}
     assert [fact["iterations"] for fact in trace.facts("loop_left")] == [1]
+
+
+def test_a_generator_has_the_callers_that_resume_it(record):
+    trace = record("""
+        def saves():
+            while True:
+                yield torch.save(torch.ones(2), "file")
+        def first(): next(running)
+        def second(): next(running)
+        running = saves()
+        first(), second(), first()
+    """)
+    callers = [trace.stack_of(fact)[1] for fact in trace.facts("saved_alone")]
+    assert callers == ["first", "second", "first"]

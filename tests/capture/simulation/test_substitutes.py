@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shardlens.libraries.substitutes import attention, flash_attn, optimizers
+from shardlens.libraries.substitutes import attention, flash_attn, optimizers, varlen
 
 
 def plain_attention(q, k, v, left, right, softcap, slopes):
@@ -83,3 +83,17 @@ def test_fused_adam_equals_torchs(decoupled):
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_torchs_attention_of_variable_lengths_keeps_sequences_apart():
+    q, k, v = (torch.randn(7, 2, 8, dtype=torch.float64) for _ in range(3))
+    starts = torch.tensor([0, 3, 7], dtype=torch.int32)
+    out, sums, *_ = varlen._forward(q, k, v, starts, starts, 4, 4, 0.0, True, False)
+    operands = (torch.ones_like(out), q, k, v, out, sums, starts, starts, 4, 4, 0.0, True)
+    gradients = varlen._backward(*operands)
+
+    inputs = [each.requires_grad_() for each in (q, k, v)]
+    pieces = zip(*(each[None].split([3, 4], 1) for each in inputs), strict=True)
+    expected = torch.cat([plain_attention(*piece, -1, 0, 0, 0) for piece in pieces], 1)[0]
+    wanted = (expected, *torch.autograd.grad(expected.sum(), inputs))
+    torch.testing.assert_close((out, *gradients), wanted, atol=1e-5, rtol=1e-5)

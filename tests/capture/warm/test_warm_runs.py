@@ -82,3 +82,24 @@ def test_a_rule_that_the_script_registers_is_not_remembered(record):
 
 def training_ops(trace):
     return [op for op in trace.ops() if op.phase != "setup"]
+
+
+def test_flex_attention_is_remembered_only_for_equal_calls(record):
+    trace = record(
+        """
+        from torch.nn.attention.flex_attention import flex_attention
+        def attend(length, bias):
+            q = torch.ones(1, 2, length, 16, device="cuda", requires_grad=True)
+            out = flex_attention(q, q, q, lambda score, b, h, i, j: score + bias[h])
+            out.sum().backward()
+        fixed = torch.ones(2, device="cuda")
+        learned = torch.ones(2, device="cuda", requires_grad=True)
+        for length, bias in ((128, fixed), (128, fixed), (256, fixed), (256, learned)):
+            attend(length, bias)
+        found = learned.grad
+    """,
+        steps=4,
+    )
+    trace.assert_finished()
+    assert trace.held("out") == {"f32[1, 2, 128, 16]", "f32[1, 2, 256, 16]"}
+    assert trace.held("found") == {"f32[2]"}

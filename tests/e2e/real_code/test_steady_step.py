@@ -51,7 +51,7 @@ def found(tmp_path_factory):
     scripts["raises.py"] = "import engine; engine.fit(None)"
     write_files(folder, scripts | {"site-packages/engine.py": ENGINE})
     base = QUICK | {"env": {"PYTHONPATH": "site-packages"}}
-    habits = ("none", "count", "sanity", "probe", "first", "each", "log", "library")
+    habits = ("none", "count", "sanity", "probe", "first", "each", "log", "library", "tokens")
     targets = {habit: base | {"script": HABITS, "args": [habit]} for habit in habits}
     targets |= {name: base | {"script": TRAINERS / f"{name}.py"} for name in TRAINER_CASES}
     targets |= dict.fromkeys(scripts, base)
@@ -72,6 +72,12 @@ def test_a_habit_adds_nothing_to_the_step(found, habit):
     assert found[habit].complete and not found[habit].problems
     assert found[habit].target["steps"] == 1
     assert found[habit].collectives[-1]["kind"] == "barrier"
+
+
+def test_a_count_before_the_model_belongs_to_the_forward_pass(found):
+    assert calls_in_step(found["tokens"]) - calls_in_step(found["none"]) == {
+        "forward all_reduce": 1
+    }
 
 
 def test_ddp_has_its_later_buckets(found):

@@ -8,6 +8,7 @@ import pytest
 
 from e2e.rules import marked_programs
 from support.backend import validate_targets, verdict_of
+from support.program import write_files
 
 PROGRAMS = marked_programs.read_programs(Path(__file__).parent / "programs")
 CHECKS_ITS_DEGREE = """
@@ -77,3 +78,21 @@ def test_a_script_that_checks_its_degree_gets_a_degree_of_one(tmp_path):
     assert (verdicts["right"], verdicts["wrong"]) == ("passed", "failed")
     assert verdicts["by_keyword.py"] == verdicts["by_file.py"] == "passed"
     assert verdicts["unknown"] != "passed"
+
+
+def test_code_of_later_steps_is_named(tmp_path):
+    shutil.copy(marked_programs.FOLDER / "header.py", tmp_path)
+    source = """
+        from header import *
+        model = DistributedDataParallel(mlp())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step, x in enumerate(torch.randn(9, world, 4, 8)):
+            model(x[rank]).mean().backward()
+            optimizer.step()
+            if step == 8:
+                dist.barrier()
+    """
+    write_files(tmp_path, {"a.py": source})
+    found = validate_targets(tmp_path, {"a.py": {"world-size": 2}})["a.py"]
+    assert verdict_of(found) == "passed"
+    assert "not validated: the branch at a.py:" in "".join(found.target["validation"]["details"])

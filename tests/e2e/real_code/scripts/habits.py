@@ -1,4 +1,4 @@
-"""FSDP2 with the habits of public trainers that the arguments name. None adds to a step."""
+"""FSDP2 with the trainers' habits that the arguments name. Only `tokens` adds to a step."""
 
 import sys
 
@@ -43,6 +43,8 @@ else:
     for iteration in range(100):
         if "first" in sys.argv and iteration % 50 == 0:
             evaluate()
+        if "tokens" in sys.argv:
+            dist.all_reduce(torch.tensor(4, device="cuda"))
         step()
         if "each" in sys.argv:
             evaluate()

@@ -39,20 +39,17 @@ def full_recomputation():
     return config
 
 
-def simple_fsdp():
+def simple_fsdp(config=None):
     from torchtitan.experiments.graph_trainer.configs import to_graph_trainer_config
     from torchtitan.experiments.graph_trainer.llama3.model import GraphTrainerLlama3Model
 
-    return to_graph_trainer_config(fsdp_tp(), GraphTrainerLlama3Model.Config)
+    return to_graph_trainer_config(config or fsdp_tp(), GraphTrainerLlama3Model.Config)
 
 
 def simple_fsdp_for_validation():
     """With a global batch, one rank takes the ranks' packed micro-batches in turn."""
-    from torchtitan.experiments.graph_trainer.configs import to_graph_trainer_config
-    from torchtitan.experiments.graph_trainer.llama3.model import GraphTrainerLlama3Model
-
     config = llama3_debugmodel(64, parallelism=ParallelismConfig(tensor_parallel_degree=2))
-    config = to_graph_trainer_config(config, GraphTrainerLlama3Model.Config)
+    config = simple_fsdp(config)
     config.model.layers = config.model.layers[:1]
     training = config.training
     training.num_tokens_per_train_step = 2 * training.num_tokens_per_microbatch_per_dp_rank

@@ -329,3 +329,21 @@ for x, y in batches():
     optimizer.step()
     for index, parameter in enumerate(parameters):
         dist.broadcast(parameter.data, index % world if OK else 0)  # here
+
+
+# %% recurrent slow
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x.view(-1, 2, 4))[0].flatten(1)
+
+
+train(DistributedDataParallel(Recurrent(4, 4, batch_first=True)), batches())
+
+# %% replicas_of_other_seeds slow
+# partial: they start with different values
+torch.manual_seed(rank)
+model = mlp()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x, _ in batches():
+    model(x).sum().backward()
+    optimizer.step()

@@ -1,0 +1,64 @@
+"""Which ranks of a large world `check` runs."""
+
+import pytest
+
+from e2e.rules.marked_programs import NO_DYNAMO
+from support.program import check_targets, write_files
+
+SET_UP = """
+import torch, torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, ones
+mesh = init_device_mesh("cuda", (dist_size // 4, 4), mesh_dim_names=("dp", "tp"))
+rank = dist.get_rank()
+model = torch.nn.Linear(4, 4).cuda()
+weight = ones(1024, 1024, device_mesh=mesh["tp"], placements=[Shard(0)])
+model(torch.ones(4, device="cuda")).sum().backward()
+"""
+AFTER_THE_STEP = {
+    "mesh.py": (4096, "weight.full_tensor()"),
+    "late_group.py": (
+        16,
+        """
+pair, _ = dist.new_subgroups_by_enumeration([[n, n ^ 5] for n in range(16) if n < n ^ 5])
+if rank != 5:
+    dist.all_reduce(weight.to_local(), group=pair)
+""",
+    ),
+    "one_rank_more.py": (
+        16,
+        """
+if rank == 3:
+    weight.full_tensor()
+count = torch.ones(1, device="cuda")
+dist.all_reduce(count, group=mesh.get_group("tp"))
+""",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    folder, targets = tmp_path_factory.mktemp("ranks"), {}
+    for name, (size, rest) in AFTER_THE_STEP.items():
+        write_files(folder, {name: SET_UP.replace("dist_size", str(size)) + rest})
+        targets[name] = {"world-size": size, "rules": NO_DYNAMO}
+    return check_targets(folder, targets)
+
+
+def test_the_ends_of_each_axis_run(checked):
+    found = checked["mesh.py"]
+    assert found.complete and not found.problems
+    assert found.target["ranks"] == [0, 3, 4092, 4095]
+    assert [row["kind"] for row in found.collectives] == ["all_gather"]
+
+
+def test_a_group_that_is_made_after_the_meshes_counts_too(checked):
+    assert 5 in checked["late_group.py"].target["ranks"]
+    assert checked["late_group.py"].lines_of("collective-mismatch")
+
+
+def test_a_collective_without_numbers_is_still_matched(checked):
+    assert [each["rule"] for each in checked["one_rank_more.py"].problems] == [
+        "collective-mismatch"
+    ]
