@@ -7,6 +7,7 @@ import itertools
 import math
 import sys
 import weakref
+import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -131,7 +132,11 @@ def report_checkpoint(recorder: Recorder, state: Mapping[Any, Any], folder: str)
     if not recorder.is_live():
         return
     frame = recorder.stacks.current(sys._getframe())
-    for key, tensor in _tensors_of(state, ""):
+    for key, item in _leaves_of(state, ""):
+        if isinstance(item, bytes):
+            fields = {"folder": folder, "key": key, "hash": str(zlib.crc32(item))}
+            recorder.writer.fact("saved", frame=frame, **fields)
+    for key, tensor in _tensors_of(state):
         if isinstance(tensor, DTensor):
             continue
         value = recorder.values.of(tensor)
@@ -148,7 +153,7 @@ def follow_lone_saves(patches: Patches, recorder: Recorder) -> None:
         state = obj.state_dict() if isinstance(obj, torch.nn.Module) else obj
         if recorder.is_live():
             fields = {"frame": recorder.stacks.current(sys._getframe()), "call": str(next(calls))}
-            for key, tensor in _tensors_of(state if isinstance(state, Mapping) else {"": obj}, ""):
+            for key, tensor in _tensors_of(state if isinstance(state, Mapping) else {"": obj}):
                 if tensor.is_floating_point() and tensor.ndim:
                     value = recorder.values.of(tensor).id
                     recorder.writer.fact("saved_alone", value=value, key=key, **fields)
@@ -156,14 +161,20 @@ def follow_lone_saves(patches: Patches, recorder: Recorder) -> None:
     patches.wrap("torch:save", save)
 
 
-def _tensors_of(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, torch.Tensor]]:
-    for key, item in state.items():
-        if isinstance(item, Mapping):
-            yield from _tensors_of(item, f"{prefix}{key}.")
-        elif isinstance(item, list | tuple):
-            yield from _tensors_of(dict(enumerate(item)), f"{prefix}{key}.")
-        elif (
+def _tensors_of(state: Mapping[Any, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for key, item in _leaves_of(state, ""):
+        if (
             type(item) in (torch.Tensor, torch.nn.Parameter, DTensor)
             and item.layout == torch.strided
         ):
+            yield key, item
+
+
+def _leaves_of(state: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, item in state.items():
+        if isinstance(item, Mapping):
+            yield from _leaves_of(item, f"{prefix}{key}.")
+        elif isinstance(item, list | tuple):
+            yield from _leaves_of(dict(enumerate(item)), f"{prefix}{key}.")
+        else:
             yield f"{prefix}{key}", item

@@ -43,6 +43,8 @@ class Tie:
     frame: int
     parted: int = NONE
     """The frame of the call that gave one of them another tensor."""
+    undone: tuple[bool, int] | None = None
+    """One was given another on purpose: whether the first, and by which expression."""
 
     def joins(self, one: Slot, other: Slot) -> bool:
         return (self.first, self.second) in ((one, other), (other, one))
@@ -73,7 +75,7 @@ class Ties:
             t for t in self._ties if any(s.is_in(module, name) for s in (t.first, t.second))
         ]:
             if not by_torch and not fills_in:
-                self._ties.remove(tie)
+                self._undo(tie, is_first=tie.first.is_in(module, name))
             elif tie.parted == NONE:
                 tie.parted = self._frame()
         slot, first = Slot.of(module, name), self._slots.get(id(parameter))
@@ -82,6 +84,17 @@ class Ties:
         elif not by_torch and not first.is_in(module, name):
             self._ties = [tie for tie in self._ties if not tie.joins(first, slot)]
             self._ties.append(Tie(first, slot, self._frame()))
+
+    def _undo(self, tie: Tie, is_first: bool) -> None:
+        """An expression that replaces both ends goes through all parameters, unaware of ties."""
+        tie.parted = self._frame()
+        place = self._recorder.stacks.range_of(tie.parted)
+        if tie.undone is None:
+            tie.undone = (is_first, place)
+        elif tie.undone == (not is_first, place) and place != NONE:
+            tie.undone = None
+        else:
+            self._ties.remove(tie)
 
     def _set_state(self, original: Function, module: nn.Module, state: Any) -> None:
         """`deepcopy` keeps a tie, but assigns nothing."""
@@ -92,7 +105,11 @@ class Ties:
                 self._slots[id(parameter)] = slot
             elif parameter is not None:
                 ends = {first[1:], slot[1:]}
-                alike = (t.frame for t in self._ties if {t.first[1:], t.second[1:]} == ends)
+                alike = (
+                    t.frame
+                    for t in self._ties
+                    if not t.undone and {t.first[1:], t.second[1:]} == ends
+                )
                 self._ties.append(Tie(first, slot, next(alike, self._frame())))
 
     def _to_empty(self, original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -123,7 +140,7 @@ class Ties:
             name = names.get((recorder.modules.known_id(module), slot.name))
             return None if name is None else (name, recorder.values.of(tensor).id)
 
-        for tie in self._ties:
+        for tie in (each for each in self._ties if not each.undone):
             sides = {"first": trained(tie.first), "second": trained(tie.second)}
             fields: dict[str, Any] = {"frame": tie.frame, "parted": tie.parted}
             for side, found in sides.items():

@@ -185,7 +185,7 @@ puts new tensors into a model undoes that in silence: `to_empty`, `parallelize_m
 In a pipeline the two ends lie on different ranks, and the script must sum their gradients itself.
 That includes a parameter that a broadcast gives to the first and the last stage.
 
-To untie them on purpose, assign a new parameter to one, once the model has its memory.)",
+To untie them on purpose, assign a new parameter to only one, once the model has its memory.)",
     .bad = R"py(
 with torch.device("meta"):
     model = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8, bias=False))

@@ -21,6 +21,7 @@ struct Saved {
   std::vector<std::int64_t> shape;
   std::string numbers;
   std::string first_draw;
+  bool is_pickled = false;
 
   [[nodiscard]] bool differs_from(const Saved& other) const {
     if (shape != other.shape) {
@@ -36,10 +37,8 @@ struct Saved {
 /// A call's place, its folder, the key, and how often the rank had saved that before.
 using Entry = std::tuple<Location, std::string, std::string, int>;
 
-void collect_parameters(const Trace& trace, std::map<Entry, std::vector<Saved>>& entries) {
-  if (std::ranges::count(trace.facts, "saved", &Fact::kind) == 0) {
-    return;
-  }
+void collect_saved(const Trace& trace, std::map<Entry, std::vector<Saved>>& entries) {
+  if (!trace.has_fact("saved")) return;
   std::vector<bool> is_parameter(trace.storages.size());
   for (const Role& role : trace.roles) {
     if (const Id storage = trace.values[role.value].storage; storage != kNone) {
@@ -51,12 +50,13 @@ void collect_parameters(const Trace& trace, std::map<Entry, std::vector<Saved>>&
   for (const Fact& fact : trace.facts) {
     const auto value = fact.index("value", trace.values.size());
     const Id storage = value ? trace.values[*value].storage : kNone;
-    if (fact.kind == "saved" && storage != kNone && is_parameter[storage]) {
+    if (fact.kind == "saved" && (!value || (storage != kNone && is_parameter[storage]))) {
       Entry entry{trace.location_of_frame(fact.frame), fact.text("folder"), fact.text("key"), 0};
       const int earlier = repeats[entry]++;
       std::get<int>(entry) = earlier;
       entries[entry].push_back(
-          {&trace, trace.type_of(*value).shape, fact.text("hash"), draws[storage]});
+          value ? Saved{&trace, trace.type_of(*value).shape, fact.text("hash"), draws[storage]}
+                : Saved{.trace = &trace, .numbers = fact.text("hash"), .is_pickled = true});
     }
   }
 }
@@ -64,9 +64,9 @@ void collect_parameters(const Trace& trace, std::map<Entry, std::vector<Saved>>&
 void find_checkpoint_collision(const Evidence& evidence, Findings& findings) {
   std::map<Entry, std::vector<Saved>> entries;
   for (const Trace* trace : evidence.ranks()) {
-    collect_parameters(*trace, entries);
+    collect_saved(*trace, entries);
   }
-  std::map<Location, std::pair<Diagnostic, int>> by_call;
+  std::map<std::pair<Location, bool>, std::pair<Diagnostic, int>> by_call;
   for (const auto& [entry, saved] : entries) {
     const Saved& first = saved.front();
     const auto other =
@@ -74,16 +74,19 @@ void find_checkpoint_collision(const Evidence& evidence, Findings& findings) {
     if (other == saved.end()) {
       continue;
     }
-    auto& [diagnostic, count] = by_call[std::get<Location>(entry)];
+    auto& [diagnostic, count] = by_call[{std::get<Location>(entry), first.is_pickled}];
     if (count++ == 0) {
       diagnostic = {
-          .severity = Severity::kError,
-          .message = fmt::format("ranks {} and {} save different parameters under the key `{}`",
-                                 first.trace->rank, other->trace->rank, std::get<2>(entry)),
+          .severity = first.is_pickled ? Severity::kNote : Severity::kError,
+          .message = fmt::format("ranks {} and {} save different {} under the key `{}`",
+                                 first.trace->rank, other->trace->rank,
+                                 first.is_pickled ? "bytes" : "parameters", std::get<2>(entry)),
           .location = std::get<Location>(entry),
           .label = "the checkpoint keeps one of them, and loading gives it to every rank",
-          .help = {"number experts and a stage's layers as the whole model does, or make the "
-                   "parameter a DTensor"},
+          .help = {first.is_pickled
+                       ? "if each rank needs its own, put the rank into the key"
+                       : "number experts and a stage's layers as the whole model does, or make the "
+                         "parameter a DTensor"},
           .ranks = {first.trace->rank, other->trace->rank}};
     }
   }
@@ -106,7 +109,8 @@ replicas, and writes only one. If each rank numbers its own experts or its pipel
 from 0, or holds a hand-made shard, the others are lost. Saving and loading both succeed.
 
 Small parameters are compared by their numbers, and large ones by their shapes and the random
-numbers that initialized them. Buffers are left out, since running statistics differ by design.)",
+numbers that initialized them. Buffers are left out, since running statistics differ by design.
+Bytes that differ, such as a data loader's pickled state, are a note.)",
     .bad = R"py(
 import torch.distributed.checkpoint as dcp
 

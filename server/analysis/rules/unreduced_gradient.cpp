@@ -1,6 +1,8 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include <fmt/format.h>
@@ -25,9 +27,9 @@ std::map<int, std::vector<Id>> backward_passes(const Trace& trace) {
   return passes;
 }
 
-/// Whether FSDP has written a sharded gradient in the step before `last` and not since.
+/// Whether FSDP has written one of these gradients in the step before `last` and not since.
 bool is_held_back(const Trace& trace, const std::set<Id>& sharded, int step, Id last) {
-  bool wrote_earlier = false;
+  std::set<Id> stale;
   bool has_updated = false;
   for (Id id = 0; id < std::ssize(trace.ops); ++id) {
     const Op& op = trace.ops[id];
@@ -36,18 +38,25 @@ bool is_held_back(const Trace& trace, const std::set<Id>& sharded, int step, Id 
     if (context.step != step) continue;
     has_updated = has_updated || (id >= last && context.phase == Phase::kOptimizer);
     if (context.agent != "fsdp" || context.phase != Phase::kBackward) continue;
-    if (std::ranges::any_of(call.writes, [&](int position) {
-          return sharded.contains(trace.values[trace.inputs(op)[position]].storage);
-        })) {
-      if (id >= last) return false;
-      wrote_earlier = true;
+    for (const int position : call.writes) {
+      const Id storage = trace.values[trace.inputs(op)[position]].storage;
+      if (id >= last) {
+        stale.erase(storage);
+      } else if (sharded.contains(storage)) {
+        stale.insert(storage);
+      }
     }
   }
-  return wrote_earlier && has_updated;
+  return !stale.empty() && has_updated;
 }
 
-/// A model that only passes a gradient on, as a frozen one does, gets none for its parameters.
-bool gets_gradients_again(const Trace& trace, Id first, Id last) {
+int step_before(const Trace& trace, Id op) {
+  return trace.contexts[trace.ops[op - 1].context].step;
+}
+
+/// The storages of the sharded gradients to which the last pass adds. A model that only passes a
+/// gradient on, as a frozen one does, gets none for its parameters.
+std::set<Id> added_to_again(const Trace& trace, Id first, Id last) {
   std::set<Id> gathered;
   for (const Op& op : trace.ops) {
     if (trace.contexts[op.context].agent != "fsdp") continue;
@@ -55,23 +64,32 @@ bool gets_gradients_again(const Trace& trace, Id first, Id last) {
       gathered.insert(trace.values[trace.inputs(op)[position]].storage);
     }
   }
-  std::set<Id> parameters;
+  std::map<Id, const Role*> parameters;
   for (const Role& role : trace.roles) {
     if (role.kind == Role::Kind::kParameter &&
         gathered.contains(trace.values[role.value].storage)) {
-      parameters.insert(role.value);
+      parameters.emplace(role.value, &role);
     }
   }
   std::set<Id> earlier;
+  std::set<std::pair<Id, std::string_view>> names;
   for (const Gradient& each : trace.gradients) {
     if (!parameters.contains(each.value) || each.before < first) continue;
+    if (step_before(trace, each.before) != step_before(trace, last)) break;
     if (each.before <= last) {
       earlier.insert(each.value);
     } else if (earlier.contains(each.value) && trace.values[each.gradient].before >= last) {
-      return true;
+      names.emplace(parameters.at(each.value)->module, parameters.at(each.value)->name);
     }
   }
-  return false;
+  std::set<Id> sharded;
+  for (const Role& role : trace.roles) {
+    if (role.kind == Role::Kind::kGradient && trace.type_of(role.value).is_dtensor() &&
+        names.contains({role.module, role.name})) {
+      sharded.insert(trace.values[role.value].storage);
+    }
+  }
+  return sharded;
 }
 
 /// Whether the `if` holds the update, and the loop was left before a last window that is short.
@@ -119,17 +137,11 @@ void find_unreduced_gradient(const Evidence& evidence, Findings& findings) {
     // A pipeline's schedule reduces each stage by itself, after that stage's last backward pass.
     const auto is_a_stage = [](const Region& region) { return region.name.starts_with("stage="); };
     if (std::ranges::any_of(trace->regions, is_a_stage)) continue;
-    std::set<Id> sharded;
-    for (const Role& role : trace->roles) {
-      if (role.kind == Role::Kind::kGradient && trace->type_of(role.value).is_dtensor()) {
-        sharded.insert(trace->values[role.value].storage);
-      }
-    }
     const bool ran_to_the_end = trace->ending == Trace::Ending::kFinished;
     for (const auto& [step, passes] : backward_passes(*trace)) {
       if (passes.size() > 1 && ran_to_the_end &&
-          is_held_back(*trace, sharded, step, passes.back()) &&
-          gets_gradients_again(*trace, passes.front(), passes.back())) {
+          is_held_back(*trace, added_to_again(*trace, passes.front(), passes.back()), step,
+                       passes.back())) {
         findings.push_back(
             {.severity = Severity::kError,
              .message = "FSDP does not reduce the last micro-batch's gradients, so the optimizer "

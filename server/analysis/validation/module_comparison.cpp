@@ -181,6 +181,9 @@ class ModuleComparison {
         continue;
       }
       result.pieces = stage.gradient(name);
+      if (find_named(run.gradients, name) != nullptr) {
+        judgement.parameters.emplace(stage.first().rank(), stage.first().piece(member).storage);
+      }
       if (!listed_.emplace(name, ranks_of(result.pieces)).second) continue;
       add_terms(find_named(module.averaged, name), result);
       if (!result.terms.empty()) results.push_back(std::move(result));

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <functional>
 #include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -42,6 +44,8 @@ struct Judgement {
   double error = 0;
   std::vector<Gap> gaps;
   std::optional<Divergence> divergence;
+  /// Those that got a gradient from a module's reference, by rank and storage.
+  std::set<std::pair<int, Id>> parameters;
   bool is_final = false;  ///< Its gaps are differences, which no other comparison can make good.
 
   [[nodiscard]] int compared() const { return values + gradients + updates; }

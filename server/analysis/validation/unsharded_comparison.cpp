@@ -97,6 +97,7 @@ class UnshardedComparison {
       judgements.push_back(judge_module(module));
       if (judgements.back().divergence) return judgements;
     }
+    note_uncompared_gradients(judgements);
     if (is_pipeline_ && are_clean(judgements)) {
       judgements.push_back(join_stages(ranks_, modules_, values_));
       if (judgements.back().divergence) return judgements;
@@ -117,6 +118,25 @@ class UnshardedComparison {
   }
 
  private:
+  /// A module's reference may give a parameter no gradient, if another module's gives it one.
+  void note_uncompared_gradients(std::vector<Judgement>& judgements) const {
+    for (std::size_t index = 0; index < modules_.size(); ++index) {
+      const auto [rank, position] = *modules_[index].begin();
+      const TopLevelModule& module = ranks_[rank].recording().modules.at(position);
+      for (const auto& [name, member] : module.calls.front().members) {
+        const std::pair parameter(rank, ranks_[rank].piece(member).storage);
+        const auto has_it = [&](const Judgement& of) { return of.parameters.contains(parameter); };
+        const bool has_gradient = find_named(module.gradients, name) != nullptr ||
+                                  find_named(module.final_gradients, name) != nullptr;
+        if (has_gradient && judgements[index].gaps.empty() &&
+            std::ranges::none_of(judgements, has_it)) {
+          judgements[index].gaps.push_back(
+              {fmt::format("the gradient of `{}`", name), "the unsharded module gives it none"});
+        }
+      }
+    }
+  }
+
   /// Where the script is no reference on one rank, the step may follow from its modules.
   std::vector<Judgement> with_the_step(std::vector<Judgement> judgements) {
     const bool modules_agree = are_clean(judgements);

@@ -130,7 +130,10 @@ Operator classify(const Call& call) {
         lists("_fused_adam _fused_adamw _fused_sgd _fused_adagrad", known.name);
   }
 
-  if (!lists("aten prims fsdp dtensor _c10d_functional", space)) {
+  // An op of another library may hold a collective, which these do not.
+  const bool is_attention =
+      space == "flash_substitute" || full.starts_with("higher_order.flex_attention");
+  if (!is_attention && !lists("aten prims fsdp dtensor _c10d_functional", space)) {
     known.family = Family::kCustom;
   } else if (const auto* const members = std::ranges::find_if(
                  kFamilies, [&](const Members& entry) { return lists(entry.second, known.name); });

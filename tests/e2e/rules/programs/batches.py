@@ -136,3 +136,13 @@ for batch in data.view(8, 2, 4, 8)[:, rank]:
     if loss > 100:
         continue
     print(loss)
+
+# %% a_guard_behind_flex_attention slow
+from torch.nn.attention.flex_attention import flex_attention
+
+layer = DistributedDataParallel(nn.Linear(8, 48).cuda())
+for batch in data.view(8, 2, 4, 8)[:, rank]:
+    loss = flex_attention(*layer(batch.cuda())[None, None].chunk(3, -1)).square().mean()
+    if not torch.isfinite(loss):  # expect: unshared-skip
+        continue
+    loss.backward()

@@ -134,3 +134,9 @@ for parameter in model.parameters():
 optimizer = SGD(model.parameters())
 model(same).sum().backward()
 optimizer.step()
+
+# %% a_loop_replaces_both_ends_of_a_tie slow
+model = Tied()
+for layer in (model.embed, model.mix, model.head):
+    layer.weight = nn.Parameter(layer.weight.detach().clone())  # expect: broken-tie
+train(DistributedDataParallel(model), SGD(model.parameters()))

@@ -230,3 +230,17 @@ schedule = ScheduleInterleaved1F1B(stages, 4, loss_fn=F.mse_loss)
 optimizer = torch.optim.SGD(parts.parameters(), lr=0.1)
 schedule.step(*([data[0]] if rank == 0 else []), target=data[1] if rank else None)
 optimizer.step()
+
+# %% pickled_states_under_the_same_key slow
+state = {"loader": bytes([rank]), f"sampler{rank}": bytes([rank]), "settings": b"same"}
+dcp.save(state, checkpoint_id="run")  # expect: checkpoint-collision "bytes under the key `loader`"
+
+# %% one_layer_holds_its_gradients_back slow
+model = mlp()
+for part in (model[0], model[2], model):
+    fully_shard(part)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for index in range(2):
+    model[0].set_requires_gradient_sync(index == 0)
+    model(torch.ones(4, 8) * rank).sum().backward()  # expect: unreduced-gradient
+optimizer.step()

@@ -347,3 +347,34 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for x, _ in batches():
     model(x).sum().backward()
     optimizer.step()
+
+
+# %% tied_head_that_the_loss_calls slow
+class Body(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(8, 8, bias=False), nn.Linear(8, 8, bias=False)
+        self.head.weight = self.first.weight
+
+    def forward(self, x):
+        return self.first(x).tanh()
+
+
+model = Body()
+fully_shard([model.first, model.head], reshard_after_forward=False)
+fully_shard(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for x, y in batches():
+    F.mse_loss(model.head(model(x)), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+# %% gradient_from_outside_the_module slow
+# partial: the unsharded module gives it none
+mesh = line("tp")
+assert mesh.size() == 2
+model = parallel_mlp(mesh)
+model.gain = nn.Parameter(torch.ones(8))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, foreach=False)
+(model(torch.randn(4, 8)) * model.gain).square().mean().backward()
+optimizer.step()

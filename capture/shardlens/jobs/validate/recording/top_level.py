@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import sys
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -120,6 +121,7 @@ class TopLevelModules:
             context = self._recorder.contexts.current()
             for followed in self.followed.values():
                 followed.told.final_gradients = self._witness(followed.members, context)
+            _look_for_ties(list(self.followed.values()))
             leaves = self.named_leaves()
             now = self._witness(leaves, context)
             self._gradients = now if len(now) == len(self._after_backward) else []
@@ -331,6 +333,20 @@ def _reachable(starts: list[Any], shortcuts: dict[Any, list[Any]]) -> Iterator[A
         else:
             yield node
             pending += [following for following, _ in node.next_functions]
+
+
+def _look_for_ties(all_followed: list[Followed]) -> None:
+    """Under FSDP, autograd does not show that two modules add to one parameter's gradient."""
+    layers: dict[int, set[nn.Module]] = defaultdict(set)
+    holders: dict[int, set[Followed]] = defaultdict(set)
+    for followed in all_followed:
+        for layer in followed.module.modules():
+            for parameter in layer.parameters(recurse=False):
+                layers[id(parameter)].add(layer)
+                holders[id(parameter)].add(followed)
+    for key, sharing in holders.items():
+        for followed in sharing:
+            followed.told.has_other_paths |= len(sharing) > 1 and len(layers[key]) > 1
 
 
 def _look_for_other_paths(followed: Followed, starts: list[Any]) -> None:
