@@ -60,9 +60,8 @@ void find_dropped_gradient(const Evidence& evidence, Findings& findings) {
              .message =
                  "the loss depends on this all_gather, but no gradient flows back through it",
              .location = trace->location_of(op),
-             .help = {
-                 "use `torch.distributed.nn.functional.all_gather`; or compute what is gathered "
-                 "under `no_grad`, if that is meant"}});
+             .help = {"use `torch.distributed.nn.functional.all_gather`; or gather `x.detach()` "
+                      "under `no_grad`, if that is meant"}});
       }
     }
   }
@@ -78,9 +77,9 @@ const Rule kDroppedGradient{
 contrastive loss, the other ranks' features then act as constants, and each rank learns less than one
 device would from the whole batch. Some recipes mean this, so it is a note.
 
-A gather of `x.detach()`, or under `no_grad`, counts too. There is no note if `x` is put back among the
-gathered tensors and the loss is multiplied by the number of ranks, which gives DDP the whole
-gradient.)",
+A gather of `x.detach()`, or one under `no_grad`, counts too; the two together say that it is meant.
+There is no note if `x` is put back among the gathered tensors and the loss is multiplied by the
+number of ranks, which gives DDP the whole gradient.)",
     .bad = R"py(
 features = nn.Linear(8, 8)(torch.ones(4, 8) * dist.get_rank())
 parts = [torch.empty_like(features) for _ in range(2)]

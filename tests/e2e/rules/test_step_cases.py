@@ -125,3 +125,17 @@ def test_a_masked_mean_over_unequal_counts_is_noted(tmp_path, loss, is_noted):
     write_files(tmp_path, {"train.py": script})
     checked = check_targets(tmp_path, {"train.py": {"world-size": 2, "rules": NO_DYNAMO}})
     assert bool(checked["train.py"].lines_of("unequal-token-counts")) == is_noted
+
+
+def test_bytes_that_differ_under_one_key_are_noted(tmp_path):
+    script = """
+        import torch.distributed as dist, torch.distributed.checkpoint as dcp
+        dist.init_process_group("gloo")
+        own = bytes([dist.get_rank()])
+        dcp.save({"loader": own, f"sampler{own}": own, "settings": b"same"}, checkpoint_id="run")
+    """
+    write_files(tmp_path, {"train.py": script})
+    checked = check_targets(tmp_path, {"train.py": {"world-size": 2, "rules": NO_DYNAMO}})
+    (note,) = checked["train.py"].diagnostics
+    assert note["message"] == "ranks 0 and 1 save different bytes under the key `loader`"
+    assert (note["severity"], note["notes"]) == ("note", [])

@@ -231,10 +231,6 @@ optimizer = torch.optim.SGD(parts.parameters(), lr=0.1)
 schedule.step(*([data[0]] if rank == 0 else []), target=data[1] if rank else None)
 optimizer.step()
 
-# %% pickled_states_under_the_same_key slow
-state = {"loader": bytes([rank]), f"sampler{rank}": bytes([rank]), "settings": b"same"}
-dcp.save(state, checkpoint_id="run")  # expect: checkpoint-collision "bytes under the key `loader`"
-
 # %% one_layer_holds_its_gradients_back slow
 model = mlp()
 for part in (model[0], model[2], model):
