@@ -145,8 +145,10 @@ class Pairing {
 
   [[nodiscard]] std::string why_unpaired(std::size_t index) const {
     const std::string name = spell_parameter(*alone_[index].rank, *alone_[index].parameter);
+    const TensorType& whole = *initial_piece(alone_[index]).local;
     const auto is_whole = [&](const Part& part) {
-      return initial_piece(part).local->shape == initial_piece(alone_[index]).local->shape;
+      const TensorType& own = *initial_piece(part).local;
+      return own.shape == whole.shape && own.dtype == whole.dtype;
     };
     if (by_position_ && std::ranges::all_of(candidates(index), is_whole)) {
       return fmt::format(

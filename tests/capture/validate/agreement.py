@@ -40,10 +40,10 @@ def agreement(answers, folder):
         pairs = zip(found, expected, strict=True)
         return [float((one - other).norm() / other.norm()) for one, other in pairs]
 
-    ranks = answers.record("plain", 2)
+    ranks = answers.record("plain", 2, [], [])
     programs = [rank["program"] for rank in ranks]
     found = {"the recorded graph": errors(programs, list(map(results_of, ranks)), "recorded")}
-    exported = [answers.exported(rank["program"]) for rank in answers.record("exported", 2)]
+    exported = [answers.exported(rank["program"]) for rank in answers.record("exported", 2, [], [])]
     for graphs in zip(*(rank["graphs"] for rank in exported), strict=True):
         programs, moments = ([graph[key] for graph in graphs] for key in ("program", "results"))
         found[GRAPHS[graphs[0]["kind"]]] = errors(programs, moments, "exported")
