@@ -68,7 +68,7 @@ class Transfers:
                 "multiply the tensor, and reduce it with `ReduceOp.SUM`",
             )
         if kind not in ("send", "recv"):
-            ranks = peers.name_of(group_of(arguments)).ranks
+            ranks = tuple(peers.name_of(group_of(arguments)).ranks)
             return Collective(kind, ranks, told["reduce"], peer_of(operator, arguments))
         if told["peer"] == ANY:
             raise SimulationLimit("a `recv` from any rank has no fixed outcome", "pass its `src`")
