@@ -69,7 +69,7 @@ bool Evidence::complete() const {
   const auto cut_short = [](const Trace* trace) {
     return trace != nullptr &&
            (trace->ending == Trace::Ending::kNotYet || trace->ending == Trace::Ending::kStopped ||
-            std::ranges::count(trace->facts, "limit", &Fact::kind) > 0);
+            trace->has_fact("limit"));
   };
   return capture_.finished && capture_.failures.empty() &&
          std::ranges::none_of(lost_features(capture_), &LostFeature::essential) &&

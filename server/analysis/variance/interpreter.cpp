@@ -89,10 +89,10 @@ std::vector<Contradiction> Interpreter::run() {
     std::ranges::for_each(updates_.contradictions(),
                           [&](const Contradiction& each) { doubts_.raise(each); });
   }
-  std::vector<Contradiction> found = doubts_.remaining(
-      {.ended = trace_.ending == Trace::Ending::kFinished,
-       .whole_loops = std::ranges::count(trace_.facts, "loop_left", &Fact::kind) == 0,
-       .may_average_parameters = may_average_parameters_later(trace_, sources_)});
+  std::vector<Contradiction> found =
+      doubts_.remaining({.ended = trace_.ending == Trace::Ending::kFinished,
+                         .whole_loops = !trace_.has_fact("loop_left"),
+                         .may_average_parameters = may_average_parameters_later(trace_, sources_)});
   std::erase_if(found, [this](const Contradiction& each) {
     return each.kind == Kind::kShardAsWhole && each.state.presumed && !presumption_confirmed_;
   });
