@@ -68,8 +68,21 @@ class Request:
 
 
 class Snapshots(Protocol):
-    def take(self, prepare: Callable[[], None]) -> Request | None:
-        """Returns None. In a fork it calls `prepare`, and then returns once for each later run."""
+    def take(
+        self, prepare: Callable[[], None], accepts: Callable[[Request], bool]
+    ) -> Request | None:
+        """Returns None. A fork calls `prepare`, and returns once for each run that it `accepts`.
+
+        Each of those may take one more.
+        """
 
     def end(self) -> NoReturn:
         """Ends such a run at once."""
+
+
+class Siblings(Protocol):
+    def fork(self, is_safe: bool) -> Request | None:
+        """Returns None, and in a fork for each other rank that rank's request. Call it once.
+
+        Unless it is safe, by the caller's judgement and its own, the others start from the top.
+        """

@@ -16,10 +16,12 @@ def prepare():
     import profile  # noqa: F401 (a name that users also give their modules)
 
 
-def run(request, send, snapshots=None):
+def run(request, send, snapshots=None, siblings=None):
     def time_out(*_):
         raise TimedOut
 
+    builtins.FIRST_PROCESS = os.getpid()
+    request = (siblings and siblings.fork(is_safe="START_APART" not in request.env)) or request
     send([["begin", {"rank": request.rank, "world_size": request.world_size, "torch": "none"}]])
     signal.signal(signal.SIGALRM, time_out)
     os.environ.update(request.env)

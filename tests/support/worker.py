@@ -48,6 +48,7 @@ def light_worker(folder, landlock=None, namespaces=True, seccomp=True):
         Path(__file__).with_name("plain_jobs.py"), capture / "shardlens" / "jobs" / "__init__.py"
     )
     (capture / "shardlens/worker/warm/preparation.py").write_text("from shardlens.jobs import *")
+    (capture / "shardlens/cluster/link.py").write_text("serve = lambda *_: None")
     if not seccomp:
         with open(capture / "shardlens" / "guard" / "seccomp.py", "a") as module:
             module.write("\n_OLDEST_LINUX = (99, 0)\n")

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
+from shardlens import guard
 from shardlens.cluster.calls import Message
 from shardlens.cluster.matcher import Matcher
 from shardlens.patching.limit import SimulationLimit
@@ -52,6 +53,7 @@ class RemoteLink:
         self._lock = threading.RLock()
 
     def tell(self, message: Message) -> None:
+        guard.diverge()
         with self._lock:
             try:
                 self._connection.send(message)

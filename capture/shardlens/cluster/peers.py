@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -31,7 +31,7 @@ _MOST_MIRRORED = 32
 
 
 class Peers:
-    def __init__(self, rank: int, running: Collection[int], link: Link) -> None:
+    def __init__(self, rank: Callable[[], int], running: Collection[int], link: Link) -> None:
         self.rank = rank
         self.running = running
         """The ranks that run, this one among them."""

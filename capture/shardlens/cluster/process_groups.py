@@ -66,7 +66,7 @@ class ProcessGroups:
             raise wrong_world_size(size, self._world_size)
         if not given.get("store") and (given.get("init_method") or "env://").startswith("env:"):
             _require_variables(given)
-        original("fake", rank=self._peers.rank, world_size=self._world_size, store=self._store)
+        original("fake", rank=self._peers.rank(), world_size=self._world_size, store=self._store)
         # Real ranks find each other here, and scripts rely on that to order their use of files.
         self._peers.meet(dist.group.WORLD, "start", "barrier")
 
@@ -88,7 +88,10 @@ class ProcessGroups:
         self, _: Function, /, parent_pg: Any = None, split_ranks: Any = (), *a: Any, **k: Any
     ) -> Any:
         """Every member of the parent creates a group, so that their counts stay equal."""
-        rank, ranks = self._peers.rank, dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
+        rank, ranks = (
+            self._peers.rank(),
+            dist.get_process_group_ranks(parent_pg or dist.group.WORLD),
+        )
         splits = [[ranks[index] for index in split] for split in split_ranks]
         own = next((split for split in splits if rank in split), None)
         group = dist.new_group(own or [rank], use_local_synchronization=True)

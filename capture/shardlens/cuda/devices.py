@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -39,20 +40,26 @@ class Devices:
     which calls `rewrite`. `moves.py` and `creation.py` patch what touches the driver before that.
     """
 
-    def __init__(self, local_rank: int, target: torch.device, on_cuda: Callable[[], None]) -> None:
+    def __init__(
+        self, local_rank: Callable[[], int], target: torch.device, on_cuda: Callable[[], None]
+    ) -> None:
         """`target` takes the place of every GPU; `on_cuda` runs when one is first asked for."""
         self.target = target
         self.is_simulated = target.type == "cpu"
         self.wants_cuda = False
         self.has_gpu_tensors = False
-        self.current = local_rank
         self.has_chosen = False
         """The script has set its device. Until then `current` is taken to be the rank's own."""
         self.stream = 0
         """The current stream. 0 is the default one."""
         self.of_constants: Mark | None = HOST
         """Where a tensor goes that is made from Python's numbers just now."""
+        self._local_rank = local_rank
         self._on_cuda = on_cuda
+
+    @functools.cached_property
+    def current(self) -> int:
+        return self._local_rank()
 
     def ask_for_cuda(self) -> None:
         if not self.wants_cuda:

@@ -7,10 +7,11 @@ generator, which is seeded with both for each draw.
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -99,11 +100,23 @@ class CudaGenerator(torch._C.Generator):
         return zlib.crc32(_STATE.pack(self._seed, self._offset % (1 << 64)))
 
 
+class _DefaultGenerator(CudaGenerator):
+    """Unseeded processes differ from each other."""
+
+    def __init__(self, index: int, rank: Callable[[], int]) -> None:
+        super().__init__(index)
+        del self._seed
+        self._rank = rank
+
+    @functools.cached_property
+    def _seed(self) -> int:  # type: ignore[override]
+        return _FIRST_UNSEEDED + self._rank()
+
+
 class Generators:
-    def __init__(self, devices: Devices, gpus: int, rank: int) -> None:
-        """Unseeded processes differ from each other."""
+    def __init__(self, devices: Devices, gpus: int, rank: Callable[[], int]) -> None:
         self._devices = devices
-        self._defaults = tuple(CudaGenerator(i, _FIRST_UNSEEDED + rank) for i in range(gpus))
+        self._defaults = tuple(_DefaultGenerator(i, rank) for i in range(gpus))
 
     def install(self, patches: Patches) -> None:
         patches.set("torch:Generator", _generator_class(self._devices))

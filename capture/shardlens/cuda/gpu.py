@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,15 +27,20 @@ from shardlens.tensors.shape_only import Arena
 
 class Gpu:
     def __init__(
-        self, patches: Patches, request: Request, target: torch.device, arena: Arena
+        self,
+        patches: Patches,
+        request: Request,
+        rank: Callable[[], int],
+        target: torch.device,
+        arena: Arena,
     ) -> None:
         """`target` takes the place of each of the host's GPUs."""
         gpus = request.local_world_size
         self._patches = patches
         self._capability = request.gpu_capability
-        self.devices = devices = Devices(request.rank % gpus, target, self._on_cuda)
+        self.devices = devices = Devices(lambda: rank() % gpus, target, self._on_cuda)
         self.streams = Streams(devices)
-        self.generators = Generators(devices, gpus, request.rank)
+        self.generators = Generators(devices, gpus, rank)
         self.propagation = Propagation(devices, refuses=request.job not in ("dynamo", "export"))
         moves = Moves(devices, arena)
         moves.install(patches)

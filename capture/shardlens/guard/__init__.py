@@ -10,6 +10,7 @@ from __future__ import annotations
 import os
 import re
 import tempfile
+from collections.abc import Sequence
 
 from shardlens.guard import (
     bytecode,
@@ -23,6 +24,7 @@ from shardlens.guard import (
     network,
     subprocesses,
 )
+from shardlens.guard.divergence import diverge, on_divergence
 from shardlens.guard.imports import is_library, library_files
 from shardlens.guard.journal import Notes
 from shardlens.guard.kernel import Kernel, examine
@@ -39,14 +41,18 @@ __all__ = [
     "NativeCalls",
     "Report",
     "begin_run",
+    "can_change_rank",
+    "diverge",
     "examine_kernel",
     "install",
     "known_changes",
     "learn_changes",
     "library_files",
+    "on_divergence",
     "prepare",
     "remove_all",
     "save_as_holes",
+    "settle_rank",
 ]
 
 # Libraries that would retry for minutes, or raise, when they find no network.
@@ -58,6 +64,7 @@ _GPU_DEVICES = ("nvidia", "infiniband", "gdrdrv", "dri", "dxg", "kfd")
 _kernel = Kernel()
 _scratch: str | None = None
 _other_ranks: OtherRanks | None = None
+_pid = 0
 
 
 def prepare() -> None:
@@ -97,12 +104,28 @@ def learn_changes(clock: Clock) -> None:
         _other_ranks.advance(clock)
 
 
-def install(request: Request, supervisor: int, import_folders: list[str]) -> None:
+def can_change_rank() -> bool:
+    """Whether a fork of this process may go on as another rank."""
+    return _other_ranks is not None and _other_ranks.can_become_another()
+
+
+def settle_rank(rank: int) -> None:
+    """For a process that has stood for several ranks, or a fork of it."""
+    global _pid
+    assert _other_ranks
+    _pid = os.getpid()
+    _other_ranks.become(rank)
+
+
+def install(
+    request: Request, supervisor: int, import_folders: list[str], siblings: Sequence[int] = ()
+) -> None:
     """Guards this process and all that it starts, for good. Call it once, before any thread.
 
-    `supervisor` is a socket to its `NativeCalls`.
+    `supervisor` is a socket to its `NativeCalls`. `siblings` are the ranks that it may fork.
     """
-    global _other_ranks
+    global _other_ranks, _pid
+    _pid = os.getpid()
     if _scratch is None:
         raise RuntimeError("guard.begin_run has not been called")
     scratch = _scratch
@@ -117,16 +140,17 @@ def install(request: Request, supervisor: int, import_folders: list[str]) -> Non
     real_ranks = validating and request.options.get("backend") in ("gloo", "nccl")
     may_connect = request.allow_network or real_ranks
 
-    folder = folder_of(scratch, request.attempt, request.rank)
-    os.makedirs(folder, exist_ok=True)
+    folder, *others = (folder_of(scratch, request.attempt, r) for r in (request.rank, *siblings))
+    for each in (folder, *others):
+        os.makedirs(each, exist_ok=True)
     mounts = Mounts(folder)
     if _kernel.namespaces:
         # A library that the loader finds again through an overlay would be loaded twice.
         fixed = list(map(os.path.realpath, imports.package_folders()))
-        mounts.enter(_places(request, may_connect), [*own_folders, bytecode.FOLDER], fixed)
-    confined = landlock.confine([*writable, *mounts.tops], allow_network=may_connect)
+        mounts.enter(_places(request, may_connect), [*own_folders, bytecode.FOLDER], fixed, others)
+    confined = landlock.confine([*writable, *mounts.tops, *mounts.spare_tops()], may_connect)
     if _kernel.seccomp:
-        native_calls.report_to(supervisor, folder, mounts.tops, notes_inputs=not validating)
+        native_calls.report_to(supervisor, folder, mounts, notes_inputs=not validating)
 
     notes = variables.notes = Notes(scratch)
     if request.rank == min(request.ranks, default=request.rank):
@@ -136,7 +160,7 @@ def install(request: Request, supervisor: int, import_folders: list[str]) -> Non
     redirected = files.Files(overlay, notes, _other_ranks)
     redirected.install()
     imports.install(overlay, notes, libraries.install(redirected))
-    subprocesses.install(redirected, notes, confined)
+    subprocesses.install(redirected, notes, confined, lambda: os.getpid() == _pid)
     network.install(notes, scratch, request.allow_network)
     native_code.install(notes)
     if not _kernel.seccomp:

@@ -15,6 +15,7 @@ import sys
 from typing import Any
 
 from shardlens.guard import copies
+from shardlens.guard.divergence import diverge_unless_trusted
 from shardlens.guard.hooks import Function, redirect
 from shardlens.guard.journal import Notes
 from shardlens.guard.listing import Entry, Listing
@@ -90,6 +91,7 @@ class Files:
 
     def for_writing(self, path: Any, keep: bool = False, dir_fd: int | None = None) -> str:
         """The real path to write. With `keep` it holds what the script's file held."""
+        diverge_unless_trusted()
         view = self._view(path, dir_fd, follow=True)
         self._note_guarded("write", view)
         if keep and self.overlay.locate(view) == view and not self._is_written(view):
@@ -165,12 +167,14 @@ class Files:
         original(self._make_room(path, kwargs.pop("dir_fd", None)), *args, **kwargs, dir_fd=MARK)
 
     def _remove(self, original: Function, /, path: Any, *, dir_fd: Any = None) -> None:
+        diverge_unless_trusted()
         self.for_reading(path, "found", dir_fd, follow=False)
         view = self._view(path, dir_fd, follow=False)
         self.overlay.remove(view, folder=original is posix.rmdir)
         self._note_guarded("remove", view)
 
     def _rename(self, _: Function, /, src: Any, dst: Any, **folders: Any) -> None:
+        diverge_unless_trusted()
         self.for_reading(src, "read", folders.get("src_dir_fd"), follow=False)
         source = self._view(src, folders.get("src_dir_fd"), follow=False)
         target = self._view(dst, folders.get("dst_dir_fd"), follow=False)
@@ -230,6 +234,8 @@ class Files:
         view = self._view(path, dir_fd, follow=False)
         if self.overlay.locate(view) == view:
             self.for_reading(view, "found", follow=False)
+        else:
+            diverge_unless_trusted()
         real = self.overlay.make_room(view)
         self._note_guarded("write", view)
         return real

@@ -13,6 +13,7 @@ import re
 import stat
 import struct
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from shardlens.guard.copies import COPY_LIMIT
 from shardlens.guard.system_calls import call
@@ -22,12 +23,42 @@ _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 _BIND, _RECURSIVE, _FOLLOW_THE_HOST = 0x1000, 0x4000, 0x80000
 _MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
 _CAPABILITIES_VERSION = 0x20080522
+_TO_CHANGE_NAMESPACE = 1 << 21 | 1 << 18  # CAP_SYS_ADMIN and CAP_SYS_CHROOT.
 _MOST_OVERLAYS = 16
 
 
 def changed_in(folder: str, view: str) -> str:
     """Where the kernel keeps what the rank with this folder has written at a path."""
     return f"{folder}/mounted{view}"
+
+
+def namespace_of(pid: int | str) -> str:
+    return posix.readlink(f"/proc/{pid}/ns/mnt", dir_fd=MARK)
+
+
+class _Namespace(NamedTuple):
+    """Descriptors, which keep it alive."""
+
+    name: str
+    itself: int
+    root: int
+    tops: list[int]
+
+    @staticmethod
+    def current(tops: Iterable[str] = ()) -> _Namespace:
+        root, *opened = (posix.open(path, os.O_PATH) for path in ("/", *tops))
+        itself = posix.open("/proc/self/ns/mnt", os.O_RDONLY)
+        return _Namespace(namespace_of("self"), itself, root, opened)
+
+    def join(self) -> None:
+        """The process must have one thread. It is left in the root folder."""
+        call("setns", self.itself, _NEW_MOUNTS)
+        posix.fchdir(self.root)
+        posix.chroot(".")
+
+    def close(self) -> None:
+        for descriptor in (self.itself, self.root, *self.tops):
+            posix.close(descriptor)
 
 
 class Mounts:
@@ -39,37 +70,58 @@ class Mounts:
         self._covered: tuple[str, ...] = ()
         self._bare: tuple[str, ...] = ()
         self._outside = ""
+        self._is_root = True
+        self._spares: dict[str, _Namespace] = {}
 
-    def enter(self, places: Iterable[str], own: Sequence[str], fixed: Sequence[str]) -> None:
+    def enter(
+        self,
+        places: Sequence[str],
+        own: Sequence[str],
+        fixed: Sequence[str],
+        others: Sequence[str] = (),
+    ) -> None:
         """Covers `places`, but for the folders that are `own`, and the read-only `fixed` ones.
 
-        The process must have one thread.
+        `others` are the folders of ranks that will be forked from this one. Their namespaces are
+        made now, since Landlock allows no mount. The process must have one thread.
         """
         start = posix.getcwd()
         self._outside = _named(posix.open("/", os.O_PATH))
-        is_root = _unshare()
-        bare = {path: posix.open(path, os.O_PATH) for path in [*fixed, *own] if mode_of(path)}
-        # All is opened first: the rank's folder may come to lie under an overlay.
-        layers = [self._layers(*each) for each in _tops_of(places).items()]
-        for top, descriptors in layers:
-            options = "lowerdir={},upperdir={},workdir={}".format(*map(_named, descriptors))
-            # Not every file system can lie under an overlay.
-            with contextlib.suppress(OSError):
-                _mount("overlay", top, 0, "overlay", f"{options},userxattr,volatile")
-                self.tops.append(top)
-            for descriptor in descriptors:
-                posix.close(descriptor)
+        self._is_root = _unshare()
+        bare = [path for path in (*fixed, *own) if mode_of(path)]
+        plain = _Namespace.current()
+        for folder in others if _can_join(plain) else ():
+            call("unshare", _NEW_MOUNTS)
+            self._spares[folder] = _Namespace.current(_cover(folder, places, bare, own))
+            plain.join()
+        plain.close()
+        self.tops = _cover(self._folder, places, bare, own)
         self._covered = tuple(f"{top}/" for top in self.tops)
-        for path, descriptor in bare.items():
-            if path.startswith(self._covered):
-                _mount(_named(descriptor), path, _BIND | _RECURSIVE)
-                if path not in own:
-                    _make_read_only(path)
-            posix.close(descriptor)
         self._bare = tuple(f"{path}/" for path in bare)
         posix.chdir(start)
-        if not is_root:
-            call("capset", struct.pack("=Ii", _CAPABILITIES_VERSION, 0), bytes(24))
+        self._keep_capabilities(_TO_CHANGE_NAMESPACE if self._spares else 0)
+
+    def spare_folders(self) -> dict[str, str]:
+        """By `namespace_of` the processes that will use them."""
+        return {spare.name: folder for folder, spare in self._spares.items()}
+
+    def spare_tops(self) -> list[str]:
+        return [_named(top) for spare in self._spares.values() for top in spare.tops]
+
+    def can_be_left(self) -> bool:
+        return bool(self._spares) or not self._outside
+
+    def settle(self, folder: str) -> None:
+        """Goes on in the namespace of the rank with this folder, and lets go of the others."""
+        self._folder = folder
+        if folder in self._spares:
+            start = posix.getcwd()
+            self._keep_capabilities(_TO_CHANGE_NAMESPACE, in_effect=True)
+            self._spares[folder].join()
+            posix.chdir(start)
+        while self._spares:
+            self._spares.popitem()[1].close()
+        self._keep_capabilities(0)
 
     def covers(self, view: str) -> bool:
         return view.startswith(self._covered) and not f"{view}/".startswith(self._bare)
@@ -128,17 +180,59 @@ class Mounts:
         is_users = mode_of(view) and not self.mode_of_change(view)
         return bool(is_users) and posix.lstat(view, dir_fd=MARK).st_size > COPY_LIMIT
 
-    def _layers(self, top: str, places: list[str]) -> tuple[str, list[int]]:
-        upper, work = changed_in(self._folder, top), f"{self._folder}/work{top}"
-        make_folders(work)
-        # The kernel cannot copy up other users' folders, such as those above a home.
-        for place in places:
-            make_folders(changed_in(self._folder, place))
-            while place.startswith(top):
-                mode = stat.S_IMODE(mode_of(place)) | stat.S_IRWXU
-                posix.chmod(changed_in(self._folder, place), mode)
-                place = os.path.dirname(place)
-        return top, [posix.open(path, os.O_PATH) for path in (top, upper, work)]
+    def _keep_capabilities(self, kept: int, in_effect: bool = False) -> None:
+        """Of those that a user namespace gave."""
+        if not self._is_root:
+            sets = struct.pack("=6I", kept * in_effect, kept, 0, 0, 0, 0)
+            call("capset", struct.pack("=Ii", _CAPABILITIES_VERSION, 0), sets)
+
+
+def _cover(
+    folder: str, places: Sequence[str], bare: Sequence[str], own: Sequence[str]
+) -> list[str]:
+    """Mounts the overlays of the rank with this folder, and returns where."""
+    # All is opened first: the rank's folder may come to lie under an overlay.
+    opened = {path: posix.open(path, os.O_PATH) for path in bare}
+    layers = {top: _layers(folder, top, below) for top, below in _tops_of(places).items()}
+    tops = []
+    for top, descriptors in layers.items():
+        options = "lowerdir={},upperdir={},workdir={}".format(*map(_named, descriptors))
+        # Not every file system can lie under an overlay.
+        with contextlib.suppress(OSError):
+            _mount("overlay", top, 0, "overlay", f"{options},userxattr,volatile")
+            tops.append(top)
+        for descriptor in descriptors:
+            posix.close(descriptor)
+    for path, descriptor in opened.items():
+        if path.startswith(tuple(f"{top}/" for top in tops)):
+            _mount(_named(descriptor), path, _BIND | _RECURSIVE)
+            if path not in own:
+                _make_read_only(path)
+        posix.close(descriptor)
+    return tops
+
+
+def _layers(folder: str, top: str, places: list[str]) -> list[int]:
+    # One that a volatile overlay has used is refused, and a rank may start anew after all.
+    upper, work = changed_in(folder, top), f"{folder}/work-{posix.getpid()}{top}"
+    make_folders(work)
+    # The kernel cannot copy up other users' folders, such as those above a home.
+    for place in places:
+        make_folders(changed_in(folder, place))
+        while place.startswith(top):
+            mode = stat.S_IMODE(mode_of(place)) | stat.S_IRWXU
+            posix.chmod(changed_in(folder, place), mode)
+            place = os.path.dirname(place)
+    return [posix.open(path, os.O_PATH) for path in (top, upper, work)]
+
+
+def _can_join(namespace: _Namespace) -> bool:
+    """A container may take CAP_SYS_CHROOT from root."""
+    try:
+        namespace.join()
+    except OSError:
+        return False
+    return True
 
 
 def try_out(folder: str) -> None:

@@ -15,10 +15,10 @@ import shutil
 import socket
 import stat
 
-from shardlens.guard import seccomp
+from shardlens.guard import bytecode, seccomp
 from shardlens.guard.copies import COPY_LIMIT
 from shardlens.guard.journal import Journal, Notes
-from shardlens.guard.mounts import changed_in
+from shardlens.guard.mounts import Mounts, changed_in, namespace_of
 from shardlens.guard.unwatched import exists, mode_of
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -26,9 +26,9 @@ _SHARED_MEMORY = "/dev/shm/"
 _SYSTEM = ("/etc/", "/usr/", "/lib/", "/lib64/")
 
 
-def report_to(supervisor: int, folder: str, tops: list[str], notes_inputs: bool) -> None:
+def report_to(supervisor: int, folder: str, mounts: Mounts, notes_inputs: bool) -> None:
     """In a rank: from now on, the `NativeCalls` at the other end of a socket get its calls."""
-    message = json.dumps([folder, tops, notes_inputs]).encode()
+    message = json.dumps([folder, mounts.spare_folders(), mounts.tops, notes_inputs]).encode()
     listener = seccomp.watch(looks=notes_inputs)
     with socket.socket(fileno=supervisor) as link:
         socket.send_fds(link, [message], [listener])
@@ -41,7 +41,7 @@ def changes_of(folder: str) -> Journal:
 
 
 class NativeCalls:
-    """Those of one rank and all that it starts. `descriptor` is readable when one waits."""
+    """Those of one rank and all that it forks. `descriptor` is readable when one waits."""
 
     def __init__(self, descriptor: int, scratch: str, in_shared_memory: set[str]) -> None:
         """`in_shared_memory` gets what the run creates there, for `remove_all`."""
@@ -49,7 +49,11 @@ class NativeCalls:
         self._scratch = scratch
         self._created = in_shared_memory
         self._notes = Notes(scratch)
+        self._first_folder = ""
+        self._other_folders: dict[str, str] = {}
+        """Those of the ranks that it forks, by their mount namespaces."""
         self._folder = ""
+        """That of the rank whose call is being judged."""
         self._tops: tuple[str, ...] = ()
         self._notes_inputs = False
         self._poller = select.poll()
@@ -57,7 +61,7 @@ class NativeCalls:
 
     def read(self, _: int) -> bytes | None:
         """Returns b"" once no call can follow."""
-        if not self._folder:
+        if not self._first_folder:
             return self._take_listener()
         events = sum(event for _, event in self._poller.poll(0))
         if events & select.POLLIN and (call := seccomp.receive(self.descriptor)):
@@ -73,7 +77,7 @@ class NativeCalls:
             message, listeners, *_ = socket.recv_fds(link, 1 << 16, 1)
         if not listeners:
             return b""
-        self._folder, tops, self._notes_inputs = json.loads(message)
+        self._first_folder, self._other_folders, tops, self._notes_inputs = json.loads(message)
         self._tops = tuple(f"{top}/" for top in tops)
         os.dup2(listeners[0], self.descriptor, inheritable=False)
         os.close(listeners[0])
@@ -86,6 +90,8 @@ class NativeCalls:
         path = call.paths[0]
         if not path.startswith("/"):
             return None
+        namespace = namespace_of(call.pid) if self._other_folders else ""
+        self._folder = self._other_folders.get(namespace, self._first_folder)
         if call.kind == "attribute":
             # Landlock lets these pass, and an overlay would copy all that `chmod -R` reaches.
             return None if self._is_own(path) else 0
@@ -104,7 +110,7 @@ class NativeCalls:
         return next(filter(None, map(self._change, real)), None)
 
     def _change(self, path: str) -> int | None:
-        if path.startswith(f"{self._scratch}/"):
+        if path.startswith((f"{self._scratch}/", f"{bytecode.FOLDER}/")):
             return None
         if path.startswith(self._tops):
             changes_of(self._folder).append(path)

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from importlib.machinery import EXTENSION_SUFFIXES
 from typing import Any
 
+from shardlens.guard.divergence import diverge
 from shardlens.guard.files import Files
 from shardlens.guard.hooks import TRUSTED, Function, calling_package, redirect
 from shardlens.guard.imports import module_files
@@ -24,6 +25,7 @@ _KNOWN = {*sys.stdlib_module_names, "torch", "triton", "numpy", "safetensors"}
 def install(notes: Notes) -> None:
     def find_symbol(original: Function, library: Any, name: Any) -> Any:
         if calling_package() not in TRUSTED:
+            diverge()
             notes.add("native")
         return original(library, name)
 

@@ -53,6 +53,17 @@ class OtherRanks:
         if len(self._journals) > 1:
             overlay.on_change = self._publish
 
+    def can_become_another(self) -> bool:
+        """Only a view in which nothing has changed is that of every rank."""
+        return not self.clock() and self._overlay.mounts.can_be_left()
+
+    def become(self, rank: int) -> None:
+        if rank != self._rank:
+            self._rank = rank
+            self._native_changes = changes_of(self._folders[rank])
+            self._overlay.keep_changes_in(self._folders[rank])
+        self._overlay.mounts.settle(self._folders[rank])
+
     def clock(self) -> Clock:
         """To go with a collective."""
         self.publish_native_changes()

@@ -32,8 +32,7 @@ class Overlay:
         """`folder` is the rank's. `own_folders`, `scratch` among them, are written directly."""
         self.scratch = scratch
         self.mounts = mounts
-        self.upper_root = f"{folder}/files"
-        self.journal = Journal(f"{folder}/changes")
+        self.keep_changes_in(folder)
         self.on_change: Callable[..., None] = lambda *_: None
         """Gets "write", "remove" or "move", and the view paths."""
         self._own = tuple(f"{folder}/" for folder in own_folders)
@@ -42,6 +41,11 @@ class Overlay:
         self._folders: dict[str, str] = {}  # Their view paths, since the last change.
         self._reset_lock()
         os.register_at_fork(after_in_child=self._reset_lock)
+
+    def keep_changes_in(self, folder: str) -> None:
+        """There must have been none so far."""
+        self.upper_root = f"{folder}/files"
+        self.journal = Journal(f"{folder}/changes")
 
     def refresh(self) -> bool:
         """Takes in what all processes have changed. Returns whether anything ever has."""

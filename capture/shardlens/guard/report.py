@@ -44,7 +44,7 @@ _SKIP_IT = "give the target `args` or `env` with which the script leaves this ou
 
 class Report:
     def __init__(self, request: Request, scratch: str, kernel: Kernel) -> None:
-        self._request = request
+        self.request = request
         self._kernel = kernel
         self._scratch = scratch
         self._notes = Notes(scratch)
@@ -107,7 +107,7 @@ class Report:
         data = [
             path
             for path in self._notes.subjects("read", "listed")
-            if path not in self._sources and path != self._request.script and not is_library(path)
+            if path not in self._sources and path != self.request.script and not is_library(path)
         ]
         return guarded + [{"kind": "dependency", "path": path} for path in data[:MAX_FACTS]]
 
@@ -132,7 +132,7 @@ class Report:
             return "this machine failed the run", "try again; the script is not at fault"
         if EXEC_REFUSAL in problem:
             return "the script starts another program", "make that program's script the target"
-        if not self._request.allow_network and _OFFLINE.search(problem + traceback):
+        if not self.request.allow_network and _OFFLINE.search(problem + traceback):
             return "the script needs the network, which is off in a simulated run", _ALLOW_NETWORK
         if _REFUSED.search(problem) and (self._kernel.landlock or self._kernel.seccomp):
             return "a simulated run may not change anything outside itself", _SKIP_IT
@@ -140,7 +140,7 @@ class Report:
         if commands and (_MISSING.search(problem) or "CalledProcessError" in problem):
             cause = f"the script needs what `{commands[-1]}` was not allowed to do"
             return cause, "run that command yourself once, or " + _SKIP_IT
-        scratch = folder_of(self._scratch, self._request.attempt, self._request.rank)
+        scratch = folder_of(self._scratch, self.request.attempt, self.request.rank)
         if (_MISSING.search(problem) or "CalledProcessError" in problem) and any(
             _may_lack(problem, path, scratch) for path in _written_in(scratch)
         ):

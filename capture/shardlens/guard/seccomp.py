@@ -102,6 +102,7 @@ def _exemptions(signature: Signature) -> list[tuple[int, int, int]]:
 
 class Call(NamedTuple):
     id: int
+    pid: int
     kind: str
     """`unknown` too if its arguments cannot be read."""
     paths: list[str]
@@ -125,8 +126,8 @@ def receive(listener: int) -> Call | None:
         if kind == "open_by_struct":
             kind, flags = "open", int.from_bytes(_read(pid, flags)[:8], "little")
     except (OSError, OverflowError):
-        return Call(identity, "unknown", [], 0)
-    return Call(identity, kind, paths, flags)
+        return Call(identity, pid, "unknown", [], 0)
+    return Call(identity, pid, kind, paths, flags)
 
 
 def answer(listener: int, stopped: Call, error: int | None) -> None:

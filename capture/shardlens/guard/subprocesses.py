@@ -13,8 +13,10 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import IO, Any
 
+from shardlens.guard.divergence import diverge
 from shardlens.guard.files import Files
 from shardlens.guard.hooks import TRUSTED, Function, calling_package, redirect
 from shardlens.guard.journal import Notes
@@ -29,14 +31,15 @@ _REFUSALS = (
 )
 
 
-def install(files: Files, notes: Notes, confined: bool) -> None:
+def install(files: Files, notes: Notes, confined: bool, is_rank: Callable[[], bool]) -> None:
+    """`is_rank` tells the rank's own process from those that it has forked."""
     signature = inspect.signature(subprocess.Popen.__init__)
-    pid = os.getpid()
 
     def start(original: Function, /, *args: Any, **kwargs: Any) -> None:
         call = signature.bind(*args, **kwargs)
         options = call.arguments
         if calling_package() not in TRUSTED:
+            diverge()
             notes.add("untracked")
             command = _spell(options["args"])
             if confined:
@@ -65,9 +68,10 @@ def install(files: Files, notes: Notes, confined: bool) -> None:
         return code << 8 if code >= 0 else -code
 
     def replace(original: Function, /, path: Any, arguments: Any, *args: Any, **kwargs: Any) -> Any:
-        if os.getpid() == pid and original.__name__.startswith("exec"):
+        if is_rank() and original.__name__.startswith("exec"):
             raise OSError(errno.EPERM, EXEC_REFUSAL)
         if calling_package() not in TRUSTED:
+            diverge()
             notes.add("untracked")
             if not confined and list(arguments) != _NOTHING:
                 notes.add("subprocess", _spell(arguments))

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any
 
+from shardlens.guard.divergence import diverge, diverge_unless_trusted, tells_rank
 from shardlens.guard.hooks import TRUSTED, Function, calling_package, redirect
 from shardlens.guard.imports import is_library, module_files
 from shardlens.guard.journal import Notes
@@ -18,15 +19,22 @@ class Variables:
 
     def plant(self) -> None:
         redirect(os._Environ, "__getitem__", self._get)
+        for name in ("__setitem__", "__delitem__"):
+            redirect(os._Environ, name, _change)
         redirect(os._Environ, "__iter__", self._iterate)
 
     def _get(self, original: Function, environment: Any, name: Any) -> Any:
+        if not isinstance(name, str | bytes):
+            return original(environment, name)
         # torch looks for compilers on PATH, and copies the environment for them.
-        if isinstance(name, str | bytes) and not _is_passed_on(name):
+        is_passed_on, text = _is_passed_on(name), os.fsdecode(name)
+        if tells_rank(text):
+            (diverge_unless_trusted if is_passed_on else diverge)()
+        if not is_passed_on:
             if self.notes:
-                self.notes.add("variable", os.fsdecode(name))
+                self.notes.add("variable", text)
             else:
-                self.before_the_run.add(os.fsdecode(name))
+                self.before_the_run.add(text)
         return original(environment, name)
 
     def _iterate(self, original: Function, environment: Any) -> Any:
@@ -34,6 +42,12 @@ class Variables:
             files = module_files([sys.modules.get(package)])
             self.notes.add("environment", "most" if any(map(is_library, files)) else "all")
         return original(environment)
+
+
+def _change(original: Function, environment: Any, name: Any, /, *value: Any) -> None:
+    if isinstance(name, str | bytes) and tells_rank(os.fsdecode(name)):
+        diverge()
+    original(environment, name, *value)
 
 
 def _is_passed_on(name: str | bytes) -> bool:

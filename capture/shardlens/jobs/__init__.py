@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from shardlens.request import Request, Send, Snapshots
+from shardlens.request import Request, Send, Siblings, Snapshots
 
 JOBS = {
     "record": "shardlens.jobs.check.job",
@@ -21,7 +21,7 @@ def prepare(*others: str) -> None:
         importlib.import_module(JOBS[job])
 
 
-def run(request: Request, send: Send, snapshots: Snapshots | None = None) -> None:
-    """Runs a job in this process, which is of no further use afterwards."""
+def run(request: Request, send: Send, **forks: Snapshots | Siblings) -> None:
+    """Runs a job in this process, which is of no further use afterwards. `record` takes `forks`."""
     job = importlib.import_module(JOBS[request.job])
-    job.run(request, send, *([snapshots] if snapshots else []))
+    job.run(request, send, **forks)

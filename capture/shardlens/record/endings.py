@@ -103,7 +103,7 @@ class Endings:
                 "if it stops at a value of the loss, which is made up for a large model, give the "
                 "target `args` with which it does not",
             ).with_traceback(exit.__traceback__)
-        if recorder.simulation.request.rank or recorder.contexts.has_computed():
+        if recorder.simulation.rank() or recorder.contexts.has_computed():
             return None
         limit = SimulationLimit(
             "the script exited before it computed anything",
@@ -114,7 +114,7 @@ class Endings:
     def _missing_backward(self) -> SimulationLimit | None:
         steps = self._recorder.simulation.steps
         has_trained = steps.done or steps.backward_passes or steps.has_other_gradients
-        if has_trained or self._recorder.simulation.request.rank:
+        if has_trained or self._recorder.simulation.rank():
             return None
         if steps.updates:
             return SimulationLimit(

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import signal
 import sys
+from collections.abc import Callable
 from types import FrameType
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from shardlens import guard
 from shardlens.cuda.gpu_tools import install_gpu_tools
 from shardlens.cuda.triton_kernels import skip_triton_kernels
 from shardlens.libraries import safetensors
@@ -40,8 +44,9 @@ from shardlens.record.training import Training
 from shardlens.record.writer import Writer
 from shardlens.request import Request, Send
 from shardlens.script.compiler import stay_eager
+from shardlens.script.instrument import DIVERGE
 from shardlens.script.instrumenter import Instrumenter
-from shardlens.script.launch import run_script
+from shardlens.script.launch import prepare_rank, run_script
 from shardlens.script.loops import control_loops
 
 
@@ -106,6 +111,7 @@ class Session:
         """Has the user's code leave loops in time and, with `see_values`, report its tensors."""
         recorder, lasting = self.recorder, self.simulation.patches
         instrumenter = self.simulation.code.instrumenter = Instrumenter(see_values)
+        lasting.set_own(builtins, DIVERGE, _diverge)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
         if see_values or recorder.observer:
             self._reach = Reach(lasting, recorder, instrumenter)
@@ -127,11 +133,14 @@ class Session:
         """Whether the user's function with its `def` at this line has been called."""
         return self._reach is None or self._reach.has_reached(path, line)
 
-    def run_script(self) -> BaseException | None:
+    def run_script(self, on_start: Callable[[Session], None] | None = None) -> BaseException | None:
         """Returns what ended the script, if it did not just end."""
         signal.signal(signal.SIGALRM, self._time_out)
         self.recorder.stacks.outermost = sys._getframe()
         try:
+            prepare_rank(self.request)
+            if on_start:
+                on_start(self)
             with self.recorder:
                 run_script(self.request, self.simulation.code)
         except BaseException as error:
@@ -143,6 +152,7 @@ class Session:
 
     def finish(self, error: BaseException | None) -> None:
         """Ends the trace."""
+        guard.diverge()
         self.recorder.modules.name_the_rest()
         if self._pytree and error is None:
             self._pytree.report()
@@ -200,3 +210,8 @@ class Session:
             f"the script was still running here after {self.request.timeout:g} s",
             "raise the target's `timeout`, or pass arguments that make the script do less",
         )
+
+
+def _diverge() -> None:
+    if not is_dynamo_compiling():
+        guard.diverge()

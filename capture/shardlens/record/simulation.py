@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shardlens import guard
 from shardlens.cluster.backends import Backends
 from shardlens.cluster.link import Link, LoneLink, RemoteLink
 from shardlens.cluster.objects import Objects
@@ -34,9 +35,9 @@ class Simulation:
         self.patches = Patches()
         self.code = UserCode(request)
         self.steps = Steps(request.steps)
-        self.peers = Peers(request.rank, request.ranks or [request.rank], _link_of(request))
+        self.peers = Peers(self.rank, request.ranks or [request.rank], _link_of(request))
         self.arena = Arena()
-        self.gpu = Gpu(self.patches, request, torch.device(device), self.arena)
+        self.gpu = Gpu(self.patches, request, self.rank, torch.device(device), self.arena)
         self.devices = self.gpu.devices
         # Made-up numbers meet no constraint, and the fast path makes nested tensors.
         torch.distributions.Distribution.set_default_validate_args(False)
@@ -47,12 +48,17 @@ class Simulation:
         self.objects = Objects(self.peers, self.backends)
         groups = ProcessGroups(self.peers, self.backends, self.devices, request.world_size)
         groups.install(self.patches, request.local_world_size)
-        install_launchers(self.patches, request, self.code, self.steps)
+        install_launchers(self.patches, request, self.rank, self.code, self.steps)
         run_regions_eagerly(self.patches)
         transformers.stop_trainer(self.patches, self.steps)
         lightning.stop_trainer(self.patches, self.steps)
         hub_kernels.keep_plain_layers(self.patches)
         install_data_loading(self.patches)
+
+    def rank(self) -> int:
+        """Until it is asked for, the process may stand for all ranks, and `request` may change."""
+        guard.diverge()
+        return self.request.rank
 
 
 def _link_of(request: Request) -> Link:

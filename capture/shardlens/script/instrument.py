@@ -23,6 +23,8 @@ ENTER_FUNCTION = "__shardlens_enter_function__"
 """Builtin `()`, the first statement of each function, before it can rebind its parameters."""
 REACH = "__shardlens_reach__"
 """Builtin `(site)`, at the start of a function, and of each branch of an `if` inside a loop."""
+DIVERGE = "__shardlens_diverge__"
+"""Builtin `() -> None`, after a script's imports, and before a use of a clock or the like."""
 
 _SEEN = {
     ast.Name,
@@ -40,6 +42,11 @@ _JUMPS = (ast.Break, ast.Continue, ast.Pass, ast.Raise)
 # Fields that are not evaluated as ordinary expressions, or whose text is kept.
 _UNTOUCHED = {"annotation", "returns", "pattern", "decorator_list", "bases", "type_params"}
 _HOLD_NO_EXPRESSION = {"ctx", "op", "ops", "id", "attr", "arg", "name", "kind", "type_comment"}
+# No hook sees these: clocks, and other sources of numbers that differ from process to process.
+_UNSHARED = re.compile(
+    r"(time|perf_counter|monotonic)(_ns)?|now|utcnow|today|(strf|local|gm|c|asc)time|getpid"
+    r"|urandom|uuid\d|token_(bytes|hex|urlsafe)|randbits|default_rng|(System)?Random(State)?"
+)
 _COMPILERS = re.compile(r"(numba|nb)\.|(\w+\.)*n?jit\b|(gu)?vectorize\b")
 
 
@@ -62,11 +69,14 @@ class Rewriter:
         self._mark_branches = mark_branches
         self._report_entries = report_entries
         self._modules: set[str] = set()
+        self._unshared: set[str] = set()  # The names under which the file has imported such.
         self._loops: list[list[int]] = []  # The branches found so far in each enclosing loop.
 
     def rewrite(self, tree: ast.Module) -> ast.Module:
         self._modules = _imported_modules(tree)
         self.visit(tree)
+        if self._see_values:
+            _diverge_after_imports(tree)
         return tree
 
     def visit(self, node: Any) -> Any:
@@ -89,9 +99,21 @@ class Rewriter:
                 fields[field] = self._visit_all(child)
             elif isinstance(child, ast.AST):
                 fields[field] = self.visit(child)
+        if self._see_values and self._is_unshared(node):
+            node = _at(node, ast.BoolOp(ast.Or(), [_divergence(node), node]))
         if seen:
             return self._call(SEE, node, node)
         return self._statement(node) if is_statement else node
+
+    def _is_unshared(self, node: ast.AST) -> bool:
+        if type(node) is ast.ImportFrom:
+            names = (alias for alias in node.names if _UNSHARED.fullmatch(alias.name))
+            self._unshared.update(alias.asname or alias.name for alias in names)
+        elif type(node) is ast.Name:
+            return node.id in self._unshared and type(node.ctx) is ast.Load
+        elif type(node) is ast.Attribute:
+            return type(node.ctx) is ast.Load and bool(_UNSHARED.fullmatch(node.attr))
+        return False
 
     def _visit_all(self, children: list[Any]) -> list[Any]:
         if children and isinstance(children[0], ast.stmt):
@@ -213,6 +235,22 @@ def _at(place: Any, node: Any) -> Any:
     node.lineno, node.col_offset = place.lineno, place.col_offset
     node.end_lineno, node.end_col_offset = place.end_lineno, place.end_col_offset
     return node
+
+
+def _divergence(place: ast.AST) -> ast.expr:
+    return _at(place, ast.Call(_at(place, _load(DIVERGE)), [], []))
+
+
+def _diverge_after_imports(tree: ast.Module) -> None:
+    """In the main script. What follows them may open, start or draw what a fork must not share."""
+    for index, statement in reversed(list(enumerate(tree.body))):
+        inside = statement.body if isinstance(statement, ast.Try) else [statement]
+        if any(isinstance(each, ast.Import | ast.ImportFrom) for each in inside):
+            check = ast.parse(f"__name__ == '__main__' and {DIVERGE}()").body[0]
+            for node in ast.walk(check):
+                ast.copy_location(node, statement)
+            tree.body.insert(index + 1, check)
+            return
 
 
 def _start_of_body(function: ast.FunctionDef) -> int:

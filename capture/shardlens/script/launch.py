@@ -12,14 +12,23 @@ import torch
 
 from shardlens.patching.limit import SimulationLimit
 from shardlens.request import Request
-from shardlens.script.launchers import set_environment
+from shardlens.script import launchers
 from shardlens.script.user_code import UserCode
+
+
+def prepare_rank(request: Request) -> None:
+    """Gives this process the variables of a launcher, and a rank's identity."""
+    launchers.set_environment(request)
+    give_identity(request)
+
+
+def give_identity(request: Request) -> None:
+    os.environ.update(launchers.variables_of(request))
+    _seed(request.rank)
 
 
 def run_script(request: Request, code: UserCode) -> None:
     """Runs the script or module as `__main__`. Whatever it raises comes through."""
-    set_environment(request)
-    _seed(request.rank)
     code.intercept_imports()
     main = ModuleType("__main__")
     if request.script:

@@ -13,8 +13,15 @@ from shardlens.request import Request
 Variables = dict[str, object]
 
 
+def variables_of(request: Request) -> dict[str, str]:
+    """The launcher's own, but for those that the target sets."""
+    place = _Place(request.rank, request.world_size, request.local_world_size)
+    variables = _LAUNCHERS[request.launcher].variables(place)
+    return {name: str(value) for name, value in variables.items() if name not in request.env}
+
+
 def set_environment(request: Request) -> None:
-    """Those of another launcher go, since shardlens may itself run in a job of that one."""
+    """All but `variables_of`. Those of another launcher go: shardlens may run in a job of that."""
     others = [launcher for name, launcher in _LAUNCHERS.items() if name != request.launcher]
     place = _Place(request.rank, request.world_size, request.local_world_size)
     prefixes = tuple(prefix for launcher in others for prefix in launcher.prefixes)
@@ -23,10 +30,7 @@ def set_environment(request: Request) -> None:
         if name in names or name.startswith(prefixes):
             del os.environ[name]
     # Only torchrun sets these two, but the batch scripts around the others export them.
-    variables = {"MASTER_ADDR": _host_name(0), "MASTER_PORT": 29500}
-    variables |= _LAUNCHERS[request.launcher].variables(place)
-    os.environ.update({name: str(value) for name, value in variables.items()})
-    os.environ.update(request.env)
+    os.environ.update({"MASTER_ADDR": _host_name(0), "MASTER_PORT": "29500"} | request.env)
     if request.launcher == "srun":
         _provide_scontrol(place.hosts)
 

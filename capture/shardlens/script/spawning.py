@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -26,7 +27,9 @@ class _Joined:
         return []
 
 
-def install_launchers(patches: Patches, request: Request, code: UserCode, steps: Steps) -> None:
+def install_launchers(
+    patches: Patches, request: Request, rank: Callable[[], int], code: UserCode, steps: Steps
+) -> None:
     started: list[Any] = []
 
     def spawn(
@@ -46,7 +49,7 @@ def install_launchers(patches: Patches, request: Request, code: UserCode, steps:
             )
         if nprocs not in (request.world_size, request.local_world_size):
             raise wrong_world_size(nprocs, request.world_size)
-        fn(request.rank % nprocs, *args)
+        fn(rank() % nprocs, *args)
         return None if join else _Joined()
 
     def start(original: Function, process: Any) -> None:
@@ -58,7 +61,7 @@ def install_launchers(patches: Patches, request: Request, code: UserCode, steps:
             return
         started.append(process)
         process._popen = _Ended()
-        if len(started) - 1 == request.rank:
+        if len(started) - 1 == rank():
             with steps.unseen_by_outer_loops():
                 process.run()
 

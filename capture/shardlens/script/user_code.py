@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable, Sequence
 from types import CodeType, ModuleType
 
+from shardlens import guard
 from shardlens.guard import unwatched
 from shardlens.patching.callers import TORCH_FOLDER, WORKER_FOLDER
 from shardlens.patching.imports import find_behind
@@ -94,6 +95,11 @@ class UserCode:
         _show_to_inspect(path, self._texts[path])
         return offset
 
+    def truncate_text(self, path: str, lines: int) -> None:
+        """Undoes `append_text`."""
+        self._texts[path] = "\n".join(self._texts[path].split("\n")[:lines])
+        _show_to_inspect(path, self._texts[path])
+
     def compile_excerpt(self, text: str, filename: str) -> CodeType:
         assert self.instrumenter
         return self.instrumenter.compile(text, filename, os.path.realpath(filename), keep=False)
@@ -139,6 +145,9 @@ class _Finder:
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
         spec = find_behind(self, name, path, target)
+        is_native = spec and isinstance(spec.loader, importlib.machinery.ExtensionFileLoader)
+        if is_native and spec and self._code.path_of(spec.origin or ""):
+            guard.diverge()  # It may read its rank where no hook sees it.
         if spec and spec.origin and type(spec.loader) is importlib.machinery.SourceFileLoader:
             if self._code.path_of(spec.origin):
                 spec.loader = _Loader(name, spec.origin, self._code.compile)

@@ -13,7 +13,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, BinaryIO, NamedTuple, NoReturn
 
@@ -21,6 +21,7 @@ from shardlens import guard
 from shardlens.request import Record, Request
 from shardlens.worker import processes
 from shardlens.worker.channel import send_message
+from shardlens.worker.siblings import Siblings
 from shardlens.worker.snapshots import Taker
 
 DUMP_STACK = signal.SIGXCPU  # Training scripts have their own uses for SIGUSR1 and SIGUSR2.
@@ -36,6 +37,8 @@ class Descriptors(NamedTuple):
     questions: int
     native_calls: int
     snapshot: int | None
+    siblings: dict[int, int]
+    """By their ranks, for those that it is to fork."""
 
 
 def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoReturn:
@@ -44,11 +47,12 @@ def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoRet
         os.dup2(ends.printed, 1)
         os.dup2(ends.printed, 2)
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
+        own = (ends.records, ends.questions, ends.native_calls, ends.snapshot)
         _leave_supervisor(
-            parent, keep={*ends, request.matcher, request.supervisor} - {ends.printed}
+            parent, keep={*own, *ends.siblings.values(), request.matcher, request.supervisor}
         )
         _report_crashes(stack_file(folder, request))
-        _run(request, folder, ends)
+        _run(request, folder, parent, ends)
         status = 0
     except BaseException:
         traceback.print_exc()
@@ -78,14 +82,14 @@ def stack_file(folder: str, request: Request) -> str:
     return os.path.join(folder, f"stack-{request.job}-{request.attempt}-{request.rank}")
 
 
-def _run(request: Request, folder: str, ends: Descriptors) -> None:
+def _run(request: Request, folder: str, parent: int, ends: Descriptors) -> None:
     from shardlens import jobs
 
     os.chdir(request.cwd)
     import_folders = _arrange_imports(request)
-    _make_exit_orderly()
     report = guard.begin_run(request, folder)
     sender = Sender(ends.records, request, report)
+    _make_exit_orderly(sender.is_own_process)
     if request.job == "validate":
         from shardlens.jobs.validate.job import serve
 
@@ -93,29 +97,57 @@ def _run(request: Request, folder: str, ends: Descriptors) -> None:
         reply = functools.partial(sender.reply, os.fdopen(ends.questions, "rb"))
         serve(request, sender.send, reply, report.amend)
     else:
-        guard.install(request, ends.native_calls, import_folders)
-        pipes = (1, 2, ends.records)
-        taker = None if ends.snapshot is None else Taker(ends.snapshot, pipes, sender.redirect)
-        jobs.run(request, sender.send, taker)
+        guard.install(request, ends.native_calls, import_folders, list(ends.siblings))
+        jobs.run(request, sender.send, **_forks(request, folder, parent, ends, sender))
     sender.send_message("inputs", **report.inputs())
+
+
+def _forks(
+    request: Request, folder: str, parent: int, ends: Descriptors, sender: Sender
+) -> dict[str, Taker | Siblings]:
+    """What the job may fork: a snapshot, or the other ranks."""
+
+    def resume(later: Request, descriptors: list[int]) -> None:
+        for new, old in zip(descriptors, (ends.records, 1, request.matcher), strict=False):
+            assert old is not None
+            os.dup2(new, old, inheritable=old == 1)
+            os.close(new)
+        os.dup2(1, 2)
+        sender.speak_for(later)
+
+    def become(sibling: Request, descriptors: list[int]) -> None:
+        processes.die_with_parent(parent, signal.SIGKILL)
+        processes.adopt_orphans()
+        _report_crashes(stack_file(folder, sibling))
+        resume(sibling, descriptors)
+
+    if ends.siblings:
+        return {"siblings": Siblings(request.rank, list(ends.siblings.values()), become)}
+    if ends.snapshot is not None:
+        return {"snapshots": Taker(ends.snapshot, (1, 2, ends.records), resume)}
+    return {}
 
 
 class Sender:
     """Sends whole messages, from any thread of this process and from none of its forks."""
 
     def __init__(self, descriptor: int, request: Request, report: guard.Report) -> None:
-        self._report = report
-        self.redirect(request, descriptor)
-
-    def redirect(self, request: Request, descriptor: int) -> None:
-        """Also for a fork that goes on as another run."""
         self._descriptor = descriptor
+        self._report = report
+        self.speak_for(request)
+
+    def speak_for(self, request: Request) -> None:
+        """Also for a fork that goes on as another run, or as another rank."""
+        self._report.request = request
         self._names = {"id": request.id, "rank": request.rank}
         self._pid = os.getpid()
         self._lock = threading.RLock()
 
+    def is_own_process(self) -> bool:
+        return os.getpid() == self._pid
+
     def send(self, records: list[Record]) -> None:
-        if os.getpid() == self._pid:
+        if self.is_own_process():
             with _alarm_deferred():
                 self.send_message("records", records=self._report.amend(records))
 
@@ -127,7 +159,7 @@ class Sender:
         return question
 
     def send_message(self, kind: str, **fields: Any) -> None:
-        if os.getpid() == self._pid:
+        if self.is_own_process():
             with self._lock:
                 send_message(self._descriptor, kind, **self._names, **fields)
 
@@ -198,12 +230,12 @@ def _lies_in(origin: str, name: str, folders: list[str]) -> bool:
     )
 
 
-def _make_exit_orderly() -> None:
+def _make_exit_orderly(is_own_process: Callable[[], bool]) -> None:
     """Scripts end with `os._exit` to avoid a hang at shutdown. It would lose the last records."""
-    pid, thread = os.getpid(), threading.get_ident()
+    thread = threading.get_ident()
 
     def exit_in_order(status: int) -> NoReturn:
-        if (os.getpid(), threading.get_ident()) == (pid, thread):
+        if is_own_process() and threading.get_ident() == thread:
             raise SystemExit(status)
         _exit(status)
 

@@ -8,7 +8,7 @@ import math
 import os
 import signal
 import sys
-from collections.abc import Container
+from collections.abc import Callable, Iterable
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -16,9 +16,9 @@ _WEIGHT_OF_A_NICE_STEP = 1.25
 _MOST_NICE_STEPS = 10
 
 
-def adopt_orphans() -> None:
+def adopt_orphans(adopts: bool = True) -> None:
     """Keeps every descendant below this process, also one that makes itself a daemon."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    _prctl(_PR_SET_CHILD_SUBREAPER, adopts)
 
 
 def die_with_parent(parent: int, by: signal.Signals) -> None:
@@ -45,6 +45,17 @@ def children(pid: int) -> list[int]:
     return found
 
 
+def thread_names() -> list[bytes]:
+    """Of this process."""
+    tasks = os.listdir("/proc/self/task") if sys.platform == "linux" else []
+    return [_read(f"/proc/self/task/{task}/comm").strip() for task in tasks]
+
+
+def shared_mappings() -> list[bytes]:
+    """Those of this process through which a fork's writes would reach it."""
+    return [line for line in _read("/proc/self/maps").splitlines() if b" rw-s " in line]
+
+
 def family(pid: int) -> list[int]:
     members = [pid]
     for member in members:
@@ -58,9 +69,12 @@ def kill(pid: int, by: signal.Signals = signal.SIGKILL) -> None:
         os.kill(pid, by)
 
 
-def kill_children(spare: Container[int] = ()) -> None:
-    """Ends and reaps all descendants but the spared children and theirs. Needs `adopt_orphans`."""
-    while doomed := [pid for pid in children(os.getpid()) if pid not in spare]:
+def kill_children(spared: Callable[[], Iterable[int]] = set) -> None:
+    """Ends and reaps all descendants but the spared children and theirs. Needs `adopt_orphans`.
+
+    `spared` is asked after each listing, so that it can know of one that has just been adopted.
+    """
+    while doomed := set(children(os.getpid())).difference(spared()):
         for pid in doomed:
             for member in family(pid):
                 kill(member)

@@ -14,6 +14,9 @@ from shardlens.request import Request
 from shardlens.worker import child, processes
 from shardlens.worker.channel import Lines, send_message, write_all
 
+Start = Callable[[int, int, int], int]
+"""Gets a child's ends for records, output and questions, and returns its id."""
+
 OUTPUT_LIMIT = 32 << 10  # Bytes kept from the start of the output, and as many from its end.
 _GRACE_SECONDS = 3.0  # For a run that has timed out to say where it stands.
 _STACK_DUMP_SECONDS = 0.05
@@ -27,12 +30,9 @@ class RankProcess:
         replies: int | None,
         seconds: float,
         output: Output,
-        start: Callable[[int, int, int], int],
+        start: Start,
     ) -> None:
-        """Without `replies`, nothing of it is passed on.
-
-        `start` gets the child's ends for records, output and questions, and returns its id.
-        """
+        """Without `replies`, nothing of it is passed on."""
         self.reports = replies is not None
         self.has_ended = False
         self._request = request
@@ -99,7 +99,10 @@ class RankProcess:
         """Notes the child's end, or sends it the signal that is due."""
         if self.has_ended:
             return
-        ended, self._status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+        try:
+            ended, self._status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+        except ChildProcessError:  # Another rank has forked it, and it is about to be adopted.
+            return
         if ended:
             self.has_ended = True
             processes.kill(-self.pid)

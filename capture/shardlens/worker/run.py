@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 import selectors
 import socket
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from shardlens import guard
 from shardlens.request import Request
 from shardlens.worker import child, processes, scratch
-from shardlens.worker.rank_process import Output, RankProcess
+from shardlens.worker.rank_process import Output, RankProcess, Start
 from shardlens.worker.requested_ranks import RequestedRanks
 from shardlens.worker.snapshots import Snapshot
 
 _MEMORY_CHECK_SECONDS = 0.1
+
+
+class _Awaited(NamedTuple):
+    """A rank that has not started, since the first may fork it."""
+
+    request: Request
+    fork: Snapshot
+    add: Callable[[Start], RankProcess]
 
 
 class Run:
@@ -32,11 +42,12 @@ class Run:
         folder: str,
         replies: int,
         selector: selectors.BaseSelector,
-        origin: Run | None = None,
+        origin: Snapshot | None = None,
     ) -> None:
-        """With `origin`, it goes on from that run's snapshot."""
+        """With `origin`, it goes on from that snapshot."""
         self.folder = folder
         self.snapshot: Snapshot | None = None
+        """The one that it leaves."""
         self.snapshot_name = request.snapshot
         self.ranks: list[RankProcess] = []
         self._request = request
@@ -44,12 +55,13 @@ class Run:
         self._memory_checked = time.monotonic()
         self._matcher: int | None = None
         self._requested: RequestedRanks | None = None
+        self._awaited: dict[int, _Awaited] = {}
         self._descriptors: list[int] = []
         self._native_calls: list[guard.NativeCalls] = []
         self._in_shared_memory: set[str] = set()
         os.makedirs(folder, 0o700)
-        if origin and origin.snapshot:
-            self._resume(origin.snapshot, replies)
+        if origin:
+            self._resume(origin, replies)
         elif request.job == "validate":
             self._start_validation(replies)
         else:
@@ -59,9 +71,12 @@ class Run:
     def pids(self) -> list[int]:
         """Of the processes that have not ended."""
         running = [rank.pid for rank in self.ranks if not rank.has_ended]
-        return [*running, self._matcher] if self._matcher else running
+        forks = [each.fork.pid for each in self._awaited.values()]
+        return list(filter(None, (*running, *forks, self._matcher)))
 
     def cancel(self) -> None:
+        for descriptor in list(self._awaited):
+            self._stop_awaiting(descriptor)
         for rank in self.ranks:
             rank.cancel()
 
@@ -72,7 +87,21 @@ class Run:
         if time.monotonic() - self._memory_checked >= _MEMORY_CHECK_SECONDS:
             self._memory_checked = time.monotonic()
             self._limit_memory([rank for rank in self.ranks if not rank.has_ended])
-        return all(rank.has_ended for rank in self.ranks if rank.reports)
+        return not self._awaited and all(rank.has_ended for rank in self.ranks if rank.reports)
+
+    def read(self, descriptor: int) -> None:
+        """Starts a rank, once the first has forked it or has said that it will not."""
+        if descriptor not in self._awaited:
+            return
+        request, fork, add = self._awaited[descriptor]
+        if fork.pid:
+            link = request.matcher
+            assert link is not None
+            rank = add(lambda records, printed, _: fork.resume(request, records, printed, link))
+        else:
+            rank = add(self._forker(request))
+        processes.share_a_core(rank.pid, len(request.ranks))
+        self._stop_awaiting(descriptor)
 
     def close(self) -> None:
         """Passes on what its processes left. All of them must be gone, but a snapshot."""
@@ -84,8 +113,6 @@ class Run:
 
     def release(self) -> None:
         """After `close`: removes what a snapshot would still need."""
-        if self.snapshot:
-            self.snapshot.close()
         self._stop_listening([calls.descriptor for calls in self._native_calls])
         for calls in self._native_calls:
             os.close(calls.descriptor)
@@ -99,9 +126,12 @@ class Run:
 
     def _resume(self, snapshot: Snapshot, replies: int) -> None:
         def resume(records: int, printed: int, _: int) -> int:
-            return snapshot.resume(self._request, records, printed)
+            return snapshot.resume(self._request, records, printed, theirs)
 
+        ours, theirs = _connected_pair()
+        self.snapshot = Snapshot(ours)
         self._add(self._request, replies, self._request.timeout, Output(), resume)
+        os.close(theirs)
 
     def _start_ranks(self, replies: int) -> None:
         request = self._request
@@ -109,7 +139,14 @@ class Run:
         links = {rank: _connected_pair() for rank in ranks} if len(ranks) > 1 else {}
         # Ranks that share a core each get the time that one would have alone.
         seconds = request.timeout * math.ceil(len(ranks) / processes.usable_cores())
-        for rank in ranks:
+        if links:
+            ends = {rank: link[1] for rank, link in links.items()}
+            self._matcher = child.fork_matcher(ends, request.world_size)
+            for descriptor in ends.values():
+                os.close(descriptor)
+        siblings: dict[int, int] = {}
+        # The first rank comes last: in a `record` job it forks the others, after the imports.
+        for rank in (*ranks[1:], ranks[0]):
             reports = request.job == "record" or rank == request.rank
             own = dataclasses.replace(
                 request,
@@ -117,14 +154,26 @@ class Run:
                 rank=rank,
                 matcher=links[rank][0] if links else None,
             )
-            started = self._start(own, replies if reports else None, seconds, Output())
-            processes.share_a_core(started.pid, len(ranks))
-        if links:
-            ends = {rank: link[1] for rank, link in links.items()}
-            self._matcher = child.fork_matcher(ends, request.world_size)
-        for link in links.values():
-            for descriptor in link:
-                os.close(descriptor)
+            add = functools.partial(self._add, own, replies if reports else None, seconds, Output())
+            if request.job == "record" and rank != ranks[0]:
+                ours, siblings[rank] = _connected_pair()
+                self._awaited[ours] = _Awaited(own, Snapshot(ours), add)
+                self._selector.register(ours, selectors.EVENT_READ, self)
+            else:
+                started = add(self._forker(own, siblings))
+                if not siblings:
+                    processes.share_a_core(started.pid, len(ranks))
+                if own.matcher is not None:
+                    os.close(own.matcher)
+
+    def _stop_awaiting(self, descriptor: int) -> None:
+        request, fork, _ = self._awaited.pop(descriptor)
+        self._selector.unregister(descriptor)
+        fork.close()
+        assert request.matcher is not None
+        os.close(request.matcher)
+        if not self._awaited and not self.ranks[0].has_ended:
+            processes.share_a_core(self.ranks[0].pid, len(request.ranks))
 
     def _start_validation(self, replies: int) -> None:
         from shardlens import jobs
@@ -133,36 +182,39 @@ class Run:
 
         def start(request: Request) -> RankProcess:
             is_shown = request.rank == 0 and request.attempt == 0
-            return self._start(request, None, seconds, output if is_shown else Output())
+            shown = output if is_shown else Output()
+            return self._add(request, None, seconds, shown, self._forker(request))
 
         jobs.prepare("validated_rank")
         ours, theirs = _connected_pair()
         self._requested = RequestedRanks(ours, start)
         self._listen(ours, self._requested)
-        self._start(dataclasses.replace(self._request, supervisor=theirs), replies, seconds, output)
+        own = dataclasses.replace(self._request, supervisor=theirs)
+        self._add(own, replies, seconds, output, self._forker(own))
         os.close(theirs)
 
-    def _start(
-        self, request: Request, replies: int | None, seconds: float, output: Output
-    ) -> RankProcess:
+    def _forker(self, request: Request, siblings: dict[int, int] | None = None) -> Start:
+        """For a rank that starts from the top. `siblings` lead to those that it may fork."""
         ours, theirs = _connected_pair()
         self._native_calls.append(guard.NativeCalls(ours, self.folder, self._in_shared_memory))
         self._selector.register(ours, selectors.EVENT_READ, self._native_calls[-1])
-        to_snapshot = None
+        to_snapshot, to_siblings = None, siblings or {}
         if request.snapshot:
             ours, to_snapshot = _connected_pair()
             self.snapshot = Snapshot(ours)
 
-        def fork(*pipes: int) -> int:
+        def fork(records: int, printed: int, questions: int) -> int:
             supervisor = os.getpid()
             if not (pid := os.fork()):
-                ends = child.Descriptors(pipes[0], pipes[1], pipes[2], theirs, to_snapshot)
+                ends = child.Descriptors(
+                    records, printed, questions, theirs, to_snapshot, to_siblings
+                )
                 child.main(request, self.folder, supervisor, ends)
-            for descriptor in filter(None, (theirs, to_snapshot)):
+            for descriptor in filter(None, (theirs, to_snapshot, *to_siblings.values())):
                 os.close(descriptor)
             return pid
 
-        return self._add(request, replies, seconds, output, fork)
+        return fork
 
     def _add(
         self,
@@ -170,7 +222,7 @@ class Run:
         replies: int | None,
         seconds: float,
         output: Output,
-        start: Callable[[int, int, int], int],
+        start: Start,
     ) -> RankProcess:
         rank = RankProcess(request, self.folder, replies, seconds, output, start)
         self.ranks.append(rank)

@@ -1,6 +1,7 @@
-"""Snapshots: forks of a rank that wait, each to go on as a later run.
+"""Snapshots: forks of a rank that wait, each to go on as a later run or as another rank.
 
-One that is resumed first forks its successor, so it stays the supervisor's child.
+One that is kept for later runs forks its successor when it is resumed, so that what goes on is the
+supervisor's child.
 """
 
 from __future__ import annotations
@@ -16,6 +17,8 @@ from multiprocessing.reduction import recv_handle, send_handle
 from typing import NoReturn
 
 from shardlens.request import Request
+
+_PATIENCE_SECONDS = 3.0
 
 _exit = os._exit
 
@@ -37,13 +40,24 @@ class Snapshot:
             self._pid = None
         return self._pid
 
-    def resume(self, request: Request, records: int, printed: int) -> int:
+    def accepts(self, request: Request) -> bool:
+        """Whether there is one, and it can go on as this run. One that does not say is given up."""
+        if not self.pid:
+            return False
+        with contextlib.suppress(EOFError, OSError):
+            self._send(request, 0)
+            if self._connection.poll(_PATIENCE_SECONDS):
+                return bool(self._connection.recv())
+        self.close()
+        return False
+
+    def resume(self, request: Request, *descriptors: int) -> int:
         """Returns the process that goes on, which must have been there."""
         pid, self._pid = self._pid, None
         assert pid
         with contextlib.suppress(OSError):  # If it has died, the run ends as any that crashes.
-            self._connection.send_bytes(json.dumps(dataclasses.asdict(request)).encode())
-            for descriptor in (records, printed):
+            self._send(request, len(descriptors))
+            for descriptor in descriptors:
                 send_handle(self._connection, descriptor, pid)
         return pid
 
@@ -51,18 +65,37 @@ class Snapshot:
         """The process then ends."""
         self._connection.close()
 
+    def _send(self, request: Request, descriptors: int) -> None:
+        self._connection.send_bytes(json.dumps([dataclasses.asdict(request), descriptors]).encode())
+
+
+def await_run(
+    connection: Connection, accepts: Callable[[Request], bool] = lambda _: True
+) -> tuple[Request, list[int]]:
+    """Answers a `Snapshot` until that resumes this process, or ends the process."""
+    try:
+        while True:
+            fields, descriptors = json.loads(connection.recv_bytes())
+            if descriptors:
+                return Request(**fields), [recv_handle(connection) for _ in range(descriptors)]
+            connection.send(accepts(Request(**fields)))
+    except (EOFError, OSError):
+        _exit(0)
+
 
 class Taker:
-    """A rank's end. `redirect` gets the new request, and the descriptor for its records."""
+    """A rank's end. `become` gets a new request, and the descriptors for records and output."""
 
     def __init__(
-        self, descriptor: int, pipes: Sequence[int], redirect: Callable[[Request, int], None]
+        self, descriptor: int, pipes: Sequence[int], become: Callable[[Request, list[int]], None]
     ) -> None:
         self._connection = Connection(descriptor)
         self._pipes = pipes
-        self._redirect = redirect
+        self._become = become
 
-    def take(self, prepare: Callable[[], None]) -> Request | None:
+    def take(
+        self, prepare: Callable[[], None], accepts: Callable[[Request], bool]
+    ) -> Request | None:
         sys.stdout.flush()
         if self._fork():
             return None
@@ -70,20 +103,16 @@ class Taker:
         nowhere = os.open(os.devnull, os.O_WRONLY)
         for descriptor in self._pipes:
             os.dup2(nowhere, descriptor)
+        os.close(nowhere)
         prepare()
         while True:
-            try:
-                request = Request(**json.loads(self._connection.recv_bytes()))
-                records, printed = recv_handle(self._connection), recv_handle(self._connection)
-            except (EOFError, OSError):
-                self.end()
+            request, (*descriptors, to_later_snapshot) = await_run(self._connection, accepts)
             if self._fork():
-                os.dup2(printed, 1)
-                os.dup2(printed, 2)
-                self._redirect(request, records)
+                self._connection = Connection(to_later_snapshot)
+                self._become(request, descriptors)
                 return request
-            os.close(records)
-            os.close(printed)
+            for descriptor in (*descriptors, to_later_snapshot):
+                os.close(descriptor)
 
     def end(self) -> NoReturn:
         _exit(0)

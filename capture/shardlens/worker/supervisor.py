@@ -16,11 +16,11 @@ from shardlens import guard
 from shardlens.request import Request
 from shardlens.worker import processes, scratch
 from shardlens.worker.channel import PROTOCOL, Lines, send_message
+from shardlens.worker.origins import Origins
 from shardlens.worker.run import Run
 from shardlens.worker.warm_up import Unusable, warm_up
 
 _CHECK_SECONDS = 0.1
-_MOST_SNAPSHOTS = 2
 
 
 def serve(requests: int, replies: int, folder: str) -> None:
@@ -58,8 +58,7 @@ class Supervisor:
         self._folder = folder
         self._lines = Lines()
         self._runs: dict[int, Run] = {}
-        self._origins: dict[str, Run] = {}
-        """The runs that leave a snapshot, by its name, the oldest first."""
+        self._origins = Origins()
         processes.adopt_orphans()
         self._signals = processes.wake_on(signal.SIGCHLD, signal.SIGTERM)
         self._selector = selectors.PollSelector()
@@ -107,13 +106,8 @@ class Supervisor:
             self._resume(request, folder)
             return
         run = self._runs[request.id] = Run(request, folder, self._replies, self._selector)
-        if request.snapshot:
-            replaced = [self._origins.pop(request.snapshot, None)]
-            self._origins[request.snapshot] = run
-            if len(self._origins) > _MOST_SNAPSHOTS:
-                replaced.append(self._origins.pop(next(iter(self._origins))))
-            for old in filter(None, replaced):
-                self._release(old)
+        for replaced in self._origins.add(run) if request.snapshot else ():
+            self._release(replaced)
 
     def _resume(self, request: Request, folder: str) -> None:
         # A snapshot is the child of the run that it came from, until that has gone.
@@ -123,27 +117,30 @@ class Supervisor:
                 run.ranks[0].end()
                 self._finish(run_id)
         origin = self._origins.get(request.snapshot)
-        if origin and origin.snapshot and origin.snapshot.pid:
-            self._runs[request.id] = Run(request, folder, self._replies, self._selector, origin)
+        if origin and (snapshot := origin.choose(request)):
+            run = Run(request, folder, self._replies, self._selector, snapshot)
+            self._runs[request.id] = run
+            assert run.snapshot
+            origin.snapshots.append(run.snapshot)
         else:
             send_message(self._replies, "exit", id=request.id, rank=0, cause="exited", status=0)
 
     def _release(self, run: Run) -> None:
-        if run not in self._runs.values() and run not in self._origins.values():
+        if run not in self._runs.values() and not self._origins.needs(run):
             run.release()
 
     def _finish(self, run_id: int) -> None:
         run = self._runs.pop(run_id)
-        spare = {pid for other in self._runs.values() for pid in other.pids}
-        snapshots = (origin.snapshot for origin in self._origins.values())
-        processes.kill_children(spare=spare | {each.pid for each in snapshots if each and each.pid})
+        processes.kill_children(self._pids_in_use)
         run.close()
         exits = [rank.last_messages() for rank in run.ranks if rank.reports]
-        if not (run.snapshot and run.snapshot.pid):
-            self._origins = {name: each for name, each in self._origins.items() if each is not run}
+        self._origins.note_end(run)
         self._release(run)
         for kind, fields in itertools.chain(*exits):
             send_message(self._replies, kind, **fields)
+
+    def _pids_in_use(self) -> list[int]:
+        return [*self._origins.pids(), *(pid for run in self._runs.values() for pid in run.pids)]
 
     def _folder_of(self, run_id: int) -> str:
         return os.path.join(self._folder, str(run_id))

@@ -46,6 +46,22 @@ def test_programs_that_only_read_work_and_fail_as_usual(confined, project):
 WATCHED = ["mounted", "mounted_as_user", "confined", "confined_as_user"]
 
 
+@pytest.mark.parametrize("guarded", ["mounted", "mounted_as_user"], indirect=True)
+@pytest.mark.parametrize("env", [{}, {"START_APART": "1"}])
+def test_each_rank_has_its_own_overlay_however_it_starts(guarded, project, env):
+    source = """
+        import os, subprocess, time
+        subprocess.run(f"echo {os.getpid()} >> a && chmod +x a", shell=True, check=True)
+        time.sleep(0.2)
+        tell(open("a").read() == f"old a{os.getpid()}\\n" and os.access("a", os.X_OK))
+        tell(os.getuid() == 0 or "CapPrm:\\t0000000000000000" in open("/proc/self/status").read())
+        tell(FIRST_PROCESS)
+    """
+    ranks = guarded.run_together(project, source, 3, env=env)
+    assert [outcome.told[:2] for outcome in ranks.values()] == [[True, True]] * 3
+    assert len({outcome.told[2] for outcome in ranks.values()}) == (3 if env else 1)
+
+
 @pytest.mark.parametrize("guarded", WATCHED, indirect=True)
 def test_programs_and_native_code_change_no_mode_owner_or_time(guarded, project):
     source = """

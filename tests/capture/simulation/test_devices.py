@@ -71,7 +71,7 @@ def test_on_a_real_gpu_the_wrappers_get_the_device_in_use(record):
             given.append((device_ids, output_device, device_id))
         DDP.__init__ = FSDP.__init__ = note
         torch.cuda.set_device = given.append
-        place_parallel_wrappers(Patches(), Devices(5, in_use, lambda: None))
+        place_parallel_wrappers(Patches(), Devices(lambda: 5, in_use, lambda: None))
         DDP(None, [5], output_device=5), DDP(None, device_ids=["cuda:5"]), DDP(None)
         FSDP(None, device_id=5), FSDP(None, device_id=torch.device("cuda")), FSDP(None)
         torch.cuda.set_device(device=5)

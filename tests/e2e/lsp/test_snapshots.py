@@ -87,6 +87,44 @@ def test_an_early_hover_says_that_it_is_of_one_layer(session):
     assert "f32[1, 3, 8]" in session.hover("inner =")
 
 
+def test_a_further_edit_goes_on_from_just_before_the_function(tmp_path):
+    source = """
+        import time, torch
+        from torch import nn
+
+        class First(nn.Module):
+            def forward(self, x):
+                first = x.repeat(2)
+                return torch.ones(time.time_ns() // 1000 % 9973), first
+
+        class Second(nn.Module):
+            def forward(self, x):
+                stamp = x[0]
+                second = x[1].repeat(3)
+                return second
+
+        model = nn.Sequential(First(), Second(), nn.Identity())
+        model[2].register_forward_pre_hook(lambda *_: time.sleep(600 * hasattr(Second, "stops")))
+        model(torch.ones(1, requires_grad=True)).sum().backward()
+    """
+    write_files(tmp_path, {"train.py": source})
+    write_targets(tmp_path, {"train.py": {"world-size": 1}})
+    with Session(tmp_path / "train.py") as session:
+
+        def stamp_after(old, new, size):
+            session.replace(old, new)
+            session.wait_for_hover("second =", f"f32[{size}]")
+            return session.hover("stamp =")
+
+        session.wait_until_current()
+        stamp = stamp_after("repeat(3)", "repeat(4); Second.stops = True", 8)
+        assert stamp_after("repeat(4)", "repeat(5)", 10) == stamp
+        assert stamp_after("repeat(5)", "repeat(6)", 12) == stamp
+        # `First` has run in that snapshot, so the one before it answers.
+        stamp_after("x.repeat(2)", "x.repeat(3)", 18)
+        stamp_after("x.repeat(3)", "x.repeat(4)", 24)
+
+
 def test_snapshots_are_few_and_die_with_the_server(session):
     for size in range(9, 13):
         session.replace(f"WIDTH = {size - 1}", f"WIDTH = {size}")

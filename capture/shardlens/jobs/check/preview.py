@@ -1,16 +1,18 @@
 """Answers an edit from a snapshot of a run, taken just before its first forward pass.
 
 The edited functions get new code, and the run goes on until its first backward pass has ended. Its
-trace is only shown until that of a full run takes its place.
+trace is only shown until that of a full run takes its place. On its way it leaves a later snapshot,
+just before an edited `forward` is first called.
 """
 
 from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -21,7 +23,15 @@ from shardlens.request import Record, Request, Send, Snapshots
 from shardlens.script import edits
 
 
+class _Change(NamedTuple):
+    path: str
+    text: str
+    edit: edits.Edit
+
+
 class _Edited(NamedTuple):
+    functions: list[FunctionType]
+    old_code: CodeType
     code: CodeType
     path: str
     header: int
@@ -35,10 +45,13 @@ class Preview:
         self._snapshots = snapshots
         self._sent: list[Record] | None = []
         self._functions: dict[tuple[str | None, int, str], list[FunctionType]] = defaultdict(list)
-        self._edited: dict[str, tuple[str, int, dict[int, int]]] = {}
+        self._changes: list[_Change] = []
+        self._edited: list[_Edited] = []
+        self._texts: dict[str, tuple[str, int, dict[int, int]]] = {}
         """By path: the new text, the line after which its code lies, and where old lines went."""
         self._paths: list[str] = []
         self._is_resumed = False
+        self._hook = Patches()
 
     def send(self, records: list[Record]) -> None:
         if self._sent is not None:
@@ -46,26 +59,57 @@ class Preview:
         if not self._is_resumed:
             self._send(records)
             return
-        self._send([self._in_new_text(r) if r[0] in ("file", "range") else r for r in records])
+        self._send_in_new_text(records)
         if records[-1] == ("mark", "backward") or records[-1][0] == "end":
             self._snapshots.end()
 
     def wait_for_first_call(self, session: Session) -> None:
-        session.training.on_root_call = lambda *_: self._take_snapshot(session)
+        def take_first_snapshot(*_: object) -> None:
+            session.training.on_root_call = None
+            if self._take_snapshot(session, functools.partial(self._find_functions, session)):
+                events.module_call.subscribe(self._hook, functools.partial(self._call, session))
+            else:
+                self._sent = None
 
-    def _take_snapshot(self, session: Session) -> None:
-        session.training.on_root_call = None
+        session.training.on_root_call = take_first_snapshot
+
+    def _call(
+        self, session: Session, proceed: Function, module: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Publishes when the edited code has run, and a module returns that is not inside it."""
+        if self._sent is not None and self._is_first_edited(session, module):
+            # The next edit is likely to be of the same function.
+            is_resumed = self._take_snapshot(session, functools.partial(self._revert, session))
+            if not is_resumed or self._is_first_edited(session, module):
+                self._sent = None
+        result = proceed(module, *args, **kwargs)
+        edited = self._edited
+        has_run = edited and all(session.has_run(each.path, each.header) for each in edited)
+        if has_run and not _is_inside([each.code for each in edited]):
+            self._edited = []
+            self._hook.undo()
+            session.writer.fact("first_layer")
+            session.writer.mark("forward")
+        return result
+
+    def _is_first_edited(self, session: Session, module: Any) -> bool:
+        forward = inspect.unwrap(type(module).forward)
+        return (
+            any(forward in each.functions for each in self._edited)
+            and not any(session.has_run(each.path, each.header) for each in self._edited)
+            and session.recorder.is_live()
+        )
+
+    def _take_snapshot(self, session: Session, prepare: Callable[[], None]) -> bool:
+        """Returns whether this is now a run that goes on from it."""
         session.writer.flush()
-        sent, self._sent = self._sent or [], None
-        request = self._snapshots.take(functools.partial(self._find_functions, session))
-        if request is None:
-            return
+        if not self._snapshots.take(prepare, functools.partial(self._accepts, session)):
+            return False
         self._is_resumed = True
-        edited = self._apply(session, request)
-        if edited is None:
+        if not all(self._apply(session, *change) for change in self._changes):
             self._snapshots.end()
-        self.send(sent)
-        _publish_after(edited, session)
+        self._send_in_new_text(self._sent or [])
+        return True
 
     def _find_functions(self, session: Session) -> None:
         for function in gc.get_objects():
@@ -74,45 +118,62 @@ class Preview:
                 path = session.simulation.code.path_of(code.co_filename)
                 self._functions[path, code.co_firstlineno, code.co_name].append(function)
 
-    def _apply(self, session: Session, request: Request) -> list[_Edited] | None:
-        """Returns the functions that were given new code; None if the edits need a full run."""
-        user_code, edited = session.simulation.code, []
-        for path, old, new in user_code.take_buffers(request.buffers):
+    def _revert(self, session: Session) -> None:
+        """None of the new code has run, so this leaves a snapshot of the old."""
+        for each in self._edited:
+            for function in each.functions:
+                function.__code__ = each.old_code
+        for path, (_, offset, _) in self._texts.items():
+            session.simulation.code.truncate_text(path, offset)
+        self._edited, self._texts, self._paths = [], {}, []
+
+    def _accepts(self, session: Session, request: Request) -> bool:
+        self._changes = []
+        for path, old, new in session.simulation.code.take_buffers(request.buffers):
             edit = edits.compare(old, new)
-            if edit is None or any(session.has_run(path, was.header) for was, _ in edit.functions):
-                return None
-            # The rest of the file keeps its old code, so the new code lies below the old text.
-            offset = user_code.append_text(path, new)
-            self._edited[path] = new, offset, edit.lines
-            for was, now in edit.functions:
-                functions = self._functions.get((path, was.first, was.name))
-                if not functions:
-                    return None
-                filename = functions[0].__code__.co_filename
-                try:
-                    module = user_code.compile_excerpt("\n" * offset + edit.excerpt, filename)
-                    place = (now.first + offset, now.name)
-                    code = next(
-                        c for c in _within(module) if (c.co_firstlineno, c.co_name) == place
-                    )
-                except (SyntaxError, StopIteration):
-                    return None
-                if code.co_freevars != functions[0].__code__.co_freevars:
-                    return None
-                for function in functions:
-                    function.__code__ = code
-                edited.append(_Edited(code, path, now.header + offset))
-        return edited
+            if edit is None or any(
+                session.has_run(path, was.header)
+                or not self._functions.get((path, was.first, was.name))
+                for was, _ in edit.functions
+            ):
+                return False
+            self._changes.append(_Change(path, new, edit))
+        return True
+
+    def _apply(self, session: Session, path: str, text: str, edit: edits.Edit) -> bool:
+        """Gives the edited functions their new code, if they can take it."""
+        user_code = session.simulation.code
+        # The rest of the file keeps its old code, so the new code lies below the old text.
+        offset = user_code.append_text(path, text)
+        self._texts[path] = text, offset, edit.lines
+        for was, now in edit.functions:
+            functions = self._functions[path, was.first, was.name]
+            old = functions[0].__code__
+            try:
+                module = user_code.compile_excerpt("\n" * offset + edit.excerpt, old.co_filename)
+                place = (now.first + offset, now.name)
+                code = next(c for c in _within(module) if (c.co_firstlineno, c.co_name) == place)
+            except (SyntaxError, StopIteration):
+                return False
+            if code.co_freevars != old.co_freevars:
+                return False
+            for function in functions:
+                function.__code__ = code
+            self._edited.append(_Edited(functions, old, code, path, now.header + offset))
+        return True
+
+    def _send_in_new_text(self, records: list[Record]) -> None:
+        self._send([self._in_new_text(r) if r[0] in ("file", "range") else r for r in records])
 
     def _in_new_text(self, record: Record) -> Record:
         if record[0] == "file":
             self._paths.append(path := record[1]["path"])
-            is_edited = path in self._edited
-            return ("file", {"path": path, "text": self._edited[path][0]}) if is_edited else record
+            is_edited = path in self._texts
+            return ("file", {"path": path, "text": self._texts[path][0]}) if is_edited else record
         _, file, line, column, end_line, end_column = record
-        if self._paths[file] not in self._edited:
+        if self._paths[file] not in self._texts:
             return record
-        _, offset, lines = self._edited[self._paths[file]]
+        _, offset, lines = self._texts[self._paths[file]]
         first, last = (n - offset if n > offset else lines.get(n) for n in (line, end_line))
         # What stood on a line that has changed is nowhere now.
         return (
@@ -120,23 +181,6 @@ class Preview:
             file,
             *((first, column, last, end_column) if first and last else (1, 0, 1, 0)),
         )
-
-
-def _publish_after(edited: list[_Edited], session: Session) -> None:
-    """When the edited code has run, and a module returns that is not inside it."""
-    patches = Patches()
-
-    def call(proceed: Function, /, *args: Any, **kwargs: Any) -> Any:
-        result = proceed(*args, **kwargs)
-        has_run = edited and all(session.has_run(each.path, each.header) for each in edited)
-        if has_run and not _is_inside([each.code for each in edited]):
-            edited.clear()
-            patches.undo()
-            session.writer.fact("first_layer")
-            session.writer.mark("forward")
-        return result
-
-    events.module_call.subscribe(patches, call)
 
 
 def _is_inside(codes: list[CodeType]) -> bool:

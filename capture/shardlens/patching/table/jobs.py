@@ -27,6 +27,15 @@ FEATURES = [
     DYNAMO_UNDER_A_MODE,
     READING_EXPORTS,
     Feature(
+        "importing once for all ranks",
+        "what reads its random state while it is imported finds the first rank's",
+        {
+            "torch": "initial_seed get_rng_state",
+            "torch.random": "initial_seed get_rng_state",
+            "random": "getstate",
+        },
+    ),
+    Feature(
         "the place of a failed export",
         "Dynamo's error is shown at the call of the model",
         {"torch._dynamo.exc": "Unsupported.__init__/real_stack"},

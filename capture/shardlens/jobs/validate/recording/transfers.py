@@ -72,7 +72,7 @@ class Transfers:
             return Collective(kind, ranks, told["reduce"], peer_of(operator, arguments))
         if told["peer"] == ANY:
             raise SimulationLimit("a `recv` from any rank has no fixed outcome", "pass its `src`")
-        ends = (peers.rank, told["peer"]) if kind == "send" else (told["peer"], peers.rank)
+        ends = (peers.rank(), told["peer"]) if kind == "send" else (told["peer"], peers.rank())
         return Collective(kind, ends, tag=0 if told["backend"] == NCCL else told["tag"])
 
     def _view(self, piece: torch.Tensor, results: list[int]) -> View:
