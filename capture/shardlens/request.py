@@ -76,6 +76,9 @@ class Snapshots(Protocol):
         Each of those may take one more.
         """
 
+    def pack(self, records: list[Record]) -> Callable[[], None]:
+        """Encodes them now, for each later run to send at once."""
+
     def end(self) -> NoReturn:
         """Ends such a run at once."""
 

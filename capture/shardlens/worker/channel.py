@@ -12,7 +12,11 @@ _encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circ
 
 
 def send_message(descriptor: int, kind: str, **fields: Any) -> None:
-    write_all(descriptor, (_encode({"type": kind, **fields}) + "\n").encode(errors="replace"))
+    write_all(descriptor, encode({"type": kind, **fields}) + b"\n")
+
+
+def encode(value: Any) -> bytes:
+    return _encode(value).encode(errors="replace")
 
 
 def write_all(descriptor: int, data: bytes) -> None:

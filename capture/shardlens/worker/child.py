@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 from shardlens import guard
 from shardlens.request import Record, Request
 from shardlens.worker import processes
-from shardlens.worker.channel import send_message
+from shardlens.worker.channel import encode, send_message, write_all
 from shardlens.worker.siblings import Siblings
 from shardlens.worker.snapshots import Taker
 
@@ -124,7 +124,7 @@ def _forks(
     if ends.siblings:
         return {"siblings": Siblings(request.rank, list(ends.siblings.values()), become)}
     if ends.snapshot is not None:
-        return {"snapshots": Taker(ends.snapshot, (1, 2, ends.records), resume)}
+        return {"snapshots": Taker(ends.snapshot, (1, 2, ends.records), resume, sender.pack)}
     return {}
 
 
@@ -150,6 +150,15 @@ class Sender:
         if self.is_own_process():
             with _alarm_deferred():
                 self.send_message("records", records=self._report.amend(records))
+
+    def pack(self, records: list[Record]) -> Callable[[], None]:
+        encoded = encode(records)
+
+        def send() -> None:
+            head = encode({"type": "records", **self._names}).removesuffix(b"}")
+            write_all(self._descriptor, b'%b,"records":%b}\n' % (head, encoded))
+
+        return send
 
     def reply(self, questions: BinaryIO, answer: dict[str, Any]) -> dict[str, Any]:
         """Returns the server's next question."""

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import NoReturn
 
-from shardlens.request import Request
+from shardlens.request import Record, Request
 
 _PATIENCE_SECONDS = 3.0
 
@@ -87,8 +87,13 @@ class Taker:
     """A rank's end. `become` gets a new request, and the descriptors for records and output."""
 
     def __init__(
-        self, descriptor: int, pipes: Sequence[int], become: Callable[[Request, list[int]], None]
+        self,
+        descriptor: int,
+        pipes: Sequence[int],
+        become: Callable[[Request, list[int]], None],
+        pack: Callable[[list[Record]], Callable[[], None]],
     ) -> None:
+        self.pack = pack
         self._connection = Connection(descriptor)
         self._pipes = pipes
         self._become = become

@@ -22,6 +22,9 @@ from shardlens.record.session import Session
 from shardlens.request import Record, Request, Send, Snapshots
 from shardlens.script import edits
 
+_FIRST = ("begin", "file", "range")
+"""These records refer to no others."""
+
 
 class _Change(NamedTuple):
     path: str
@@ -44,6 +47,8 @@ class Preview:
         self._send = send
         self._snapshots = snapshots
         self._sent: list[Record] | None = []
+        """While a snapshot may follow. It keeps only those that an edit can change."""
+        self._packed: list[Callable[[], None]] = []
         self._functions: dict[tuple[str | None, int, str], list[FunctionType]] = defaultdict(list)
         self._changes: list[_Change] = []
         self._edited: list[_Edited] = []
@@ -102,13 +107,22 @@ class Preview:
 
     def _take_snapshot(self, session: Session, prepare: Callable[[], None]) -> bool:
         """Returns whether this is now a run that goes on from it."""
+
+        def prepare_and_pack() -> None:
+            prepare()
+            sent = self._sent or []
+            self._sent = [record for record in sent if record[0] in _FIRST]
+            self._packed.append(self._snapshots.pack([r for r in sent if r[0] not in _FIRST]))
+
         session.writer.flush()
-        if not self._snapshots.take(prepare, functools.partial(self._accepts, session)):
+        if not self._snapshots.take(prepare_and_pack, functools.partial(self._accepts, session)):
             return False
         self._is_resumed = True
         if not all(self._apply(session, *change) for change in self._changes):
             self._snapshots.end()
         self._send_in_new_text(self._sent or [])
+        for send in self._packed:
+            send()
         return True
 
     def _find_functions(self, session: Session) -> None:
