@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from shardlens.cluster import collectives
 from shardlens.cluster.backends import Backends
 from shardlens.cluster.transfers import all_to_all_bytes
 from shardlens.record.meshes import Meshes
-from shardlens.record.values import short_dtype
+from shardlens.record.values import USUAL_TENSORS, short_dtype
 from shardlens.record.writer import Writer
 from shardlens.tensors.operators import Operator, tensors_in
 
@@ -27,22 +27,27 @@ class Call(NamedTuple):
     writes: list[int]
 
 
-def freeze(value: Any, tensors: list[torch.Tensor]) -> Hashable:
-    """Returns a key for an argument, and appends its tensors to `tensors`."""
-    kind: Any = type(value)
-    if kind in _AS_THEY_ARE:
-        return value
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return _HOLE
-    if isinstance(value, (list, tuple)):
-        return tuple([x if type(x) in _AS_THEY_ARE else freeze(x, tensors) for x in value])
-    if kind is dict:
-        return tuple([(name, freeze(item, tensors)) for name, item in value.items()])
-    if kind is bool or kind is float:
-        # Python takes 1, 1.0 and True for the same key.
-        return kind, value.hex() if kind is float else value
-    return kind, _describe(value)
+def freeze(args: Iterable[Any], kwargs: dict[str, Any], tensors: list[torch.Tensor]) -> Hashable:
+    """Returns a key for a call's arguments, and appends their tensors to `tensors`."""
+    key: list[Hashable] = [tuple(kwargs) if kwargs else None]
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind: Any = type(value)
+        if kind in _AS_THEY_ARE:
+            key.append(value)
+        elif kind in USUAL_TENSORS or issubclass(kind, torch.Tensor):
+            tensors.append(value)
+            key.append(_HOLE)
+        elif issubclass(kind, (list, tuple)):
+            is_plain = _AS_THEY_ARE.issuperset(map(type, value))
+            key.append((None, *value) if is_plain else freeze(value, {}, tensors))
+        elif kind is dict:
+            key.append(freeze((), value, tensors))
+        elif kind is bool or kind is float:
+            # Python takes 1, 1.0 and True for the same key.
+            key.append((kind, value.hex() if kind is float else value))
+        else:
+            key.append((kind, _describe(value)))
+    return tuple(key)
 
 
 def _describe(value: Any) -> str:
@@ -72,7 +77,7 @@ class Calls:
     def of(
         self, operator: Operator, frozen: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Call:
-        """`frozen` is the key of `(args, kwargs)`."""
+        """`frozen` is the key of the arguments."""
         key: Hashable = (operator, frozen)
         if operator.collective:
             tensors = tensors_in([*args, *kwargs.values()])

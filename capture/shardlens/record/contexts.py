@@ -17,6 +17,7 @@ from shardlens.record.writer import Writer
 from shardlens.script.steps import Steps
 
 _sequence_number = torch._C._autograd._get_sequence_nr
+_new_tuple = tuple.__new__  # Twice as fast as a named tuple's own constructor.
 
 
 class Place(NamedTuple):
@@ -70,7 +71,8 @@ class Contexts:
         stream = self._devices.stream
         if self.backward_frame is None:
             self._forward_stream = stream
-            self.place = Place(self._stacks.current(frame), self.module, self.region, NONE, stream)
+            fields = (self._stacks.current(frame), self.module, self.region, NONE, stream)
+            self.place = _new_tuple(Place, fields)
             phase = self.forced or ("setup" if creates and not self.training else self._ambient)
             if self.traced:
                 traced_at, is_backward = self.traced(frame)
@@ -83,9 +85,10 @@ class Contexts:
             recompute = self.is_recomputing()
             # A node runs on the stream of its forward op, unless a hook chooses another.
             stream = self.place.stream if stream == self._forward_stream else stream
-        step = self._steps.done
-        fields = (*self.place[:3], phase, step, self.agent, recompute, stream)
-        return self._writer.intern("context", *fields)
+        stack, module, region, _, _ = self.place
+        return self._writer.intern(
+            "context", stack, module, region, phase, self._steps.done, self.agent, recompute, stream
+        )
 
     def is_recomputing(self) -> bool:
         """Backward code runs with gradients off, so this is checkpointed forward code."""
@@ -113,7 +116,8 @@ class Contexts:
         number = _sequence_number()
         if number > self._sequence_numbers[-1]:
             self._sequence_numbers.append(number)
-            self._origins.append(Place(place.frame, place.module, place.region, op, place.stream))
+            frame, module, region, _, stream = place
+            self._origins.append(_new_tuple(Place, (frame, module, region, op, stream)))
 
     @contextlib.contextmanager
     def phase(self, phase: str) -> Iterator[None]:

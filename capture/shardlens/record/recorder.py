@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
@@ -22,7 +23,7 @@ from shardlens.record.dispatch_mode import DispatchMode
 from shardlens.record.meshes import Meshes
 from shardlens.record.modules import Modules
 from shardlens.record.simulation import Simulation
-from shardlens.record.stacks import Stacks
+from shardlens.record.stacks import NONE, Stacks
 from shardlens.record.values import Value, Values, has_own_dispatch
 from shardlens.record.writer import BATCH, Writer
 from shardlens.tensors.executor import Executor
@@ -36,6 +37,7 @@ FAILED_OP = "__shardlens_op__"
 ON_MADE_UP = "__shardlens_made_up__"
 """The attribute that is true when an op refused numbers that were made up."""
 
+_id_of = attrgetter("id")
 _other_modes = torch._C._len_torch_dispatch_stack
 _active_mode = torch._C._get_dispatch_mode
 _is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
@@ -89,6 +91,8 @@ class Recorder(DispatchMode):
         simulation.gpu.streams.on_wait = self._write_wait
         self.paused = 0
         """While above 0, ops run as they are and nothing is recorded."""
+        self.needs_places = True
+        """Without it, ops are carried out as ever, but their records are of no use."""
         self.enclosing: tuple[int, int] | None = None
         """The context and origin of the open DTensor-level op, which the ops inside share."""
         self.on_read: Callable[[torch.Tensor], None] | None = None
@@ -132,28 +136,32 @@ class Recorder(DispatchMode):
             operator = self._operators[id(function)] = describe_operator(function)
         distributed = False
         for kind in types:
-            if issubclass(kind, DTensor):
+            if kind is DTensor or issubclass(kind, DTensor):
                 distributed = True
             elif has_own_dispatch(kind) and not any(issubclass(k, DTensor) for k in types):
                 return NotImplemented
         if operator.is_silent:
-            return function(*args, **kwargs)
+            return operator.run(*args, **kwargs)
         tensors: list[torch.Tensor] = []
-        frozen = freeze((args, kwargs) if kwargs else args, tensors)
-        device = kwargs.get("device")
+        frozen = freeze(args, kwargs, tensors)
+        device = kwargs.get("device") if kwargs else None
         if device == _META if device else tensors and tensors[0].is_meta:
-            return NotImplemented if distributed else function(*args, **kwargs)
+            return NotImplemented if distributed else operator.run(*args, **kwargs)
         if operator.is_composite and not distributed:
             return self.run_inside(function._op_dk, (_COMPOSITE, *args), _naming(asked, kwargs))
         if operator.body and not distributed:
             return self.run_inside(operator.body, args, kwargs)
-        call = self.calls.of(operator, (bool(kwargs), frozen), args, kwargs)
-        if self.enclosing is None:
+        if self.enclosing is None and not operator.is_pure_view:
             self._note_signs(operator, tensors, distributed)
+        if distributed and not self.needs_places and asked is None:
+            return NotImplemented
+        call = self.calls.of(operator, frozen, args, kwargs)
         if distributed:
             return self._run_distributed(operator, call, args, kwargs, tensors, asked)
         if operator.is_constant and self._devices.is_simulated and asker_sees_gpu(sys._getframe(1)):
             set_mark(tensors[0], self._devices.of_constants)
+        if operator.is_pure_view and len(tensors) == 1 and not self.observer:
+            return self._run_view(operator, call, args, kwargs, tensors[0])
         if operator.kind == "random" and self._devices.wants_cuda and self._devices.is_simulated:
             with self.simulation.gpu.drawing(tensors, kwargs, asked):
                 return self._run_local(operator, call, args, kwargs, tensors, asked)
@@ -178,6 +186,8 @@ class Recorder(DispatchMode):
         """The context and origin of an op that starts now."""
         if self.enclosing:
             return self.enclosing
+        if not self.needs_places:
+            return NONE, NONE
         context = self.contexts.current(creates, sys._getframe(1))
         return context, self.contexts.place.op
 
@@ -191,17 +201,17 @@ class Recorder(DispatchMode):
     ) -> Any:
         """Records a DTensor-level op around `run()`. `outputs` picks them from its result."""
         outer = self.enclosing
-        self.enclosing = self.locate(creates)
+        context, origin = self.enclosing = outer or self.locate(creates)
         place = self.contexts.place
         writer = self.writer
-        writer.records.append(("enter", call, *self.enclosing, [value.id for value in inputs]))
+        writer.records.append(("enter", call, context, origin, list(map(_id_of, inputs))))
         op = writer.ops
         writer.ops += 1
         results = None
         try:
             result = run()
             found = outputs(result) if outputs else map(self.values.of, tensors_in(result))
-            results = [value.id for value in found]
+            results = list(map(_id_of, found))
             return result
         except BaseException as error:
             setattr(error, FAILED_OP, op)
@@ -260,14 +270,38 @@ class Recorder(DispatchMode):
         tensors: list[torch.Tensor],
         asked: Mark | None,
     ) -> Any:
-        descend = functools.partial(self.descend, operator.function, args, _naming(asked, kwargs))
+        run = functools.partial(self.descend, operator.run, args, _naming(asked, kwargs))
+        if self.observer:
+            name, function = operator.name, operator.function
+            run = functools.partial(self.observed, name, function, args, kwargs, run)
+        inputs = list(map(self.values.of, tensors))
+        return self.enclose(call.id, inputs, run, None, operator.kind in ("factory", "random"))
 
-        def observe() -> Any:
-            return self.observed(operator.name, operator.function, args, kwargs, descend)
-
-        inputs = [self.values.of(tensor) for tensor in tensors]
-        run = observe if self.observer else descend
-        return self.enclose(call.id, inputs, run, creates=operator.kind in ("factory", "random"))
+    def _run_view(
+        self,
+        operator: Operator,
+        call: Call,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensor: torch.Tensor,
+    ) -> Any:
+        """Most ops are views, which need little of what `_run_local` does."""
+        values = self.values
+        base = values.of_plain(tensor, None)
+        location = self.enclosing or self.locate()
+        try:
+            result = operator.run(*args, **kwargs)
+        except BaseException as error:
+            self._write_failure(error, call, location, [tensor], [base])
+            raise
+        if type(result) is torch.Tensor and result is not tensor:
+            outputs = [values.of_view(result, call.id, base)]
+        else:
+            outputs = self._values_of_results(tensors_in(result), [tensor], base.storage.made_up)
+        if operator.function is _DETACH and tensor.requires_grad:
+            base.storage.was_detached = True
+        self._write(call.id, location, [base], outputs)
+        return result
 
     def _run_local(
         self,
@@ -279,7 +313,7 @@ class Recorder(DispatchMode):
         asked: Mark | None,
     ) -> Any:
         values = self.values
-        inputs = [values.of(tensor) for tensor in tensors]
+        inputs = list(map(values.of, tensors))
         kind = operator.kind
         communication = self.communication
         if values.in_flight and kind != "view" and (call.writes or not operator.ignores_operands):
@@ -321,21 +355,14 @@ class Recorder(DispatchMode):
                     )
                 made_up |= inferred
         except BaseException as error:
-            setattr(error, FAILED_OP, self._write(call.id, location, inputs, None))
-            made_up_operands = [
-                t for t, v in zip(tensors, inputs, strict=True) if v.storage.made_up
-            ]
-            setattr(error, ON_MADE_UP, may_be_about_values(error, made_up_operands))
+            self._write_failure(error, call, location, tensors, inputs)
             raise
         for position in call.writes if kind != "collective" else ():
             self._note_write(operator, tensors[position], inputs[position], inferred, made_up)
-        outputs = []
         results = tensors_in(result)
         if device is not None:
             propagation.mark_results(operator, results, device)
-        for tensor in results:
-            is_operand = any(tensor is operand for operand in tensors)
-            outputs.append(values.of(tensor) if is_operand else values.of_result(tensor, made_up))
+        outputs = self._values_of_results(results, tensors, made_up)
         op = self._write(call.id, location, inputs, outputs)
         if kind == "collective":
             communication.recorded(op)
@@ -350,6 +377,24 @@ class Recorder(DispatchMode):
             if not is_gather:
                 self.on_made_up_size(tensors_in(result))
         return result
+
+    def _values_of_results(
+        self, results: list[torch.Tensor], operands: list[torch.Tensor], made_up: bool
+    ) -> list[Value]:
+        of, known = self.values.of_plain, set(map(id, operands))
+        return [of(tensor, None if id(tensor) in known else made_up) for tensor in results]
+
+    def _write_failure(
+        self,
+        error: BaseException,
+        call: Call,
+        location: tuple[int, int],
+        tensors: list[torch.Tensor],
+        inputs: list[Value],
+    ) -> None:
+        setattr(error, FAILED_OP, self._write(call.id, location, inputs, None))
+        made_up = [t for t, v in zip(tensors, inputs, strict=True) if v.storage.made_up]
+        setattr(error, ON_MADE_UP, may_be_about_values(error, made_up))
 
     def _note_write(
         self, operator: Operator, tensor: torch.Tensor, value: Value, inferred: bool, made_up: bool
@@ -371,8 +416,9 @@ class Recorder(DispatchMode):
         self, call: int, location: tuple[int, int], inputs: list[Value], outputs: list[Value] | None
     ) -> int:
         writer = self.writer
-        results = None if outputs is None else [value.id for value in outputs]
-        writer.records.append(("op", call, *location, [value.id for value in inputs], results))
+        results = None if outputs is None else list(map(_id_of, outputs))
+        context, origin = location
+        writer.records.append(("op", call, context, origin, list(map(_id_of, inputs)), results))
         op = writer.ops
         writer.ops += 1
         if self.enclosing is None:

@@ -42,6 +42,7 @@ class Training:
         self._first_call = math.inf
         self._stepped_in_backward = False
         self._phases_around_steps: list[str | None] = []
+        self._numbers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self.variables: dict[int, str] = {}
         """The user's names for values that are no module's parameters."""
         self.optimizers: weakref.WeakKeyDictionary[Any, Creation] = weakref.WeakKeyDictionary()
@@ -199,7 +200,9 @@ class Training:
     def _create_optimizer(
         self, original: Function, optimizer: Any, /, *args: Any, **kwargs: Any
     ) -> None:
-        self._steps.optimizers.add(id(optimizer))
+        # Its address could be that of one that is gone, in one run and not in the next.
+        self._numbers.setdefault(optimizer, len(self._steps.optimizers))
+        self._steps.optimizers.add(self._numbers[optimizer])
         original(optimizer, *args, **kwargs)
         frame = self._recorder.stacks.current(sys._getframe())
         self.optimizers[optimizer] = Creation(frame, self._recorder.writer.ops)
@@ -228,7 +231,7 @@ class Training:
         if recorder.contexts.backward_frame is not None:
             self._stepped_in_backward = True
         else:
-            self._steps.end_update(id(optimizer))
+            self._steps.end_update(self._numbers.get(optimizer, id(optimizer)))
 
     def _name_of(self, tensor: torch.Tensor, fallback: str) -> str:
         return self.variables.get(self._recorder.values.of(tensor).id, fallback)

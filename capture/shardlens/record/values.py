@@ -25,6 +25,8 @@ from shardlens.tensors.shape_only import is_large
 
 MADE_UP = 1
 META = 2
+USUAL_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
+"""To look a class up here is several times faster than `isinstance`."""
 
 _SHORT_DTYPES = {"bool": "b8", "complex64": "c64", "complex128": "c128", "complex32": "c32"}
 _PREFIXES = (("bfloat", "bf"), ("float8_", "f8"), ("float", "f"), ("uint", "u"), ("int", "i"))
@@ -80,6 +82,7 @@ class Values:
         """The collectives that are yet to write to each storage."""
         self._storages: dict[int, Storage] = {}
         self._types: dict[Hashable, int] = {}
+        self._view_types: dict[tuple[int, int], int] = {}
         self._specs: dict[int, tuple[Any, Any, Any, int]] = {}
         self._value_count = 0
         self._storage_count = 0
@@ -90,18 +93,63 @@ class Values:
 
     def of(self, tensor: torch.Tensor) -> Value:
         """The value of an operand, or of a tensor in the user's hands."""
-        if isinstance(tensor, DTensor):
+        kind = type(tensor)
+        if kind is DTensor or (kind not in USUAL_TENSORS and isinstance(tensor, DTensor)):
             return self.of_spec(tensor._spec, self.of(tensor._local_tensor))
-        return self._of_plain(tensor, None)
+        return self.of_plain(tensor, None)
 
-    def of_result(self, tensor: torch.Tensor, made_up: bool) -> Value:
-        """The value of a plain tensor that an op returned, and that is none of its operands."""
-        return self._of_plain(tensor, made_up)
+    def of_plain(self, tensor: torch.Tensor, made_up: bool | None) -> Value:
+        """`made_up` is None, but for what an op has just returned that is none of its operands."""
+        if type(tensor) is AsyncCollectiveTensor:
+            tensor = tensor.elem
+        try:
+            untyped = tensor.untyped_storage()
+            key = (tensor.dtype, tensor.shape, tensor.stride())
+        except (RuntimeError, ValueError):
+            # Sparse and nested tensors, and the parameters of lazy modules.
+            size = () if is_lazy(tensor) or tensor.is_nested else tensor.shape
+            type_id = self.type_without_strides(tensor.dtype, size)
+            return self._define(type_id, self._new_storage(0, False, False, True), 0, NONE)
+        storage = self._storages.get(untyped._cdata)
+        is_constant = storage is None and made_up is None
+        if storage is None:
+            storage = self._follow(tensor, untyped)
+            storage.made_up |= bool(made_up)
+        type_id = self._types.get(key, NONE)
+        if type_id == NONE:
+            type_id = self._plain_type(key)
+        offset = tensor.storage_offset()
+        identity = (tensor._cdata, type_id, offset)
+        # A result is new even if it has the address of a view that is gone.
+        value = storage.values.get(identity) if made_up is None else None
+        if value is None:
+            value = storage.values[identity] = self._define(type_id, storage, offset, NONE)
+            if self.on_value:
+                self.on_value(value, tensor)
+            if is_constant:
+                self.digest(value, tensor)
+        return value
+
+    def of_view(self, view: torch.Tensor, call: int, base: Value) -> Value:
+        """As `of_plain` for a result. Equal calls on equal layouts give equal layouts."""
+        storage, type_id = base.storage, self._view_types.get((call, base.type))
+        if type_id is None or storage.reference is None:
+            value = self.of_plain(view, storage.made_up)
+            if value.storage is storage and type(view) is torch.Tensor:
+                self._view_types[call, base.type] = value.type
+            return value
+        offset = view.storage_offset()
+        value = self._define(type_id, storage, offset, NONE)
+        storage.values[view._cdata, type_id, offset] = value
+        return value
 
     def of_spec(self, spec: Any, local: Value) -> Value:
         """A DTensor is its shard and its type, whatever object holds the two."""
-        type = self._dtensor_type(spec)
-        storage = local.storage
+        # DTensor's cache hands out the same specs again, and hashing one is slow.
+        known = self._specs.get(id(spec))
+        if known is None or known[1] is not spec.tensor_meta or known[2] is not spec.placements:
+            known = self._specs[id(spec)] = self._describe_spec(spec)
+        type, storage = known[3], local.storage
         value = storage.values.get((local.id, type))
         if value is None:
             value = storage.values[local.id, type] = self._define(type, storage, 0, local.id)
@@ -138,37 +186,6 @@ class Values:
 
     def type_without_strides(self, dtype: torch.dtype, shape: tuple[int, ...]) -> int:
         return self._plain_type((dtype, shape, (0,) * len(shape)))
-
-    def _of_plain(self, tensor: torch.Tensor, made_up: bool | None) -> Value:
-        if type(tensor) is AsyncCollectiveTensor:
-            tensor = tensor.elem
-        try:
-            untyped = tensor.untyped_storage()
-            key = (tensor.dtype, tensor.shape, tensor.stride())
-        except (RuntimeError, ValueError):
-            # Sparse and nested tensors, and the parameters of lazy modules.
-            size = () if is_lazy(tensor) or tensor.is_nested else tensor.shape
-            type_id = self.type_without_strides(tensor.dtype, size)
-            return self._define(type_id, self._new_storage(0, False, False, True), 0, NONE)
-        storage = self._storages.get(untyped._cdata)
-        is_constant = storage is None and made_up is None
-        if storage is None:
-            storage = self._follow(tensor, untyped)
-            storage.made_up |= bool(made_up)
-        type_id = self._types.get(key, NONE)
-        if type_id == NONE:
-            type_id = self._plain_type(key)
-        offset = tensor.storage_offset()
-        identity = (tensor._cdata, type_id, offset)
-        # A result is new even if it has the address of a view that is gone.
-        value = storage.values.get(identity) if made_up is None else None
-        if value is None:
-            value = storage.values[identity] = self._define(type_id, storage, offset, NONE)
-            if self.on_value:
-                self.on_value(value, tensor)
-            if is_constant:
-                self.digest(value, tensor)
-        return value
 
     def _follow(self, tensor: torch.Tensor, untyped: torch.UntypedStorage) -> Storage:
         # A wrapper subclass has a storage without memory, like a meta tensor.
@@ -211,19 +228,14 @@ class Values:
             self._types[key] = self._writer.define("type", record)
         return self._types[key]
 
-    def _dtensor_type(self, spec: Any) -> int:
-        """DTensor's cache hands out the same specs again, and hashing one is slow."""
-        known = self._specs.get(id(spec))
-        meta, placements = spec.tensor_meta, spec.placements
-        if known is None or known[1] is not meta or known[2] is not placements:
-            mesh = self._meshes.mesh(spec.mesh)
-            key = (meta.dtype, tuple(meta.shape), tuple(meta.stride), mesh, *map(str, placements))
-            type_id = self._types.get(key)
-            if type_id is None:
-                described = [describe_placement(placement) for placement in placements]
-                type_id = self._plain_type(key, mesh=mesh, placements=described)
-            known = self._specs[id(spec)] = (spec, meta, placements, type_id)
-        return known[3]
+    def _describe_spec(self, spec: Any) -> tuple[Any, Any, Any, int]:
+        meta, placements, mesh = spec.tensor_meta, spec.placements, self._meshes.mesh(spec.mesh)
+        key = (meta.dtype, tuple(meta.shape), tuple(meta.stride), mesh, *map(str, placements))
+        type_id = self._types.get(key)
+        if type_id is None:
+            described = [describe_placement(placement) for placement in placements]
+            type_id = self._plain_type(key, mesh=mesh, placements=described)
+        return spec, meta, placements, type_id
 
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)

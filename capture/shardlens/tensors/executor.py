@@ -61,7 +61,7 @@ class Executor:
         if kind == "view" or kind == "read":
             if operator.changes_shape and operator.name == "aten.resize_.default":
                 self._make_room(args[0], args[1])
-            return operator.function(*args, **kwargs), False
+            return operator.run(*args, **kwargs), False
         if shape_only and selects_by_mask(operator, tensors):
             layout = infer_selection(operator, args, self.arena)
             return self._build(layout, operator, args, kwargs, tensors), True
@@ -80,7 +80,7 @@ class Executor:
                 with self._around_custom_op():
                     result = _call_boxed(operator.function._handle, *args, **kwargs)
             else:
-                result = operator.function(*args, **kwargs)
+                result = operator.run(*args, **kwargs)
         except (RuntimeError, ValueError) as error:
             # CUDA has kernels that the CPU lacks, and more ways to scale a product of float8.
             if not isinstance(error, NotImplementedError) and "._scaled_" not in operator.name:

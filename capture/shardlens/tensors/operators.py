@@ -30,6 +30,8 @@ class Operator:
 
     def __init__(self, function: Any, collective: Collective | None) -> None:
         self.function = function
+        self.run = function._op if type(function) is torch._ops.OpOverload else function
+        """The same without a Python frame."""
         self.name = str(function)
         schema = function._schema
         self.names = [argument.name for argument in schema.arguments]
@@ -60,6 +62,7 @@ class Operator:
         self.is_silent = self.kind == "compute" and not self.written
         self.is_silent &= not any("Tensor" in str(result.type) for result in schema.returns)
         self.is_silent |= schema.name.startswith("profiler::")
+        self.is_pure_view = self.kind == "view" and not (self.changes_shape or self.written)
 
     def _kind(self, takes_tensors: bool) -> str:
         function, name = self.function, self.name
@@ -94,7 +97,7 @@ def _has_kernel(function: Any, key: str) -> bool:
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     """The tensors of an argument or a result, in order."""
-    if isinstance(value, torch.Tensor):
+    if type(value) is torch.Tensor or isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]

@@ -75,7 +75,7 @@ class Tables:
         """The arguments hold example values in place of nodes."""
         args, kwargs = fx.node.map_aggregate((tuple(args), dict(kwargs)), _concrete)
         if operator := self.operator(function):
-            return self._calls.of(operator, freeze((args, dict(kwargs)), []), args, kwargs).id
+            return self._calls.of(operator, freeze(args, dict(kwargs), []), args, kwargs).id
         return self._define("call", self._calls.without_schema(function, args, kwargs))
 
     def boundary(self, name: str) -> int:
