@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from shardlens.patching.patches import Function, Patches
 from shardlens.record.session import Session
-from shardlens.request import Record, Request, Send
+from shardlens.request import Request, Send
 
 
 class _Scouted(BaseException):
@@ -11,19 +14,21 @@ class _Scouted(BaseException):
 
 
 def scout(request: Request, send: Send) -> None:
-    """Ends soon after the first DTensor. A script that makes none is recorded whole."""
-    has_seen_one = was_stopped = False
+    """Ends at the first DTensor. A script that makes none is recorded whole."""
+    session, patches, was_stopped = Session(request, send), Patches(), False
 
-    def send_and_stop(records: list[Record]) -> None:
-        nonlocal has_seen_one, was_stopped
-        send(records)
-        has_seen_one |= any(record[0] == "type" and "mesh" in record[1] for record in records)
-        if has_seen_one and not was_stopped and session.recorder.is_live():
+    def create(original: Function, tensor: Any, /, *args: Any, **kwargs: Any) -> None:
+        nonlocal was_stopped
+        original(tensor, *args, **kwargs)
+        if session.recorder.is_live():
+            patches.undo()
+            session.recorder.meshes.mesh(tensor.device_mesh)
+            session.recorder.meshes.mesh(tensor.device_mesh._get_root_mesh(), holds_tensors=False)
             was_stopped = True
             raise _Scouted
 
-    session = Session(request, send_and_stop)
     session.record_everything()
+    patches.wrap("torch.distributed.tensor:DTensor.__init__", create)
     error = session.run_script()
     if was_stopped:
         session.writer.fact("scouted")

@@ -27,6 +27,14 @@ FEATURES = [
     DYNAMO_UNDER_A_MODE,
     READING_EXPORTS,
     Feature(
+        "finding the meshes early",
+        "rank 0 runs to its end before the other ranks start",
+        {
+            "torch.distributed.tensor": "DTensor.__init__",
+            "torch.distributed.device_mesh": "DeviceMesh._get_root_mesh",
+        },
+    ),
+    Feature(
         "importing once for all ranks",
         "what reads its random state while it is imported finds the first rank's",
         {

@@ -40,6 +40,11 @@ FEATURES = [
     DECISIONS,
     SHARED_MESHES,
     Feature(
+        "remembering how many GPUs there are",
+        "each parameter's initialisation takes longer",
+        {"torch.cuda": "_raw_device_count_nvml"},
+    ),
+    Feature(
         "remembering the graphs of `score_mod`",
         "FlexAttention takes longer in each layer",
         {"torch._higher_order_ops.flex_attention": "create_fw_bw_graph"},

@@ -3,6 +3,7 @@
 from shardlens import jobs
 from shardlens.patching.holders import holders
 from shardlens.worker.warm.decisions import remember_decisions
+from shardlens.worker.warm.driver import remember_gpu_count
 from shardlens.worker.warm.flex_attention import remember_score_graphs
 from shardlens.worker.warm.fsdp_set_up import skip_other_ranks
 from shardlens.worker.warm.imports import import_ahead
@@ -13,6 +14,7 @@ def prepare() -> None:
     import_ahead()
     jobs.prepare()
     remember_decisions()
+    remember_gpu_count()
     remember_score_graphs()
     skip_other_ranks()
     skip_other_groups()

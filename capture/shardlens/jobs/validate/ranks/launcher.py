@@ -49,6 +49,7 @@ class Launcher:
         self._request = dataclasses.replace(request, job="validated_rank", supervisor=None)
         self._library = str(library)
         self._has_degrees_of_one = False
+        self._ahead: list[Process] = []
         self._attempts = itertools.count()
         self._memory = memory.available_memory(request)
         self._processes_here = self.torchrun.local_size if self.torchrun else request.world_size
@@ -64,10 +65,13 @@ class Launcher:
             raise memory.refusal(size * memory.PROCESS_BYTES, self._memory, size)
         if kind == "alone" and world_size == 1:
             return self._run_alone(given)
-        ranks = self._run(kind, size, world_size, given)
+        ranks = _finish(self._start(kind, size, world_size, given), world_size)
         if kind != "alone" and any(recording["too_large"] for _, recording in ranks):
-            ((_, needed),) = self._run("estimate", 1, self._request.world_size, given)
+            whole = self._request.world_size
+            ((_, needed),) = _finish(self._start("estimate", 1, whole, given), whole)
             raise memory.refusal(needed, self._memory, size)
+        if kind == "plain" and self._may_run_ahead(ranks):
+            self._ahead = self._start("alone", 1, 1, ([], []))
         return ranks
 
     def lend_processes(self) -> None:
@@ -94,17 +98,25 @@ class Launcher:
             return self.torchrun.address._replace(prefix=name)
         return Store(path=os.path.join(tempfile.gettempdir(), name))
 
+    def _may_run_ahead(self, ranks: list[tuple[Process, Any]]) -> bool:
+        """The run on one rank is nearly always wanted, and lockstep leaves a core for it."""
+        is_idle = (self.options.backend, self.options.device) == ("lockstep", "cpu")
+        return is_idle and all(each["is_small"] and not each["failed"] for _, each in ranks)
+
     def _run_alone(self, given: Gifts) -> list[tuple[Process, Any]]:
         """A script that refuses a world of one may take it with other degrees of parallelism."""
-        ranks = self._run("alone", 1, 1, given, self._has_degrees_of_one)
+        ahead, self._ahead = self._ahead, []
+        if any(given) or not ahead:
+            ahead = self._start("alone", 1, 1, given, self._has_degrees_of_one)
+        ranks = _finish(ahead, 1)
         if ranks[0][1]["failed"] and not self._has_degrees_of_one and not any(given):
             self._has_degrees_of_one = True
             return self._run_alone(given)
         return ranks
 
-    def _run(
+    def _start(
         self, kind: str, size: int, world_size: int, given: Gifts, degrees_of_one: bool = False
-    ) -> list[tuple[Process, Any]]:
+    ) -> list[Process]:
         args = self._request.args
         shared = dataclasses.replace(
             self._request,
@@ -128,8 +140,7 @@ class Launcher:
         processes = list(map(start, range(size)))
         if kind == "alone":
             processes[0].send(*given)
-        link.serve(dict(enumerate(each.channel.connection for each in processes)), world_size)
-        return [(process, process.result()) for process in processes]
+        return processes
 
     def _place(self, request: Request, role: Role, local_rank: int) -> Request:
         """NCCL's ranks are dealt out to the GPUs; those of the other backends share the first."""
@@ -141,3 +152,8 @@ class Launcher:
         variables = self.torchrun.variables if self.torchrun and role.kind != "alone" else {}
         options = request.options | {"role": role._asdict()}
         return dataclasses.replace(request, env=variables | request.env, options=options)
+
+
+def _finish(processes: list[Process], world_size: int) -> list[tuple[Process, Any]]:
+    link.serve(dict(enumerate(each.channel.connection for each in processes)), world_size)
+    return [(process, process.result()) for process in processes]

@@ -38,6 +38,8 @@ class Budget:
         self.total = total
         self.ranks = ranks
         self.exceeded = False
+        self.is_small = True
+        """The run needs at most a quarter of the total."""
         self._parameters: dict[tuple[int, str], int] = {}
         self.parameter_bytes = 0
 
@@ -63,6 +65,7 @@ class Budget:
         self._stop_above(allocated * self.ranks * _COPIES_OF_A_TENSOR)
 
     def _stop_above(self, needed: int) -> None:
+        self.is_small &= 4 * needed <= self.total
         if needed > self.total and not self.exceeded:
             self.exceeded = True
             raise TooLarge("the model is too large to validate on this machine")

@@ -160,7 +160,7 @@ class Rank:
         failed = self._observer.tables["end"][0][1] != "finished"
         witnesses = as_json(self._observer.witnesses)
         fields = {"failed": failed, "too_large": self._budget.exceeded, "witnesses": witnesses}
-        return self._describe() | fields
+        return self._describe() | fields | {"is_small": self._budget.is_small}
 
     def _end_program(self) -> Fields:
         ended = self._observer.end_program()
