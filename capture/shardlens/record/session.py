@@ -212,6 +212,9 @@ class Session:
         )
 
 
-def _diverge() -> None:
-    if not is_dynamo_compiling():
+def _diverge(after_imports: bool) -> None:
+    """What follows the main script's imports may open, start or draw what forks must not share."""
+    if is_dynamo_compiling():
+        return
+    if not after_imports or sys._getframe(1).f_globals.get("__name__") == "__main__":
         guard.diverge()

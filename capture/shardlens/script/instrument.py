@@ -24,7 +24,7 @@ ENTER_FUNCTION = "__shardlens_enter_function__"
 REACH = "__shardlens_reach__"
 """Builtin `(site)`, at the start of a function, and of each branch of an `if` inside a loop."""
 DIVERGE = "__shardlens_diverge__"
-"""Builtin `() -> None`, after a script's imports, and before a use of a clock or the like."""
+"""Builtin `(after_imports) -> None`: after a file's imports, or before the use of a clock."""
 
 _SEEN = {
     ast.Name,
@@ -100,7 +100,7 @@ class Rewriter:
             elif isinstance(child, ast.AST):
                 fields[field] = self.visit(child)
         if self._see_values and self._is_unshared(node):
-            node = _at(node, ast.BoolOp(ast.Or(), [_divergence(node), node]))
+            node = _at(node, ast.BoolOp(ast.Or(), [_divergence(node, False), node]))
         if seen:
             return self._call(SEE, node, node)
         return self._statement(node) if is_statement else node
@@ -237,19 +237,16 @@ def _at(place: Any, node: Any) -> Any:
     return node
 
 
-def _divergence(place: ast.AST) -> ast.expr:
-    return _at(place, ast.Call(_at(place, _load(DIVERGE)), [], []))
+def _divergence(place: ast.AST, after_imports: bool) -> ast.expr:
+    argument = _at(place, ast.Constant(after_imports))
+    return _at(place, ast.Call(_at(place, _load(DIVERGE)), [argument], []))
 
 
 def _diverge_after_imports(tree: ast.Module) -> None:
-    """In the main script. What follows them may open, start or draw what a fork must not share."""
     for index, statement in reversed(list(enumerate(tree.body))):
         inside = statement.body if isinstance(statement, ast.Try) else [statement]
         if any(isinstance(each, ast.Import | ast.ImportFrom) for each in inside):
-            check = ast.parse(f"__name__ == '__main__' and {DIVERGE}()").body[0]
-            for node in ast.walk(check):
-                ast.copy_location(node, statement)
-            tree.body.insert(index + 1, check)
+            tree.body.insert(index + 1, _at(statement, ast.Expr(_divergence(statement, True))))
             return
 
 
