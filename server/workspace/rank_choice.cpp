@@ -9,6 +9,7 @@ namespace shardlens {
 namespace {
 
 constexpr std::size_t kMaxStages = 64;
+constexpr std::size_t kMostRanks = 80;
 
 bool names_a_pipeline(const std::string& axis) {
   return axis == "pp" || axis.starts_with("pp_") || axis.starts_with("pipe") || axis == "stage";
@@ -46,6 +47,29 @@ std::set<int> ranks_lacking(const Trace& trace) {
     for (const std::string& rank : fact.list("ranks")) ranks.insert(std::stoi(rank));
   }
   return ranks;
+}
+
+std::set<int> ranks_together(const Trace& alone, const Stages& stages, int world_size) {
+  std::set<int> ranks = ranks_lacking(alone);
+  ranks.insert(stages.ranks.begin(), stages.ranks.end());
+  ranks.insert(0);
+  const bool read_made_up = alone.has_fact("made_up_read");
+  if (stages.other_ranks || ranks.size() > 1 || (read_made_up && world_size <= kAllRanksUpTo)) {
+    ranks.merge(ranks_that_can_differ(alone, world_size));
+  }
+  return ranks;
+}
+
+std::set<int> ranks_to_add(const RunSpec& spec, const RunResult& result, bool chosen_early) {
+  std::set<int> ranks = result.trace ? ranks_lacking(*result.trace) : std::set<int>();
+  for (const RunResult& other : result.others) {
+    if (other.trace) ranks.merge(ranks_lacking(*other.trace));
+  }
+  if (chosen_early && result.trace) {
+    ranks.merge(ranks_that_can_differ(*result.trace, spec.target.world_size));
+    for (const int rank : spec.ranks) ranks.erase(rank);
+  }
+  return spec.ranks.size() + ranks.size() <= kMostRanks ? ranks : std::set<int>();
 }
 
 }  // namespace shardlens

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "server/trace/trace.h"
+#include "server/workspace/launcher.h"
 
 namespace shardlens {
 
@@ -15,5 +16,14 @@ inline constexpr int kAllRanksUpTo = 8;
 
 /// The ranks that did not run, and for want of whose values this rank's run may have failed.
 [[nodiscard]] std::set<int> ranks_lacking(const Trace& trace);
+
+/// The ranks that run together for `stages`, given the trace of rank 0 alone.
+[[nodiscard]] std::set<int> ranks_together(const Trace& alone, const Stages& stages,
+                                           int world_size);
+
+/// The further ranks with which a run is worth repeating; none if they would be too many. With
+/// `chosen_early`, its ranks were chosen before the script had made all its groups.
+[[nodiscard]] std::set<int> ranks_to_add(const RunSpec& spec, const RunResult& result,
+                                         bool chosen_early);
 
 }  // namespace shardlens

@@ -14,7 +14,6 @@ namespace {
 
 constexpr int kMostAttempts = 3;
 constexpr double kLongestPreview = 60;
-constexpr std::size_t kMostRanks = 80;
 
 std::string activity(Job job, int rank, std::size_t others = 0) {
   switch (job) {
@@ -192,8 +191,9 @@ bool StagedCapture::has_scouted() const {
 }
 
 StagedCapture::Order StagedCapture::leading_order() const {
-  if (leading() == kTogether) return {.ranks = ranks_together({})};
-  const bool is_followed = stages().other_ranks && request_.target.world_size > 1;
+  const int size = request_.target.world_size;
+  if (leading() == kTogether) return {.ranks = ranks_together({}, stages(), size)};
+  const bool is_followed = stages().other_ranks && size > 1;
   if (is_followed && !options_.publish_marks) return {.options = {{"scout", true}}};
   return {};
 }
@@ -204,18 +204,6 @@ bool StagedCapture::is_first_answer_due() const {
   return options_.publish_marks && !preview() &&
          (alone == runs_.end() || !alone->second.result.trace ||
           alone->second.result.trace->ops.empty());
-}
-
-std::set<int> StagedCapture::ranks_together(const Trace& alone) const {
-  const int size = request_.target.world_size;
-  std::set<int> ranks = ranks_lacking(alone);
-  ranks.insert(stages().ranks.begin(), stages().ranks.end());
-  ranks.insert(0);
-  const bool read_made_up = alone.has_fact("made_up_read");
-  if (stages().other_ranks || ranks.size() > 1 || (read_made_up && size <= kAllRanksUpTo)) {
-    ranks.merge(ranks_that_can_differ(alone, size));
-  }
-  return ranks;
 }
 
 std::vector<std::pair<StagedCapture::Key, StagedCapture::Order>> StagedCapture::wanted() const {
@@ -236,7 +224,9 @@ std::vector<std::pair<StagedCapture::Key, StagedCapture::Order>> StagedCapture::
       return wanted;
     }
     if (run != nullptr && !is_worth_following(run->result)) return wanted;
-    if (first == kAlone) together = ranks_together(*run->result.trace);
+    if (first == kAlone) {
+      together = ranks_together(*run->result.trace, stages(), request_.target.world_size);
+    }
   }
   // What somebody waits for comes first, and then the longest run.
   if (const auto& stage = stages().exported) {
@@ -358,17 +348,9 @@ void StagedCapture::end(Key key, const RunResult& result) {
 
 void StagedCapture::accept(Key key, RunResult result) {
   Run& run = runs_.at(key);
-  std::set<int> lacking = result.trace ? ranks_lacking(*result.trace) : std::set<int>();
-  for (const RunResult& other : result.others) {
-    if (other.trace) lacking.merge(ranks_lacking(*other.trace));
-  }
-  if (key == kTogether && has_scouted() && result.trace) {
-    lacking.merge(ranks_that_can_differ(*result.trace, request_.target.world_size));
-    for (const int rank : spec_of(key).ranks) lacking.erase(rank);
-  }
-  const bool fits = spec_of(key).ranks.size() + lacking.size() <= kMostRanks;
-  if (key != kAlone && !lacking.empty() && fits && ++run.attempts < kMostAttempts) {
-    run.added_ranks.merge(lacking);
+  std::set<int> further = ranks_to_add(spec_of(key), result, key == kTogether && has_scouted());
+  if (key != kAlone && !further.empty() && ++run.attempts < kMostAttempts) {
+    run.added_ranks.merge(further);
     return begin(key);
   }
   if (result.trace) library_loops_.merge(loops_not_left(*result.trace));

@@ -88,7 +88,6 @@ class StagedCapture {
   [[nodiscard]] bool has_scouted() const;
   [[nodiscard]] Order leading_order() const;
   [[nodiscard]] bool is_first_answer_due() const;
-  [[nodiscard]] std::set<int> ranks_together(const Trace& alone) const;
   [[nodiscard]] std::vector<std::pair<Key, Order>> wanted() const;
   [[nodiscard]] RunSpec spec_of(Key key) const;
   void add_ranks(Capture& capture, Key key, const Run& run) const;

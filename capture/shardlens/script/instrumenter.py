@@ -8,13 +8,15 @@ import gc
 import hashlib
 import marshal
 from collections.abc import Callable
+from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
 from shardlens.guard import bytecode
-from shardlens.script.instrument import Rewriter
+from shardlens.script import instrument
 
 _SITE_BITS = 24
+_REWRITER = hashlib.blake2b(Path(instrument.__file__).read_bytes()).digest()
 _WORTH_KEEPING = 512  # Characters. A shorter file is compiled as quickly as it is found.
 
 
@@ -70,12 +72,12 @@ class Instrumenter:
         name = f"{filename} {path} {options} {self.change and self.change.__name__}"
         text = source if isinstance(source, bytes) else source.encode(errors="surrogatepass")
         version = hashlib.blake2b(
-            name.encode(errors="surrogatepass") + text, digest_size=16
+            _REWRITER + name.encode(errors="surrogatepass") + text, digest_size=16
         ).digest()
         number = int.from_bytes(version[:4])
 
         def make() -> bytes:
-            rewriter = Rewriter(number << _SITE_BITS, *options)
+            rewriter = instrument.Rewriter(number << _SITE_BITS, *options)
             tree = ast.parse(source, filename)
             if self.change:
                 self.change(tree)

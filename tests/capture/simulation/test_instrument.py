@@ -55,6 +55,7 @@ def test_results_stay_the_same():
     plain = {"__name__": __name__}
     rewritten = plain | {
         instrument.SEE: lambda _, value: value,
+        instrument.DIVERGE: lambda _: None,
         instrument.ITERATE: lambda _, items: items,
         instrument.GO_ON: lambda _: True,
         instrument.ENTER_LOOP: lambda _: None,
