@@ -131,8 +131,8 @@ std::string run_message(RunId id, const RunSpec& spec, const std::filesystem::pa
 
 std::string cancel_message(RunId id) { return json{{"type", "cancel"}, {"id", id}}.dump(); }
 
-bool RunReceiver::take_records(const json& message) {
-  reader_.add_all(message.at("records"));
+bool RunReceiver::take_records(const json& records) {
+  reader_.add_all(records);
   return reader_.take_mark() && !reader_.ended();
 }
 

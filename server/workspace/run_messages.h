@@ -26,7 +26,7 @@ class RunReceiver {
   explicit RunReceiver(const RunSpec& spec) : spec_(spec) {}
 
   /// Returns whether the trace has passed a mark. Throws BadRecord, or one of nlohmann's errors.
-  bool take_records(const nlohmann::json& message);
+  bool take_records(const nlohmann::json& records);
   void take_output(const nlohmann::json& message);
   void take_inputs(const nlohmann::json& message);
   [[nodiscard]] std::shared_ptr<const Trace> trace();

@@ -122,15 +122,16 @@ bool Worker::is_outdated() const {
 
 void Worker::receive(std::string_view line) {
   try {
-    const json message = json::parse(line, nullptr, /*allow_exceptions=*/info_.has_value());
     // Until it is ready, a wrapper script or a start-up file may print anything.
-    if (!info_ && !(message.is_object() && message.contains("type"))) return;
+    if (!info_ && !json::parse(line, nullptr, /*allow_exceptions=*/false).contains("type")) return;
+    const MessageParser::Message parsed = parser_.parse(line);
+    const json& message = *parsed.fields;
     if (message.at("type") == "ready") return become_ready(message);
     if (message.at("type") == "unusable") return fail({message.at("message"), message.at("help")});
     const RunId id = message.at("id");
     if (const auto found = runs_.find(id); found != runs_.end()) {
       const std::shared_ptr<Run> run = found->second;
-      receive_for(id, *run, message);
+      receive_for(id, *run, message, parsed.records.get());
     }
   } catch (const json::exception& error) {
     fail({fmt::format("the Python worker sent a broken message: {}", last_line(error.what())),
@@ -154,7 +155,7 @@ void Worker::become_ready(const json& message) {
   on_change_();
 }
 
-void Worker::receive_for(RunId id, Run& run, const json& message) {
+void Worker::receive_for(RunId id, Run& run, const json& message, const json* records) {
   const json& type = message.at("type");
   const int rank = message.at("rank");
   RunReceiver& receiver = run.receivers.at(rank);
@@ -185,7 +186,8 @@ void Worker::receive_for(RunId id, Run& run, const json& message) {
     return;
   }
   try {
-    if (receiver.take_records(message) && run.events.on_mark) {
+    if (receiver.take_records(records != nullptr ? *records : message.at("records")) &&
+        run.events.on_mark) {
       run.events.on_mark(receiver.trace());
     }
   } catch (const BadRecord& error) {

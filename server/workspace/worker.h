@@ -13,6 +13,7 @@
 #include "server/workspace/capture_targets.h"
 #include "server/workspace/event_loop.h"
 #include "server/workspace/launcher.h"
+#include "server/workspace/message_parser.h"
 #include "server/workspace/worker_process.h"
 
 namespace shardlens {
@@ -47,7 +48,8 @@ class Worker {
 
   void receive(std::string_view line);
   void become_ready(const nlohmann::json& message);
-  void receive_for(RunId id, Run& run, const nlohmann::json& message);
+  void receive_for(RunId id, Run& run, const nlohmann::json& message,
+                   const nlohmann::json* records);
   void send_run(RunId id, Run& run);
   void watch(Run& run, Seconds limit);
   void fail(CaptureFailure failure);
@@ -60,6 +62,7 @@ class Worker {
   std::optional<CaptureFailure> failure_;
   std::shared_ptr<const Inputs> libraries_;
   std::map<RunId, std::shared_ptr<Run>> runs_;
+  MessageParser parser_;
   Timer start_up_;
   std::optional<WorkerProcess> process_;
 };

@@ -105,7 +105,9 @@ Worker& WorkerPool::worker_for(const RunSpec& spec) {
   if (options_.cache.empty()) options_.cache = cache_folder();
   const WorkerKey key = {spec.python, start_up_variables(spec)};
   Worker*& worker = current_[key];
-  if (worker == nullptr || worker->failure() || (spec.leading && worker->is_outdated())) {
+  // To look takes 10 ms, and the full run that follows one from a snapshot does.
+  const bool must_be_current = spec.leading && !spec.resume;
+  if (worker == nullptr || worker->failure() || (must_be_current && worker->is_outdated())) {
     workers_.push_back(std::make_unique<Worker>(loop_, key.first, key.second, options_.cache,
                                                 [this] { dispatch_soon(); }));
     worker = workers_.back().get();

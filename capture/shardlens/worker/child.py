@@ -155,7 +155,7 @@ class Sender:
         encoded = encode(records)
 
         def send() -> None:
-            head = encode({"type": "records", **self._names}).removesuffix(b"}")
+            head = encode({"type": "records", **self._names, "repeated": True}).removesuffix(b"}")
             write_all(self._descriptor, b'%b,"records":%b}\n' % (head, encoded))
 
         return send
