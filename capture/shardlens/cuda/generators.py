@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives
 
+from shardlens import guard
 from shardlens.cuda.devices import Devices, disguised
 from shardlens.cuda.marks import HOST, Mark, gpu, is_gpu, set_mark
 from shardlens.cuda.moves import is_tracing
@@ -219,6 +220,7 @@ def _generator_class(devices: Devices) -> type:
 
     class Generator(metaclass=AnyGenerator):
         def __new__(cls, device: Any = "cpu") -> Any:
+            guard.diverge()  # No hook sees its `seed`.
             device = devices.map_index(device)
             if str(device).startswith("cuda"):
                 return CudaGenerator(device.index)

@@ -24,7 +24,7 @@ from shardlens.guard import (
     network,
     subprocesses,
 )
-from shardlens.guard.divergence import diverge, on_divergence
+from shardlens.guard.divergence import diverge, may_diverge, on_divergence
 from shardlens.guard.imports import is_library, library_files
 from shardlens.guard.journal import Notes
 from shardlens.guard.kernel import Kernel, examine
@@ -48,6 +48,7 @@ __all__ = [
     "known_changes",
     "learn_changes",
     "library_files",
+    "may_diverge",
     "on_divergence",
     "prepare",
     "remove_all",

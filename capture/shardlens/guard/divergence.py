@@ -21,6 +21,10 @@ def on_divergence(callback: Callable[[], None], variables: Container[str]) -> No
     _variables = variables
 
 
+def may_diverge() -> bool:
+    return bool(_callbacks)
+
+
 def diverge() -> None:
     """May return in several processes, each as another rank."""
     if _callbacks:
@@ -28,9 +32,9 @@ def diverge() -> None:
 
 
 def diverge_unless_trusted() -> None:
-    if _callbacks and calling_package() not in TRUSTED:
+    if may_diverge() and calling_package() not in TRUSTED:
         diverge()
 
 
 def tells_rank(variable: object) -> bool:
-    return bool(_callbacks) and variable in _variables
+    return may_diverge() and variable in _variables

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import weakref
+from types import CodeType
 
 import torch
 from torch import nn
@@ -16,6 +17,12 @@ from shardlens.record.writer import Writer
 
 # The attributes under which wrappers keep the module that the user knows.
 _WRAPPED = {target.path.rpartition("/")[2] for target in WRAPPED_MODULES.each_target()}
+
+
+def forward_code(kind: type[nn.Module]) -> CodeType | None:
+    """A TorchScript module's class has no `forward` to show."""
+    forward = getattr(kind, "forward", None)
+    return forward and getattr(inspect.unwrap(forward), "__code__", None)
 
 
 class Modules:
@@ -111,7 +118,7 @@ class Modules:
     def _describe(self, module: nn.Module, index: int, path: str, parent: int) -> None:
         kind = type(module)
         if kind not in self._definitions:
-            code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+            code = forward_code(kind)
             self._definitions[kind] = self._stacks.definition(code) if code else NONE
         # `fully_shard` derives a class FSDPBlock from Block.
         name = kind.__name__

@@ -91,8 +91,8 @@ class Recorder(DispatchMode):
         simulation.gpu.streams.on_wait = self._write_wait
         self.paused = 0
         """While above 0, ops run as they are and nothing is recorded."""
-        self.needs_places = True
-        """Without it, ops are carried out as ever, but their records are of no use."""
+        self.describes_ops = True
+        """Without it, ops are carried out as ever, but have no places and no DTensor level."""
         self.enclosing: tuple[int, int] | None = None
         """The context and origin of the open DTensor-level op, which the ops inside share."""
         self.on_read: Callable[[torch.Tensor], None] | None = None
@@ -153,7 +153,7 @@ class Recorder(DispatchMode):
             return self.run_inside(operator.body, args, kwargs)
         if self.enclosing is None and not operator.is_pure_view:
             self._note_signs(operator, tensors, distributed)
-        if distributed and not self.needs_places and asked is None:
+        if distributed and not self.describes_ops and asked is None:
             return NotImplemented
         call = self.calls.of(operator, frozen, args, kwargs)
         if distributed:
@@ -186,7 +186,7 @@ class Recorder(DispatchMode):
         """The context and origin of an op that starts now."""
         if self.enclosing:
             return self.enclosing
-        if not self.needs_places:
+        if not self.describes_ops:
             return NONE, NONE
         context = self.contexts.current(creates, sys._getframe(1))
         return context, self.contexts.place.op

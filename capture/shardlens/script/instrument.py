@@ -42,10 +42,9 @@ _JUMPS = (ast.Break, ast.Continue, ast.Pass, ast.Raise)
 # Fields that are not evaluated as ordinary expressions, or whose text is kept.
 _UNTOUCHED = {"annotation", "returns", "pattern", "decorator_list", "bases", "type_params"}
 _HOLD_NO_EXPRESSION = {"ctx", "op", "ops", "id", "attr", "arg", "name", "kind", "type_comment"}
-# No hook sees these: clocks, and other sources of numbers that differ from process to process.
+# These differ from process to process. Libraries use them all the time, so no hook would do.
 _UNSHARED = re.compile(
-    r"(time|perf_counter|monotonic)(_ns)?|now|utcnow|today|(strf|local|gm|c|asc)time|getpid"
-    r"|urandom|uuid\d|token_(bytes|hex|urlsafe)|randbits|default_rng|(System)?Random(State)?"
+    r"(time|perf_counter|monotonic)(_ns)?|now|utcnow|today|(strf|local|gm|c|asc)time|getpid|uuid1"
 )
 _COMPILERS = re.compile(r"(numba|nb)\.|(\w+\.)*n?jit\b|(gu)?vectorize\b")
 

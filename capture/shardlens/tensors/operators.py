@@ -30,8 +30,6 @@ class Operator:
 
     def __init__(self, function: Any, collective: Collective | None) -> None:
         self.function = function
-        self.run = function._op if type(function) is torch._ops.OpOverload else function
-        """The same without a Python frame."""
         self.name = str(function)
         schema = function._schema
         self.names = [argument.name for argument in schema.arguments]
@@ -47,6 +45,8 @@ class Operator:
         self.is_composite = _has_kernel(function, "CompositeImplicitAutograd")
         self.is_composite &= not _has_kernel(function, "CPU")
         self.is_custom = not schema.name.startswith("aten::")
+        self.run = function if self.is_custom else function._op
+        """Spares a Python frame."""
         self.body = communicating_body(schema.name)
         self.changes_shape = torch.Tag.inplace_view in function.tags
         self.has_sizes_from_values = torch.Tag.dynamic_output_shape in function.tags

@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 from shardlens import guard
 from shardlens.request import Record, Request
 from shardlens.worker import processes
-from shardlens.worker.channel import encode, send_message, write_all
+from shardlens.worker.channel import encode, flush_output, send_message, write_all
 from shardlens.worker.siblings import Siblings
 from shardlens.worker.snapshots import Taker
 
@@ -57,7 +57,7 @@ def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoRet
     except BaseException:
         traceback.print_exc()
     finally:
-        _flush_output()
+        flush_output()
         _exit(status)
 
 
@@ -108,10 +108,9 @@ def _forks(
     """What the job may fork: a snapshot, or the other ranks."""
 
     def resume(later: Request, descriptors: list[int]) -> None:
-        for new, old in zip(descriptors, (ends.records, 1, request.matcher), strict=False):
-            assert old is not None
-            os.dup2(new, old, inheritable=old == 1)
-            os.close(new)
+        records, printed = descriptors
+        _move(records, ends.records)
+        _move(printed, 1)
         os.dup2(1, 2)
         sender.speak_for(later)
 
@@ -119,6 +118,8 @@ def _forks(
         processes.die_with_parent(parent, signal.SIGKILL)
         processes.adopt_orphans()
         _report_crashes(stack_file(folder, sibling))
+        assert request.matcher is not None
+        _move(descriptors.pop(), request.matcher)
         resume(sibling, descriptors)
 
     if ends.siblings:
@@ -126,6 +127,11 @@ def _forks(
     if ends.snapshot is not None:
         return {"snapshots": Taker(ends.snapshot, (1, 2, ends.records), resume, sender.pack)}
     return {}
+
+
+def _move(descriptor: int, number: int) -> None:
+    os.dup2(descriptor, number, inheritable=os.get_inheritable(number))
+    os.close(descriptor)
 
 
 class Sender:
@@ -249,9 +255,3 @@ def _make_exit_orderly(is_own_process: Callable[[], bool]) -> None:
         _exit(status)
 
     os._exit = exit_in_order
-
-
-def _flush_output() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()

@@ -43,9 +43,10 @@ class RankProcess:
         self._cause: str | None = None
         self._memory_limit = 0
         self._status = 0
-        # What is sent to the child, and when, if it has not ended by then.
-        self._signals = [(time.monotonic() + seconds, signal.SIGALRM)]
-        self._schedule_kill(seconds + _GRACE_SECONDS)
+        self._seconds = seconds
+        self._signals: list[tuple[float, signal.Signals]] = []
+        """What is sent to the child, and when, if it has not ended by then."""
+        self.restart_clock()
 
         self._records, records = os.pipe()
         self._printed, printed = os.pipe()
@@ -58,6 +59,16 @@ class RankProcess:
             os.close(descriptor)
         for descriptor in self.descriptors:
             os.set_blocking(descriptor, False)
+
+    def restart_clock(self) -> None:
+        """Unless it is being stopped already."""
+        if not self._cause:
+            end = time.monotonic() + self._seconds
+            self._signals = [
+                (end, signal.SIGALRM),
+                (end + _GRACE_SECONDS, child.DUMP_STACK),
+                (end + _GRACE_SECONDS + _STACK_DUMP_SECONDS, signal.SIGKILL),
+            ]
 
     def read(self, descriptor: int) -> bytes | None:
         """Handles and returns what one of `descriptors` holds: None for now, or b"" for good."""
@@ -138,10 +149,6 @@ class RankProcess:
         if code < 0:
             return {"cause": "crashed", "signal": _signal_name(-code), "stack": self._stack()}
         return {"cause": "exited", "status": code}
-
-    def _schedule_kill(self, seconds: float) -> None:
-        when = time.monotonic() + seconds
-        self._signals += [(when, child.DUMP_STACK), (when + _STACK_DUMP_SECONDS, signal.SIGKILL)]
 
     def _stack(self) -> list[tuple[str, int]]:
         """The files and lines that faulthandler wrote, innermost first."""

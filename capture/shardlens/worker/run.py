@@ -17,16 +17,17 @@ from shardlens.request import Request
 from shardlens.worker import child, processes, scratch
 from shardlens.worker.rank_process import Output, RankProcess, Start
 from shardlens.worker.requested_ranks import RequestedRanks
-from shardlens.worker.snapshots import Snapshot
+from shardlens.worker.snapshots import WaitingFork
 
 _MEMORY_CHECK_SECONDS = 0.1
+_PATIENCE_SECONDS = 3.0
 
 
 class _Awaited(NamedTuple):
     """A rank that has not started, since the first may fork it."""
 
     request: Request
-    fork: Snapshot
+    fork: WaitingFork
     add: Callable[[Start], RankProcess]
 
 
@@ -42,13 +43,14 @@ class Run:
         folder: str,
         replies: int,
         selector: selectors.BaseSelector,
-        origin: Snapshot | None = None,
+        origin: WaitingFork | None = None,
     ) -> None:
         """With `origin`, it goes on from that snapshot."""
         self.folder = folder
-        self.snapshot: Snapshot | None = None
+        self.snapshot: WaitingFork | None = None
         """The one that it leaves."""
         self.snapshot_name = request.snapshot
+        self.is_resumed = origin is not None
         self.ranks: list[RankProcess] = []
         self._request = request
         self._selector = selector
@@ -71,8 +73,8 @@ class Run:
     def pids(self) -> list[int]:
         """Of the processes that have not ended."""
         running = [rank.pid for rank in self.ranks if not rank.has_ended]
-        forks = [each.fork.pid for each in self._awaited.values()]
-        return list(filter(None, (*running, *forks, self._matcher)))
+        forks = filter(None, (self.snapshot, *(each.fork for each in self._awaited.values())))
+        return list(filter(None, (*running, *(each.find() for each in forks), self._matcher)))
 
     def cancel(self) -> None:
         for descriptor in list(self._awaited):
@@ -84,24 +86,30 @@ class Run:
         """Enforces the limits. Returns whether the ranks that report have all ended."""
         for rank in self.ranks:
             rank.watch()
+        self._start_awaited()
         if time.monotonic() - self._memory_checked >= _MEMORY_CHECK_SECONDS:
             self._memory_checked = time.monotonic()
             self._limit_memory([rank for rank in self.ranks if not rank.has_ended])
         return not self._awaited and all(rank.has_ended for rank in self.ranks if rank.reports)
 
-    def read(self, descriptor: int) -> None:
-        """Starts a rank, once the first has forked it or has said that it will not."""
-        if descriptor not in self._awaited:
-            return
-        request, fork, add = self._awaited[descriptor]
-        if fork.pid:
-            link = request.matcher
-            assert link is not None
-            rank = add(lambda records, printed, _: fork.resume(request, records, printed, link))
-        else:
-            rank = add(self._forker(request))
-        processes.share_a_core(rank.pid, len(request.ranks))
-        self._stop_awaiting(descriptor)
+    def read(self, _: int) -> None:
+        """The first rank has said whether it has forked another."""
+        self._start_awaited()
+
+    def wait_for(self, descriptor: int) -> bool:
+        """For the answer of its snapshot, which may first need one to a call on a file."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        with selectors.PollSelector() as selector:
+            for calls in (None, *self._native_calls):
+                selector.register(
+                    calls.descriptor if calls else descriptor, selectors.EVENT_READ, calls
+                )
+            while (left := deadline - time.monotonic()) > 0:
+                for key, _ in selector.select(left):
+                    if key.data is None:
+                        return True
+                    key.data.read(key.fd)
+        return False
 
     def close(self) -> None:
         """Passes on what its processes left. All of them must be gone, but a snapshot."""
@@ -124,12 +132,12 @@ class Run:
             if descriptor in self._selector.get_map():
                 self._selector.unregister(descriptor)
 
-    def _resume(self, snapshot: Snapshot, replies: int) -> None:
+    def _resume(self, snapshot: WaitingFork, replies: int) -> None:
         def resume(records: int, printed: int, _: int) -> int:
             return snapshot.resume(self._request, records, printed, theirs)
 
         ours, theirs = _connected_pair()
-        self.snapshot = Snapshot(ours)
+        self.snapshot = WaitingFork(ours)
         self._add(self._request, replies, self._request.timeout, Output(), resume)
         os.close(theirs)
 
@@ -157,7 +165,7 @@ class Run:
             add = functools.partial(self._add, own, replies if reports else None, seconds, Output())
             if request.job == "record" and rank != ranks[0]:
                 ours, siblings[rank] = _connected_pair()
-                self._awaited[ours] = _Awaited(own, Snapshot(ours), add)
+                self._awaited[ours] = _Awaited(own, WaitingFork(ours), add)
                 self._selector.register(ours, selectors.EVENT_READ, self)
             else:
                 started = add(self._forker(own, siblings))
@@ -166,14 +174,29 @@ class Run:
                 if own.matcher is not None:
                     os.close(own.matcher)
 
+    def _start_awaited(self) -> None:
+        """Resumes each that the first rank has forked, and starts those that it will not."""
+        first = self.ranks[0]
+        for descriptor, (request, fork, add) in list(self._awaited.items()):
+            if fork.find():
+                rank = add(functools.partial(_resume_sibling, fork, request))
+            elif fork.is_announced or first.has_ended:
+                rank = add(self._forker(request))
+            else:
+                continue
+            self._stop_awaiting(descriptor)
+            processes.share_a_core(rank.pid, len(request.ranks))
+            if not self._awaited and not first.has_ended:
+                processes.share_a_core(first.pid, len(request.ranks))
+                # It may have to wait for them to import what it has.
+                first.restart_clock()
+
     def _stop_awaiting(self, descriptor: int) -> None:
         request, fork, _ = self._awaited.pop(descriptor)
         self._selector.unregister(descriptor)
         fork.close()
         assert request.matcher is not None
         os.close(request.matcher)
-        if not self._awaited and not self.ranks[0].has_ended:
-            processes.share_a_core(self.ranks[0].pid, len(request.ranks))
 
     def _start_validation(self, replies: int) -> None:
         from shardlens import jobs
@@ -201,7 +224,7 @@ class Run:
         to_snapshot, to_siblings = None, siblings or {}
         if request.snapshot:
             ours, to_snapshot = _connected_pair()
-            self.snapshot = Snapshot(ours)
+            self.snapshot = WaitingFork(ours)
 
         def fork(records: int, printed: int, questions: int) -> int:
             supervisor = os.getpid()
@@ -249,6 +272,11 @@ class Run:
             if processes.exceeds_memory([rank.pid for rank in ranks], limit):
                 for rank in ranks:
                     rank.stop_for_memory(limit)
+
+
+def _resume_sibling(fork: WaitingFork, request: Request, records: int, printed: int, _: int) -> int:
+    assert request.matcher is not None
+    return fork.resume(request, records, printed, request.matcher)
 
 
 def _connected_pair() -> tuple[int, int]:

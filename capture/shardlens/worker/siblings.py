@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import posix
-import sys
+import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from multiprocessing.connection import Connection
 from shardlens import guard
 from shardlens.request import Request
 from shardlens.worker import processes
+from shardlens.worker.channel import flush_output
 from shardlens.worker.snapshots import await_run
 
 # pyarrow starts it. It only gives memory back, and jemalloc does without it in a fork.
@@ -23,7 +24,7 @@ _exit = os._exit
 
 
 class Siblings:
-    """The first rank's end. The supervisor has a `Snapshot` at the other end of each descriptor.
+    """The first rank's end. The supervisor has a `WaitingFork` at the other end of each descriptor.
 
     `become` gets a fork's request, and its descriptors.
     """
@@ -42,10 +43,13 @@ class Siblings:
     def fork(self, is_safe: bool) -> Request | None:
         if os.getpid() != self._pid:
             return None
-        own = self._fork_each() if is_safe and self._can_be_copied() else None
+        own = None
+        if is_safe and self._can_be_copied():
+            own = self._fork_each()
+        else:
+            self._refuse()
         if own is None:
             guard.settle_rank(self._rank)
-        # For a connection that closes with no fork announced, the supervisor starts a rank anew.
         for connection in self._connections:
             if connection is not own:
                 connection.close()
@@ -64,17 +68,23 @@ class Siblings:
             threading.current_thread() is threading.main_thread()
             and len(threads) == 1
             and not (self._has_forked or processes.children(self._pid))
+            and signal.getsignal(signal.SIGCHLD) is signal.SIG_DFL
             and _open_to_forks() <= self._at_start
             and guard.can_change_rank()
         )
 
+    def _refuse(self) -> None:
+        """The supervisor then starts the others from the top."""
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.send(None)
+
     def _fork_each(self) -> Connection | None:
         """In each fork, returns its connection. A helper orphans them for the supervisor."""
-        sys.stdout.flush()
+        flush_output()
         processes.adopt_orphans(False)
         if helper := os.fork():
-            with contextlib.suppress(ChildProcessError):  # The script may ignore SIGCHLD.
-                os.waitpid(helper, 0)
+            os.waitpid(helper, 0)
             processes.adopt_orphans()
             return None
         helper = os.getpid()

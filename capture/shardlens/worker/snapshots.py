@@ -1,7 +1,7 @@
-"""Snapshots: forks of a rank that wait, each to go on as a later run or as another rank.
+"""Forks of a rank that wait, each to go on as a later run or as another rank.
 
-One that is kept for later runs forks its successor when it is resumed, so that what goes on is the
-supervisor's child.
+A snapshot, which is kept for later runs, forks its successor when it is resumed, so that what
+goes on is the supervisor's child.
 """
 
 from __future__ import annotations
@@ -10,43 +10,45 @@ import contextlib
 import dataclasses
 import json
 import os
-import sys
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle, send_handle
 from typing import NoReturn
 
 from shardlens.request import Record, Request
-
-_PATIENCE_SECONDS = 3.0
+from shardlens.worker.channel import flush_output
 
 _exit = os._exit
 
 
-class Snapshot:
+class WaitingFork:
     """The supervisor's end."""
 
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
         self._pid: int | None = None
+        self.is_announced = False
+        """`find` has learned whether there is one."""
 
-    @property
-    def pid(self) -> int | None:
-        """None while there is none that waits."""
+    def find(self) -> int | None:
+        """Reads what has been announced, and returns the process that waits, if one does."""
         try:
             while self._connection.poll():
-                self._pid = self._connection.recv()
+                self._pid, self.is_announced = self._connection.recv(), True
         except (EOFError, OSError):
-            self._pid = None
+            self._pid, self.is_announced = None, True
         return self._pid
 
-    def accepts(self, request: Request) -> bool:
-        """Whether there is one, and it can go on as this run. One that does not say is given up."""
-        if not self.pid:
+    def accepts(self, request: Request, wait_for: Callable[[int], bool]) -> bool:
+        """Whether there is one, and it can go on as this run.
+
+        It is given up unless `wait_for` finds its descriptor readable.
+        """
+        if not self.find():
             return False
         with contextlib.suppress(EOFError, OSError):
             self._send(request, 0)
-            if self._connection.poll(_PATIENCE_SECONDS):
+            if wait_for(self._connection.fileno()):
                 return bool(self._connection.recv())
         self.close()
         return False
@@ -72,7 +74,7 @@ class Snapshot:
 def await_run(
     connection: Connection, accepts: Callable[[Request], bool] = lambda _: True
 ) -> tuple[Request, list[int]]:
-    """Answers a `Snapshot` until that resumes this process, or ends the process."""
+    """Answers a `WaitingFork` until that resumes this process, or ends the process."""
     try:
         while True:
             fields, descriptors = json.loads(connection.recv_bytes())
@@ -101,7 +103,7 @@ class Taker:
     def take(
         self, prepare: Callable[[], None], accepts: Callable[[Request], bool]
     ) -> Request | None:
-        sys.stdout.flush()
+        flush_output()
         if self._fork():
             return None
         # The run ends only when all its pipes are closed.

@@ -70,6 +70,9 @@ class Supervisor:
         while True:
             ready = self._selector.select(_CHECK_SECONDS if self._runs else None)
             for key, _ in ready:
+                # What came before it may have ended its run, and given its number to another.
+                if self._selector.get_map().get(key.fd) is not key:
+                    continue
                 if key.fd == self._signals:
                     if signal.SIGTERM in os.read(self._signals, 256):
                         return
@@ -105,9 +108,7 @@ class Supervisor:
         if request.resume:
             self._resume(request, folder)
             return
-        run = self._runs[request.id] = Run(request, folder, self._replies, self._selector)
-        for replaced in self._origins.add(run) if request.snapshot else ():
-            self._release(replaced)
+        self._runs[request.id] = Run(request, folder, self._replies, self._selector)
 
     def _resume(self, request: Request, folder: str) -> None:
         # A snapshot is the child of the run that it came from, until that has gone.
@@ -118,24 +119,19 @@ class Supervisor:
                 self._finish(run_id)
         origin = self._origins.get(request.snapshot)
         if origin and (snapshot := origin.choose(request)):
-            run = Run(request, folder, self._replies, self._selector, snapshot)
-            self._runs[request.id] = run
-            assert run.snapshot
-            origin.snapshots.append(run.snapshot)
+            self._runs[request.id] = Run(request, folder, self._replies, self._selector, snapshot)
         else:
             send_message(self._replies, "exit", id=request.id, rank=0, cause="exited", status=0)
 
-    def _release(self, run: Run) -> None:
-        if run not in self._runs.values() and not self._origins.needs(run):
-            run.release()
-
     def _finish(self, run_id: int) -> None:
         run = self._runs.pop(run_id)
+        replaced = self._origins.inherit(run)
         processes.kill_children(self._pids_in_use)
         run.close()
         exits = [rank.last_messages() for rank in run.ranks if rank.reports]
-        self._origins.note_end(run)
-        self._release(run)
+        for each in (run, *replaced):
+            if not self._origins.needs(each):
+                each.release()
         for kind, fields in itertools.chain(*exits):
             send_message(self._replies, kind, **fields)
 

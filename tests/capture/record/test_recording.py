@@ -234,3 +234,14 @@ def test_a_generator_has_the_callers_that_resume_it(record):
     """)
     callers = [trace.stack_of(fact)[1] for fact in trace.facts("saved_alone")]
     assert callers == ["first", "second", "first"]
+
+
+@pytest.mark.parametrize("convert", ["script(layer)", "trace(layer, torch.ones(2))"])
+def test_a_torchscript_module_is_recorded(record, convert):
+    trace = record(f"""
+        layer = nn.Linear(2, 3)
+        out = nn.Sequential(torch.jit.{convert})(torch.ones(2))
+        out.sum().backward()
+    """)
+    trace.assert_finished()
+    assert trace.held("out") == {"f32[3]"}

@@ -1,10 +1,13 @@
 """One process imports for all ranks, and no rank can tell."""
 
 import ast
+import math
 import textwrap
+import time
 
 import pytest
 
+from shardlens.worker.processes import usable_cores
 from support.program import WORKLOADS, write_files
 
 pytestmark = pytest.mark.compat
@@ -44,11 +47,13 @@ def at_import(expression):
 
 @pytest.mark.parametrize("installed", [True, False])
 def test_a_library_is_imported_once(torch_worker, tmp_path, installed):
-    code = "table = torch.arange(3)\nvalue = lambda: (table.sum().item(), random.random())"
+    code = """
+        table, kept = torch.arange(3), random.Random()
+        value = lambda: (table.sum().item(), random.random(), kept.random())
+    """
     importers, values = run(torch_worker, tmp_path, code, installed)
     assert importers == 1
-    assert {total for total, _ in values} == {3}
-    assert len({drawn for _, drawn in values}) == RANKS
+    assert [len(set(column)) for column in zip(*values, strict=True)] == [1, RANKS, RANKS]
 
 
 @pytest.mark.parametrize(
@@ -81,10 +86,13 @@ def test_a_library_that_asks_for_its_rank_gets_its_own(torch_worker, tmp_path, e
         ("hash(random.getstate())", True),
         ("torch.cuda.initial_seed()", True),
         ("__import__('tempfile').mkdtemp()", True),
+        ("random.Random().random()", True),
+        ("__import__('secrets').randbelow(1 << 60)", True),
+        ("torch.Generator().seed()", True),
         ("os.getpid()", False),
         ("__import__('time').time_ns()", False),
         ("str(__import__('datetime').datetime.now())", False),
-        ("__import__('uuid').uuid4().hex", False),
+        ("__import__('uuid').uuid4().hex", True),
     ],
 )
 def test_what_differs_between_processes_differs(torch_worker, tmp_path, expression, installed):
@@ -100,6 +108,13 @@ def test_what_differs_between_processes_differs(torch_worker, tmp_path, expressi
         "torch.save('ok', 'new')\nvalue = lambda: torch.load('new')",
         "os.environ['GROUP_RANK'] = 'ok'\nvalue = lambda: os.environ['GROUP_RANK']",
         "random.seed(0)\nvalue = lambda: 'ok' * (random.random() == random.Random(0).random())",
+        "import multiprocessing as mp\npool = mp.Pool(1)\nvalue = lambda: pool.apply(str, ['ok'])",
+        """
+        import contextlib
+        with contextlib.redirect_stdout(None):
+            os.environ['RANK']
+        value = lambda: 'ok'
+        """,
         """
         done = threading.Event()
         thread = threading.Thread(target=done.wait, daemon=True)
@@ -119,6 +134,30 @@ def test_what_differs_between_processes_differs(torch_worker, tmp_path, expressi
 def test_each_rank_has_its_own_of_what_an_import_made(torch_worker, tmp_path, code):
     (tmp_path / "data").write_text("ok....")
     assert run(torch_worker, tmp_path, code)[1] == ["ok"] * RANKS
+
+
+@pytest.mark.parametrize("expression", ["default_rng().random()", "get_state()[1][0]"])
+def test_numpy_draws_differ(torch_worker, tmp_path, expression):
+    pytest.importorskip("numpy")
+    code = "import numpy\n" + at_import(f"float(numpy.random.{expression})")
+    assert len(set(run(torch_worker, tmp_path, code)[1])) == RANKS
+
+
+def test_the_first_rank_has_time_to_wait_for_those_that_import_after_it(torch_worker, tmp_path):
+    code = "import time\ntime.sleep(1.6)\n" + at_import("random.random()")
+    seconds = 3 / math.ceil(RANKS / usable_cores())
+    assert run(torch_worker, tmp_path, code, timeout=seconds)[0] == RANKS
+
+
+def test_ranks_start_while_other_runs_end(torch_worker, tmp_path):
+    write_files(tmp_path, {"other/train.py": ""})
+    for delay in range(12):
+        other = torch_worker.start(tmp_path / "other", "import time; time.sleep(60)")
+        ranks = torch_worker.start(tmp_path, "import os", world_size=4, ranks=[0, 1, 2, 3])
+        torch_worker.wait(ranks, until=lambda outcome: outcome.records)
+        time.sleep(delay / 200)
+        torch_worker.cancel(other)
+        assert all(torch_worker.wait(ranks, rank=rank).ending for rank in range(4))
 
 
 def test_the_variables_of_any_launcher_are_the_ranks_own(torch_worker, tmp_path):

@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 
 import pytest
 
@@ -120,9 +121,14 @@ def test_a_further_edit_goes_on_from_just_before_the_function(tmp_path):
         stamp = stamp_after("repeat(3)", "repeat(4); Second.stops = True", 8)
         assert stamp_after("repeat(4)", "repeat(5)", 10) == stamp
         assert stamp_after("repeat(5)", "repeat(6)", 12) == stamp
+        # A typo costs no snapshot.
+        session.replace("stamp = x[0]", "stamp = = x[0]")
+        time.sleep(1)
+        session.replace("repeat(6)", "repeat(7)")
+        assert stamp_after("stamp = = x[0]", "stamp = x[0]", 14) == stamp
         # `First` has run in that snapshot, so the one before it answers.
-        stamp_after("x.repeat(2)", "x.repeat(3)", 18)
-        stamp_after("x.repeat(3)", "x.repeat(4)", 24)
+        stamp_after("x.repeat(2)", "x.repeat(3)", 21)
+        stamp_after("x.repeat(3)", "x.repeat(4)", 28)
 
 
 def test_snapshots_are_few_and_die_with_the_server(session):
@@ -174,6 +180,27 @@ def test_random_edits_end_as_a_cold_run_does(tmp_path, session, seed):
             session.request("workspace/executeCommand", command="shardlens.capture", arguments=[])
             wait_for_a_capture()
             assert results() == warm
+
+
+@pytest.mark.parametrize("rounds", [5, pytest.param(40, marks=pytest.mark.slow)])
+def test_fast_typing_ends_with_the_hover_of_the_last_text(session, rounds):
+    generator, width = random.Random(rounds), 8
+    change_number(session, PLACES["function that has run"], 25)
+    for number in range(rounds):
+        for _ in range(generator.randrange(1, 8)):
+            kind = generator.choice(["global", "typo", "body", "body"])
+            if kind == "typo":
+                session.replace("return inner", "return = inner")
+                time.sleep(generator.random() / 4)
+                session.replace("return = inner", "return inner")
+            else:
+                width += kind == "global"
+                size = width if kind == "global" else generator.randrange(2, 40)
+                change_number(session, PLACES[kind], size)
+            time.sleep(generator.random() ** 3 / 2)
+        change_number(session, PLACES["body"], 50 + number)
+        session.wait_for_hover("inner =", f"f32[1, {50 + number}, {width}]")
+    session.wait_until_current()
 
 
 def change_number(session, before, number):

@@ -21,10 +21,9 @@ def run(
         return scout(request, send)
     preview = snapshots and Preview(send, snapshots)
     start = siblings and SharedStart(send, siblings)
-    between = preview or start
-    session = Session(
-        request, (lambda _: None) if is_companion else between.send if between else send
-    )
+    if forking := preview or start:
+        send = forking.send
+    session = Session(request, (lambda _: None) if is_companion else send)
     if preview:
         preview.wait_for_first_call(session)
     session.record_everything(see_values=not is_companion)

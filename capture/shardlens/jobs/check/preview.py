@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from typing import Any, NamedTuple
 
 from shardlens.patching import events
 from shardlens.patching.patches import Function, Patches
+from shardlens.record.modules import forward_code
 from shardlens.record.session import Session
 from shardlens.request import Record, Request, Send, Snapshots
 from shardlens.script import edits
@@ -81,7 +81,7 @@ class Preview:
     def _call(
         self, session: Session, proceed: Function, module: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """Publishes when the edited code has run, and a module returns that is not inside it."""
+        """Leaves a snapshot before the edited code, and publishes at the first return after it."""
         if self._sent is not None and self._is_first_edited(session, module):
             # The next edit is likely to be of the same function.
             is_resumed = self._take_snapshot(session, functools.partial(self._revert, session))
@@ -98,9 +98,9 @@ class Preview:
         return result
 
     def _is_first_edited(self, session: Session, module: Any) -> bool:
-        forward = inspect.unwrap(type(module).forward)
+        forward = forward_code(type(module))
         return (
-            any(forward in each.functions for each in self._edited)
+            any(forward is each.code for each in self._edited)
             and not any(session.has_run(each.path, each.header) for each in self._edited)
             and session.recorder.is_live()
         )
@@ -115,7 +115,7 @@ class Preview:
             self._packed.append(self._snapshots.pack([r for r in sent if r[0] not in _FIRST]))
 
         session.writer.flush()
-        if not self._snapshots.take(prepare_and_pack, functools.partial(self._accepts, session)):
+        if not self._snapshots.take(prepare_and_pack, functools.partial(self._take_edits, session)):
             return False
         self._is_resumed = True
         if not all(self._apply(session, *change) for change in self._changes):
@@ -141,7 +141,8 @@ class Preview:
             session.simulation.code.truncate_text(path, offset)
         self._edited, self._texts, self._paths = [], {}, []
 
-    def _accepts(self, session: Session, request: Request) -> bool:
+    def _take_edits(self, session: Session, request: Request) -> bool:
+        """Notes what a request's buffers change. Returns whether this snapshot can answer it."""
         self._changes = []
         for path, old, new in session.simulation.code.take_buffers(request.buffers):
             edit = edits.compare(old, new)

@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils._pytree import tree_leaves
 
 from shardlens.patching import events
+from shardlens.record.modules import forward_code
 from shardlens.record.session import Session
 from shardlens.script.compiler import redirect_compile
 from shardlens.tensors.operators import tensors_in
@@ -42,7 +43,7 @@ class CompiledRegions:
         function = getattr(model, "__func__", None)
         is_module_call = module is model or function is nn.Module._call_impl
         if isinstance(module, nn.Module) and is_module_call:
-            entry = type(module).forward
+            entry = getattr(type(module), "forward", module)
             model = model if module is model else self._plain_call.__get__(module)
         else:
             entry = getattr(model, "func", model)
@@ -82,7 +83,7 @@ class CompiledRegions:
 
     def _is_users(self, kind: type[nn.Module]) -> bool:
         if kind not in self._has_own_code:
-            code = getattr(inspect.unwrap(kind.forward), "__code__", None)
+            code = forward_code(kind)
             self._has_own_code[kind] = bool(
                 code and self._simulation.code.path_of(code.co_filename)
             )

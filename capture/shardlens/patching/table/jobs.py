@@ -22,6 +22,16 @@ READING_EXPORTS = Feature(
     },
     essential=True,
 )
+RANDOM_STATES = Feature(
+    "random states during the imports",
+    "what reads its random state while it is imported finds the first rank's",
+    {
+        "torch": "initial_seed get_rng_state manual_seed",
+        "torch.random": "initial_seed get_rng_state manual_seed",
+        "random": "getstate seed",
+        "numpy.random": "get_state seed",
+    },
+)
 
 FEATURES = [
     DYNAMO_UNDER_A_MODE,
@@ -34,14 +44,11 @@ FEATURES = [
             "torch.distributed.device_mesh": "DeviceMesh._get_root_mesh",
         },
     ),
+    RANDOM_STATES,
     Feature(
-        "importing once for all ranks",
-        "what reads its random state while it is imported finds the first rank's",
-        {
-            "torch": "initial_seed get_rng_state",
-            "torch.random": "initial_seed get_rng_state",
-            "random": "getstate",
-        },
+        "entropy during the imports",
+        "an unseeded generator that is made while a module is imported is the same on all ranks",
+        {"os": "urandom", "random": "_urandom Random.seed"},
     ),
     Feature(
         "the place of a failed export",
