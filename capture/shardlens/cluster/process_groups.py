@@ -88,10 +88,8 @@ class ProcessGroups:
         self, _: Function, /, parent_pg: Any = None, split_ranks: Any = (), *a: Any, **k: Any
     ) -> Any:
         """Every member of the parent creates a group, so that their counts stay equal."""
-        rank, ranks = (
-            self._peers.rank(),
-            dist.get_process_group_ranks(parent_pg or dist.group.WORLD),
-        )
+        rank = self._peers.rank()
+        ranks = dist.get_process_group_ranks(parent_pg or dist.group.WORLD)
         splits = [[ranks[index] for index in split] for split in split_ranks]
         own = next((split for split in splits if rank in split), None)
         group = dist.new_group(own or [rank], use_local_synchronization=True)

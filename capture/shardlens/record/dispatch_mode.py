@@ -36,9 +36,7 @@ class DispatchMode(TorchDispatchMode):
     def descend(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Dispatches the op a second time and declines it then, which lets DTensor take it."""
         self.descending = True
-        _push_mode(self)
         try:
-            return function(*args, **kwargs)
+            return self.run_inside(function, args, kwargs)
         finally:
-            _pop_mode(None)
             self.descending = False

@@ -144,14 +144,14 @@ class Recorder(DispatchMode):
             return operator.run(*args, **kwargs)
         tensors: list[torch.Tensor] = []
         frozen = freeze(args, kwargs, tensors)
-        device = kwargs.get("device") if kwargs else None
+        device = kwargs.get("device")
         if device == _META if device else tensors and tensors[0].is_meta:
             return NotImplemented if distributed else operator.run(*args, **kwargs)
         if operator.is_composite and not distributed:
             return self.run_inside(function._op_dk, (_COMPOSITE, *args), _naming(asked, kwargs))
         if operator.body and not distributed:
             return self.run_inside(operator.body, args, kwargs)
-        if self.enclosing is None and not operator.is_pure_view:
+        if self.enclosing is None:
             self._note_signs(operator, tensors, distributed)
         if distributed and not self.describes_ops and asked is None:
             return NotImplemented
@@ -201,7 +201,7 @@ class Recorder(DispatchMode):
     ) -> Any:
         """Records a DTensor-level op around `run()`. `outputs` picks them from its result."""
         outer = self.enclosing
-        context, origin = self.enclosing = outer or self.locate(creates)
+        context, origin = self.enclosing = self.locate(creates)
         place = self.contexts.place
         writer = self.writer
         writer.records.append(("enter", call, context, origin, list(map(_id_of, inputs))))
