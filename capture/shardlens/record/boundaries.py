@@ -96,6 +96,8 @@ class Boundaries:
         outer, self._open = self._open, name
         try:
             call = recorder.calls.pseudo(full_name, "boundary")
-            return recorder.enclose(call, [value], observe if recorder.observer else run, outputs)
+            return recorder.log.enclose(
+                call, [value], observe if recorder.observer else run, outputs
+            )
         finally:
             self._open = outer

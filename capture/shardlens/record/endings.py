@@ -14,7 +14,9 @@ import torch
 from shardlens.patching import resolution
 from shardlens.patching.callers import TORCH_FOLDER, WORKER_FOLDER
 from shardlens.patching.limit import SimulationLimit
-from shardlens.record.recorder import FAILED_OP, ON_MADE_UP, Recorder
+from shardlens.record.local_ops import ON_MADE_UP
+from shardlens.record.op_log import FAILED_OP
+from shardlens.record.recorder import Recorder
 from shardlens.record.stacks import NONE
 from shardlens.record.values import fingerprint
 from shardlens.script.steps import StepsDone
@@ -51,8 +53,8 @@ class Endings:
         self._read_integers = self._made_up_sizes = False
         self._integers: set[str] = set()
         self._reads: set[tuple[str, int]] = set()
-        recorder.on_read = self._note_read
-        recorder.on_made_up_size = self._note_sizes
+        recorder.local_ops.on_read = self._note_read
+        recorder.local_ops.on_made_up_size = self._note_sizes
 
     def note_shortcut(self, bound_late: set[str]) -> None:
         """A loop was left before its end."""

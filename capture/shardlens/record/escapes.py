@@ -28,8 +28,8 @@ def follow_reads(patches: Patches, recorder: Recorder) -> None:
             if not value.storage.meta:
                 name = f"python.{original.__name__.strip('_')}"
                 recorder.write_op(recorder.calls.pseudo(name, "read"), [value], [])
-            if value.storage.made_up and not printing and recorder.on_read:
-                recorder.on_read(tensor)
+            if value.storage.made_up and not printing and recorder.local_ops.on_read:
+                recorder.local_ops.on_read(tensor)
         return result
 
     for name in ("tolist", "numpy", "__repr__"):
@@ -38,7 +38,7 @@ def follow_reads(patches: Patches, recorder: Recorder) -> None:
 
 def follow_storages(patches: Patches, recorder: Recorder) -> None:
     """FSDP frees and allocates parameters by resizing their storages. Large ones only pretend."""
-    values, arena = recorder.values, recorder.executor.arena
+    values, arena = recorder.values, recorder.simulation.arena
 
     def resize(original: Function, untyped: torch.UntypedStorage, size: int) -> Any:
         storage = values.storage_of(untyped)

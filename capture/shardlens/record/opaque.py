@@ -56,7 +56,7 @@ class Opaque:
 
     def make_up(self, tensor: torch.Tensor) -> None:
         """Overwrites a tensor with numbers of unknown origin, such as a checkpoint's."""
-        arena = self._recorder.executor.arena
+        arena = self._recorder.simulation.arena
         with torch._C._DisableTorchDispatch():
             source = arena.tensor(Layout.of(tensor))
         with torch.no_grad():
@@ -101,7 +101,7 @@ class Opaque:
         def build(tensor: torch.Tensor) -> torch.Tensor:
             layout = Layout.of(tensor)
             if is_large(layout.dtype, layout.span):
-                return self._recorder.executor.arena.tensor(layout)
+                return self._recorder.simulation.arena.tensor(layout)
             return fake(tensor).fill_(tensor.is_floating_point())
 
         with torch._C.DisableTorchFunction():

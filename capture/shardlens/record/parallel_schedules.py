@@ -68,15 +68,15 @@ def follow_ring_attention(patches: Patches, recorder: Recorder) -> None:
     """Its collectives lie inside a DTensor op, but the script has asked for them."""
 
     def attend(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        outer = recorder.enclosing
+        outer = recorder.log.enclosing
         if outer is None or not recorder.is_live():
             return original(*args, **kwargs)
         with recorder.contexts.scope(agent="context_parallel"):
-            recorder.enclosing = (recorder.contexts.current(), outer[1])
+            recorder.log.enclosing = (recorder.contexts.current(), outer[1])
         try:
             return original(*args, **kwargs)
         finally:
-            recorder.enclosing = outer
+            recorder.log.enclosing = outer
 
     patches.wrap(f"{_RING_ATTENTION}:_templated_ring_attention", attend)
     patches.wrap(f"{_RING_ATTENTION}:_templated_ring_attention_backward", attend)

@@ -31,12 +31,13 @@ from shardlens.record.boundaries import Boundaries
 from shardlens.record.data_parallel import follow_ddp
 from shardlens.record.endings import Endings
 from shardlens.record.flat_parameters import follow_flat_parameters
+from shardlens.record.local_ops import Observer
 from shardlens.record.opaque import Opaque
 from shardlens.record.optimizer_facts import follow_optimizers
 from shardlens.record.parallel_schedules import follow_pipelines, follow_ring_attention
 from shardlens.record.probes import Probes
 from shardlens.record.reach import Reach
-from shardlens.record.recorder import Observer, Recorder
+from shardlens.record.recorder import Recorder
 from shardlens.record.simulation import Simulation
 from shardlens.record.ties import Ties
 from shardlens.record.traced_graphs import follow_traced_graphs

@@ -7,6 +7,7 @@ Tensors are recognised through their storages. A weak reference to a tensor itse
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import hashlib
 import weakref
 from collections.abc import Callable, Hashable
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.nn.parameter import is_lazy
 
 from shardlens.record.meshes import Meshes, describe_placement
@@ -25,8 +27,15 @@ from shardlens.tensors.shape_only import is_large
 
 MADE_UP = 1
 META = 2
-USUAL_TENSORS = {torch.Tensor, torch.nn.Parameter, DTensor}
+PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
+USUAL_TENSORS = {*PLAIN_TENSORS, DTensor}
 """To look a class up here is several times faster than `isinstance`."""
+SPEC_FIELDS = [
+    field.name
+    for field in dataclasses.fields(DTensorSpec)
+    if field.name not in ("mesh", "tensor_meta")
+]
+"""What a spec says of the placements, which differs between versions of torch."""
 
 _SHORT_DTYPES = {"bool": "b8", "complex64": "c64", "complex128": "c128", "complex32": "c32"}
 _PREFIXES = (("bfloat", "bf"), ("float8_", "f8"), ("float", "f"), ("uint", "u"), ("int", "i"))
@@ -62,12 +71,21 @@ class Storage:
 
 
 class Value:
-    __slots__ = ("attributes", "id", "storage", "type")
+    __slots__ = ("id", "storage", "type")
 
     def __init__(self, id: int, type: int, storage: Storage) -> None:
         self.id = id
         self.type = type
         self.storage = storage
+
+
+class Sharding:
+    """One object for all specs that DTensor cannot tell apart."""
+
+    __slots__ = ("type",)
+
+    def __init__(self, type: int) -> None:
+        self.type = type
 
 
 class Values:
@@ -83,7 +101,8 @@ class Values:
         self._storages: dict[int, Storage] = {}
         self._types: dict[Hashable, int] = {}
         self._view_types: dict[tuple[int, int], int] = {}
-        self._specs: dict[int, tuple[Any, Any, Any, int]] = {}
+        self._specs: dict[int, tuple[Any, Any, Any, Sharding]] = {}
+        self._shardings: dict[Hashable, Sharding] = {}
         self._value_count = 0
         self._storage_count = 0
         self.resizes = 0
@@ -95,7 +114,8 @@ class Values:
         """The value of an operand, or of a tensor in the user's hands."""
         kind = type(tensor)
         if kind is DTensor or (kind not in USUAL_TENSORS and isinstance(tensor, DTensor)):
-            return self.of_spec(tensor._spec, self.of(tensor._local_tensor))
+            local = self.of(tensor._local_tensor)
+            return self.of_shard(self.sharding(tensor._spec), local)
         return self.of_plain(tensor, None)
 
     def of_plain(self, tensor: torch.Tensor, made_up: bool | None) -> Value:
@@ -144,16 +164,23 @@ class Values:
         return value
 
     def of_spec(self, spec: Any, local: Value) -> Value:
+        return self.of_shard(self.sharding(spec), local)
+
+    def of_shard(self, sharding: Sharding, local: Value) -> Value:
         """A DTensor is its shard and its type, whatever object holds the two."""
+        storage, identity = local.storage, (local.id, sharding.type)
+        value = storage.values.get(identity)
+        if value is None:
+            value = storage.values[identity] = self._define(sharding.type, storage, 0, local.id)
+        return value
+
+    def sharding(self, spec: Any) -> Sharding:
         # DTensor's cache hands out the same specs again, and hashing one is slow.
         known = self._specs.get(id(spec))
         if known is None or known[1] is not spec.tensor_meta or known[2] is not spec.placements:
-            known = self._specs[id(spec)] = self._describe_spec(spec)
-        type, storage = known[3], local.storage
-        value = storage.values.get((local.id, type))
-        if value is None:
-            value = storage.values[local.id, type] = self._define(type, storage, 0, local.id)
-        return value
+            sharding = self._find_sharding(spec)
+            known = self._specs[id(spec)] = spec, spec.tensor_meta, spec.placements, sharding
+        return known[3]
 
     def is_shape_only(self, tensor: torch.Tensor) -> bool:
         """Whether a plain tensor has no numbers that could be sent."""
@@ -178,7 +205,7 @@ class Values:
         storage = value.storage
         unreal = storage.made_up or storage.meta or is_large(torch.int64, tensor.numel())
         unreal |= storage in self.in_flight
-        if not unreal and type(unwrap(tensor)) in _PLAIN:
+        if not unreal and type(unwrap(tensor)) in PLAIN_TENSORS:
             self._writer.write("digest", value.id, fingerprint(unwrap(tensor)), False)
 
     def digest_draw(self, value: Value, state: torch.Tensor) -> None:
@@ -228,21 +255,22 @@ class Values:
             self._types[key] = self._writer.define("type", record)
         return self._types[key]
 
-    def _describe_spec(self, spec: Any) -> tuple[Any, Any, Any, int]:
+    def _find_sharding(self, spec: Any) -> Sharding:
         meta, placements, mesh = spec.tensor_meta, spec.placements, self._meshes.mesh(spec.mesh)
-        key = (meta.dtype, tuple(meta.shape), tuple(meta.stride), mesh, *map(str, placements))
-        type_id = self._types.get(key)
-        if type_id is None:
+        layout = (meta.dtype, tuple(meta.shape), tuple(meta.stride))
+        rest = [getattr(spec, name) for name in SPEC_FIELDS]
+        identity = (layout, id(spec.mesh), *map(type, placements), *rest)
+        sharding = self._shardings.get(identity)
+        if sharding is None:
             described = [describe_placement(placement) for placement in placements]
+            key = (*layout, mesh, *map(str, placements))
             type_id = self._plain_type(key, mesh=mesh, placements=described)
-        return spec, meta, placements, type_id
-
-
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+            sharding = self._shardings[identity] = Sharding(type_id)
+        return sharding
 
 
 def _is_wrapper(tensor: torch.Tensor) -> bool:
-    return type(tensor) not in _PLAIN and has_own_dispatch(type(tensor))
+    return type(tensor) not in PLAIN_TENSORS and has_own_dispatch(type(tensor))
 
 
 def has_own_dispatch(kind: Any) -> bool:

@@ -56,6 +56,7 @@ class Operator:
         takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
         self.takes_sizes = not takes_tensors or "SymInt" in str(schema)
         self.kind = self._kind(takes_tensors)
+        self.creates = self.kind in ("factory", "random")
         # Some random ops, such as dropout, do depend on their operands' numbers.
         self.ignores_operands = self.kind == "factory" or schema.name.endswith(_DRAWS_IN_PLACE)
         # Profiler marks, questions about metadata and the like.
@@ -63,6 +64,10 @@ class Operator:
         self.is_silent &= not any("Tensor" in str(result.type) for result in schema.returns)
         self.is_silent |= schema.name.startswith("profiler::")
         self.is_pure_view = self.kind == "view" and not (self.changes_shape or self.written)
+        self.is_repeatable = self.kind in ("compute", "view", "factory") and not (
+            self.is_custom or self.changes_shape or self.written - {"self"}
+        )
+        """Equal calls do the same, and change no operand but for the first one's numbers."""
 
     def _kind(self, takes_tensors: bool) -> str:
         function, name = self.function, self.name

@@ -28,7 +28,7 @@ def run(request: Request, send: Send) -> None:
             send(kept)
 
     session = Session(request, send_facts)
-    session.recorder.describes_ops = False
+    session.recorder.log.has_places = False
     session.instrument(see_values=False)
     # A failure of Dynamo itself is reported as a skipped frame, and the rest is still found.
     session.simulation.patches.set("torch._dynamo.config:suppress_errors", True)

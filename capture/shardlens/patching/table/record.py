@@ -29,8 +29,18 @@ WRAPPED_MODULES = Feature(
         "torch.distributed.fsdp": "FullyShardedDataParallel.__init__/_fsdp_wrapped_module",
     },
 )
+RECIPES = Feature(
+    "remembering how DTensor carries out an op",
+    "each layer takes longer",
+    {
+        "torch": "_functionalize_unsafe_set",
+        "torch._C": "_clear_DTensor_sharding_propagator_cache",
+        "torch.distributed.tensor": "DTensor._op_dispatcher._custom_op_handlers",
+    },
+)
 
 FEATURES = [
+    RECIPES,
     SET_UP,
     WRAPPED_MODULES,
     Feature(

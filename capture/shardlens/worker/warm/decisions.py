@@ -6,7 +6,6 @@ decision depends on the op, its arguments' specs and torch's rules, none of whic
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import pickle
 from collections.abc import Callable
@@ -21,15 +20,11 @@ from torch.distributed.tensor._op_schema import OpSchema
 from shardlens.patching import resolution
 from shardlens.patching.patches import Patches
 from shardlens.patching.table.worker import DECISIONS, PROPAGATOR
+from shardlens.record.values import SPEC_FIELDS
 from shardlens.worker.warm.foreach import decide_once_per_column
 from shardlens.worker.warm.shared_log import SharedLog
 
 _RULE_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
-_SPEC_FIELDS = [
-    field.name
-    for field in dataclasses.fields(DTensorSpec)
-    if field.name not in ("mesh", "tensor_meta")
-]
 _SCALARS = {type(None), bool, int, float, str}
 _SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
 
@@ -112,7 +107,7 @@ def _describe(value: Any, meshes: list[DeviceMesh]) -> Any:
     if value.mesh not in meshes:
         meshes.append(value.mesh)
     meta = _describe(tuple(value.tensor_meta), meshes)
-    return meshes.index(value.mesh), [getattr(value, name) for name in _SPEC_FIELDS], meta
+    return meshes.index(value.mesh), [getattr(value, name) for name in SPEC_FIELDS], meta
 
 
 class _Writer(pickle.Pickler):

@@ -134,7 +134,7 @@ class Observer:
             with own_code:
                 self.witness(operands[0], context)
         result = operator.function(*args, **kwargs)
-        if self._recorder.enclosing is not None:
+        if self._recorder.log.enclosing is not None:
             return result
         with own_code:
             replaced = self.given.replace(operator, self._recorder.contexts.place.frame, result)
