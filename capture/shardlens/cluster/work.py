@@ -85,10 +85,8 @@ class Works:
         assert operator.collective
         payload = arguments.get(operator.collective.receives, next(iter(arguments.values())))
         results = [
-            payload
-            if "Tensor" in str(result.type)
-            else self.create([awaited], tensors_in(payload)).boxed()
-            for result in operator.function._schema.returns
+            payload if holds_tensors else self.create([awaited], tensors_in(payload)).boxed()
+            for holds_tensors in operator.returns_tensors
         ]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 

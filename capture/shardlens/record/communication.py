@@ -215,9 +215,9 @@ class Pending:
         if result is None:
             return
         self._number, self.source = None, result.source
-        with _unseen():
-            for tensors, pieces in zip(self.receives, result.received, strict=False):
-                if pieces:
+        for tensors, pieces in zip(self.receives, result.received, strict=False):
+            if pieces:
+                with _unseen():
                     _fill(tensors, b"".join(pieces))
         is_true = bool(result.received) and None not in result.received and not result.made_up
         for storage, is_whole in self.storages.items():

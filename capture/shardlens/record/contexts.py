@@ -7,7 +7,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,6 +59,7 @@ class Contexts:
         """While an FX graph runs: the frame of its current node, and whether that is backward."""
         self.place = Place()
         """Of the context that was asked for last."""
+        self._ids: dict[tuple[Any, ...], int] = {}
         self._ambient = "setup"
         self._has_trained = False
         self._sequence_numbers = [_sequence_number()]
@@ -67,28 +68,13 @@ class Contexts:
     def current(self, creates: bool = False, frame: FrameType | None = None) -> int:
         """The context of an op that starts now, or of the code that `frame` is running."""
         frame = frame or sys._getframe(1)
-        recompute = False
-        stream = self._devices.stream
-        if self.backward_frame is None:
-            self._forward_stream = stream
-            fields = (self._stacks.current(frame), self.module, self.region, NONE, stream)
-            self.place = _new_tuple(Place, fields)
-            phase = self.forced or ("setup" if creates and not self.training else self._ambient)
-            if self.traced:
-                traced_at, is_backward = self.traced(frame)
-                phase = "backward" if is_backward and phase != "setup" else phase
-                if traced_at != NONE:
-                    self.place = self.place._replace(frame=traced_at)
-        else:
-            self.place = self._backward_place(frame)
-            phase = "setup" if self.forced == "setup" else "backward"
-            recompute = self.is_recomputing()
-            # A node runs on the stream of its forward op, unless a hook chooses another.
-            stream = self.place.stream if stream == self._forward_stream else stream
-        stack, module, region, _, _ = self.place
-        return self._writer.intern(
-            "context", stack, module, region, phase, self._steps.done, self.agent, recompute, stream
-        )
+        stack = self._stacks.current(frame, self.backward_frame)
+        context, self.place = self._find(stack, frame, creates)
+        return context
+
+    def of_caller(self, frame: FrameType) -> int:
+        """The context in which a running frame was called."""
+        return self._find(self._stacks.below(frame, self.backward_frame), frame.f_back, False)[0]
 
     def is_recomputing(self) -> bool:
         """Backward code runs with gradients off, so this is checkpointed forward code."""
@@ -142,16 +128,40 @@ class Contexts:
         finally:
             vars(self).update(outer)
 
-    def _backward_place(self, frame: FrameType) -> Place:
+    def _find(self, stack: int, frame: Any, creates: bool) -> tuple[int, Place]:
+        """`stack` is the user's from `frame` on; in a backward pass, the part inside that."""
+        recompute = False
+        stream = self._devices.stream
+        if self.backward_frame is None:
+            self._forward_stream = stream
+            phase = self.forced or ("setup" if creates and not self.training else self._ambient)
+            if self.traced:
+                traced_at, is_backward = self.traced(frame)
+                phase = "backward" if is_backward and phase != "setup" else phase
+                stack = stack if traced_at == NONE else traced_at
+            module, region = self.module, self.region
+            place = _new_tuple(Place, (stack, module, region, NONE, stream))
+        else:
+            recompute = self.is_recomputing()
+            stack, module, region, _, of_forward = place = self._backward_place(stack, recompute)
+            phase = "setup" if self.forced == "setup" else "backward"
+            # A node runs on the stream of its forward op, unless a hook chooses another.
+            stream = of_forward if stream == self._forward_stream else stream
+        record = (stack, module, region, phase, self._steps.done, self.agent, recompute, stream)
+        context = self._ids.get(record)
+        if context is None:
+            context = self._ids[record] = self._writer.define("context", *record)
+        return context, place
+
+    def _backward_place(self, own: int, recompute: bool) -> Place:
         origin = self.pinned or self._origin_of_node()
-        own = self._stacks.current(frame, self.backward_frame)
         if own == NONE and self.module == NONE:
             return origin
         return Place(
             origin.frame if own == NONE else own,
             origin.module if self.module == NONE else self.module,
             origin.region if self.region == NONE else self.region,
-            NONE if self.is_recomputing() else origin.op,
+            NONE if recompute else origin.op,
             origin.stream,
         )
 

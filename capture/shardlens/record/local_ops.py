@@ -180,7 +180,7 @@ class LocalOps:
     def _values_of_results(
         self, results: list[torch.Tensor], operands: list[torch.Tensor], made_up: bool
     ) -> list[Value]:
-        of, known = self._values.of_plain, set(map(id, operands))
+        of, known = self._values.of, set(map(id, operands))
         return [of(tensor, None if id(tensor) in known else made_up) for tensor in results]
 
     def _write_failure(

@@ -86,7 +86,7 @@ class Opaque:
         result = self._infer(operator, args, kwargs) if inferred else operator(*args, **kwargs)
         made_up = inferred or any(value.storage.made_up for value in inputs)
         outputs = [
-            recorder.values.of_plain(leaf, made_up)
+            recorder.values.of(leaf, made_up)
             for leaf in tree_leaves(result)
             if isinstance(leaf, torch.Tensor)
         ]

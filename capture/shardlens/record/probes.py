@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import builtins
-import itertools
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -21,6 +21,7 @@ from shardlens.patching.patches import Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.spmd_types import SpmdTypes
 from shardlens.record.training import Training, watch_gradient
+from shardlens.record.values import PLAIN_TENSORS
 from shardlens.script import instrument
 from shardlens.script.instrumenter import Sites
 
@@ -38,7 +39,8 @@ class Probes:
         self._sites = sites
         self._spmd_types = SpmdTypes(recorder.writer)
         self._ranges: dict[int, int] = {}
-        self._counts: Counter[int] = Counter()
+        self._counts: defaultdict[int, int] = defaultdict(int)
+        self._not_tensors: set[type] = set()
         self._last: dict[int, tuple[Any, ...]] = {}
         self._watched: set[tuple[int, int]] = set()
 
@@ -73,16 +75,25 @@ class Probes:
 
     def _see_sequence(self, site: int, items: Any, frame: FrameType) -> None:
         base = tuple if isinstance(items, tuple) else list
-        for index, item in zip(range(MOST_PER_CONTAINER), base.__iter__(items), strict=False):
-            if issubclass(type(item), torch.Tensor):
+        if self._not_tensors.issuperset(map(type, islice(base.__iter__(items), 4))):
+            return
+        for index, item in enumerate(islice(base.__iter__(items), MOST_PER_CONTAINER)):
+            if self._is_tensor(type(item)):
                 self._see(site, item, frame, f"[{index}]")
             elif index >= 3:
                 return
 
     def _see_mapping(self, site: int, items: dict[Any, Any], frame: FrameType) -> None:
-        for key, item in itertools.islice(dict.items(items), MOST_PER_CONTAINER):
-            if issubclass(type(item), torch.Tensor) and type(key) in (str, int):
+        if self._not_tensors.issuperset(map(type, islice(dict.values(items), MOST_PER_CONTAINER))):
+            return
+        for key, item in islice(dict.items(items), MOST_PER_CONTAINER):
+            if self._is_tensor(type(item)) and type(key) in (str, int):
                 self._see(site, item, frame, f"[{key!r}]")
+
+    def _is_tensor(self, kind: type) -> bool:
+        if not (is_tensor := issubclass(kind, torch.Tensor)):
+            self._not_tensors.add(kind)
+        return is_tensor
 
     def _see(self, site: int, subject: Any, frame: FrameType, label: str = "") -> None:
         recorder = self._recorder
@@ -105,10 +116,7 @@ class Probes:
             found = ("module", recorder.modules.id(subject))
         if site not in self._ranges:
             self._ranges[site] = recorder.stacks.range(*self._sites[site][:5])
-        place = recorder.contexts.place
-        context = recorder.contexts.current(frame=frame.f_back)
-        recorder.contexts.place = place
-        record = ("seen", self._ranges[site], context, *found, label)
+        record = ("seen", self._ranges[site], recorder.contexts.of_caller(frame), *found, label)
         if self._last.get(site) != record:
             self._last[site] = record
             recorder.writer.records.append(record)
@@ -144,6 +152,7 @@ def _has_plain_sizes(subject: Any) -> bool:
 
 def _is_traced(tensor: torch.Tensor) -> bool:
     """Fake, functional and vmapped tensors stand for others."""
-    inner = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    is_sharded = type(tensor) not in PLAIN_TENSORS and isinstance(tensor, DTensor)
+    inner = tensor._local_tensor if is_sharded else tensor
     traced = type(inner) in (FakeTensor, FunctionalTensor)
     return traced or torch._C._functorch.is_functorch_wrapped_tensor(inner)

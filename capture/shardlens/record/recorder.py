@@ -116,7 +116,7 @@ class Recorder(DispatchMode):
             return self.run_inside(function._op_dk, (_COMPOSITE, *args), _naming(asked, kwargs))
         if operator.body and not distributed:
             return self.run_inside(operator.body, args, kwargs)
-        if self.log.enclosing is None:
+        if self.log.enclosing is None and not operator.is_pure_view:
             self._note_signs(operator, tensors, distributed)
         call = self.calls.of(operator, frozen, args, kwargs)
         if distributed:
@@ -196,7 +196,7 @@ class Recorder(DispatchMode):
         inputs, shards, shard_values, key = [], [], [], [call.id, asked]
         for tensor in tensors:
             if type(tensor) is DTensor and type(shard := tensor._local_tensor) in PLAIN_TENSORS:
-                local, sharding = values.of_plain(shard, None), values.sharding(tensor._spec)
+                local, sharding = values.of(shard), values.sharding(tensor._spec)
                 inputs.append(values.of_shard(sharding, local))
                 shards.append(shard)
                 shard_values.append(local)

@@ -69,6 +69,16 @@ class Stacks:
             caller = self._define(code, frame.f_lasti, caller) if stack is None else stack
         return caller
 
+    def below(self, frame: FrameType, stop: FrameType | None = None) -> int:
+        """As `current` for the frame's caller, which cannot move while the frame runs."""
+        known, bound = frame.f_trace, id(stop or self.outermost)
+        if type(known) is _Callers and known.bound == bound:
+            return known.stack
+        stack = self.current(frame.f_back, stop)
+        if known is None and not frame.f_code.co_flags & _RESUMABLE:
+            frame.f_trace = _Callers(stack, bound)
+        return stack
+
     def chain(self, places: Iterable[tuple[CodeType, int]]) -> int:
         """A stack from code objects and their instruction offsets, outermost first."""
         caller = NONE

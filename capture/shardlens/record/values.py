@@ -37,6 +37,7 @@ SPEC_FIELDS = [
 ]
 """What a spec says of the placements, which differs between versions of torch."""
 
+_Base = torch._C.TensorBase  # Its methods are not patched.
 _SHORT_DTYPES = {"bool": "b8", "complex64": "c64", "complex128": "c128", "complex32": "c32"}
 _PREFIXES = (("bfloat", "bf"), ("float8_", "f8"), ("float", "f"), ("uint", "u"), ("int", "i"))
 
@@ -110,18 +111,14 @@ class Values:
         self.on_value: Callable[[Value, torch.Tensor], None] | None = None
         """Called when a plain tensor becomes a value."""
 
-    def of(self, tensor: torch.Tensor) -> Value:
-        """The value of an operand, or of a tensor in the user's hands."""
-        kind = type(tensor)
-        if kind is DTensor or (kind not in USUAL_TENSORS and isinstance(tensor, DTensor)):
-            local = self.of(tensor._local_tensor)
-            return self.of_shard(self.sharding(tensor._spec), local)
-        return self.of_plain(tensor, None)
-
-    def of_plain(self, tensor: torch.Tensor, made_up: bool | None) -> Value:
+    def of(self, tensor: torch.Tensor, made_up: bool | None = None) -> Value:
         """`made_up` is None, but for what an op has just returned that is none of its operands."""
-        if type(tensor) is AsyncCollectiveTensor:
-            tensor = tensor.elem
+        if type(tensor) not in PLAIN_TENSORS:
+            if type(tensor) is AsyncCollectiveTensor:
+                tensor = tensor.elem
+            elif isinstance(tensor, DTensor):
+                local = self.of(tensor._local_tensor)
+                return self.of_shard(self.sharding(tensor._spec), local)
         try:
             untyped = tensor.untyped_storage()
             key = (tensor.dtype, tensor.shape, tensor.stride())
@@ -131,12 +128,13 @@ class Values:
             type_id = self.type_without_strides(tensor.dtype, size)
             return self._define(type_id, self._new_storage(0, False, False, True), 0, NONE)
         storage = self._storages.get(untyped._cdata)
-        is_constant = storage is None and made_up is None
+        is_constant = False
         if storage is None:
+            is_constant = made_up is None
             storage = self._follow(tensor, untyped)
             storage.made_up |= bool(made_up)
-        type_id = self._types.get(key, NONE)
-        if type_id == NONE:
+        type_id = self._types.get(key)
+        if type_id is None:
             type_id = self._plain_type(key)
         offset = tensor.storage_offset()
         identity = (tensor._cdata, type_id, offset)
@@ -151,10 +149,10 @@ class Values:
         return value
 
     def of_view(self, view: torch.Tensor, call: int, base: Value) -> Value:
-        """As `of_plain` for a result. Equal calls on equal layouts give equal layouts."""
+        """As `of` for a result. Equal calls on equal layouts give equal layouts."""
         storage, type_id = base.storage, self._view_types.get((call, base.type))
         if type_id is None or storage.reference is None:
-            value = self.of_plain(view, storage.made_up)
+            value = self.of(view, storage.made_up)
             if value.storage is storage and type(view) is torch.Tensor:
                 self._view_types[call, base.type] = value.type
             return value
@@ -216,7 +214,8 @@ class Values:
 
     def _follow(self, tensor: torch.Tensor, untyped: torch.UntypedStorage) -> Storage:
         # A wrapper subclass has a storage without memory, like a meta tensor.
-        meta = tensor.is_meta or _is_wrapper(tensor)
+        kind = type(tensor)
+        meta = tensor.is_meta or (kind not in PLAIN_TENSORS and has_own_dispatch(kind))
         size = 0 if meta else untyped.nbytes()
         on_host = meta or self._devices.is_host_memory(untyped)
         storage = self._new_storage(size, not meta and self._arena.holds(untyped), meta, on_host)
@@ -269,10 +268,6 @@ class Values:
         return sharding
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    return type(tensor) not in PLAIN_TENSORS and has_own_dispatch(type(tensor))
-
-
 def has_own_dispatch(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
@@ -288,7 +283,7 @@ def short_dtype(dtype: torch.dtype) -> str:
 
 
 def fingerprint(tensor: torch.Tensor) -> str:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
-        dense = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
-    data = ctypes.string_at(dense.data_ptr(), dense.numel() * dense.element_size())
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        dense = _Base.cpu(tensor.detach().resolve_conj().resolve_neg().contiguous())
+        data = ctypes.string_at(_Base.data_ptr(dense), dense.nbytes)
     return hashlib.blake2b(data, digest_size=8).hexdigest()

@@ -55,13 +55,14 @@ class Operator:
         self.is_empty = "empty" in schema.name and schema.name.startswith("aten::")
         takes_tensors = any("Tensor" in str(argument.type) for argument in schema.arguments)
         self.takes_sizes = not takes_tensors or "SymInt" in str(schema)
+        self.returns_tensors = ["Tensor" in str(result.type) for result in schema.returns]
         self.kind = self._kind(takes_tensors)
         self.creates = self.kind in ("factory", "random")
         # Some random ops, such as dropout, do depend on their operands' numbers.
         self.ignores_operands = self.kind == "factory" or schema.name.endswith(_DRAWS_IN_PLACE)
         # Profiler marks, questions about metadata and the like.
         self.is_silent = self.kind == "compute" and not self.written
-        self.is_silent &= not any("Tensor" in str(result.type) for result in schema.returns)
+        self.is_silent &= not any(self.returns_tensors)
         self.is_silent |= schema.name.startswith("profiler::")
         self.is_pure_view = self.kind == "view" and not (self.changes_shape or self.written)
         self.is_repeatable = self.kind in ("compute", "view", "factory") and not (
@@ -81,7 +82,7 @@ class Operator:
             return "view"
         if torch.Tag.nondeterministic_seeded in function.tags and "attention" not in name:
             return "random"
-        creates = any("Tensor" in str(result.type) for result in function._schema.returns)
+        creates = any(self.returns_tensors)
         if (
             (creates and not takes_tensors)
             or name.startswith(_FACTORY_PREFIXES)
