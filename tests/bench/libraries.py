@@ -19,12 +19,15 @@ class Project(NamedTuple):
     edited: str
     """An expression in a `forward`, which each edit multiplies."""
     hovered: str
+    in_set_up: str
+    """A statement of the set-up, before which each edit puts another."""
 
 
 def set_up_transformers(folder):
     target = {"world-size": 64, "env": _search_path()}
     write_targets(folder, {"transformers_llama.py": target})
-    return Project(folder / "transformers_llama.py", "self.up_proj(x)", "hidden = F.silu")
+    file = folder / "transformers_llama.py"
+    return Project(file, "self.up_proj(x)", "hidden = F.silu", "layer.mlp = ")
 
 
 def set_up_torchtitan(folder):
@@ -34,7 +37,7 @@ def set_up_torchtitan(folder):
     target = {"module": "torchtitan.train", "world-size": 8, "args": TITAN_ARGUMENTS.split()}
     write_targets(folder, {"titan": target | {"env": _search_path()}})
     file = folder / "torchtitan" / "models" / "common" / "feed_forward.py"
-    return Project(file, "self.w3(x)", "x)) * self.w3")
+    return Project(file, "self.w3(x)", "x)) * self.w3", "self.w1 = ")
 
 
 PROJECTS = {"transformers": set_up_transformers, "torchtitan": set_up_torchtitan}

@@ -174,16 +174,20 @@ def measure_world_sizes(folder):
 
 
 def measure_library(name, folder, options):
-    def edit(number):
-        session.replace(project.edited, f"{project.edited} * {number + 2}")
+    def edit(old, new):
+        session.replace(old, new)
         session.wait_for_hover(project.hovered, "[")
 
     print(f"\n{name}, 8b")
     project = PROJECTS[name](folder)
     with Session(project.file, folder) as session:
         session.wait_until_current()
-        times = [seconds(edit, number) for number in range(options.edits)]
-    report("edit of code to fresh hover", statistics.median(times))
+        for kind, old, new in (
+            ("code", project.edited, f"{project.edited} * 2"),
+            ("the set-up", project.in_set_up, f"_ = 0; {project.in_set_up}"),
+        ):
+            times = [seconds(edit, old, new) for _ in range(options.edits)]
+            report(f"edit of {kind} to fresh hover", statistics.median(times))
     if options.cold_check:
         report("the CPU time of a cold check", cpu_time_of_check(folder))
 

@@ -14,10 +14,10 @@ POLL_SECONDS = 0.005
 
 
 class Session:
-    """`shardlens serve` in `root` or the folder of `script`, with that file open."""
+    """`shardlens serve` in `root` or the folder of `script`, with that file or `text` open."""
 
-    def __init__(self, script, root=None):
-        self.text = script.read_text()
+    def __init__(self, script, root=None, text=None):
+        self.text = text or script.read_text()
         self.states = []
         self._document = {"uri": script.as_uri()}
         self._count = 0
@@ -67,10 +67,13 @@ class Session:
     def state(self):
         return self.request("shardlens/status")["state"]
 
-    def errors(self):
-        """The messages of the errors that are shown now."""
+    def diagnostics(self):
+        """Those that are shown now."""
         self.state()
-        return [found["message"] for found in self._diagnostics if found["severity"] == 1]
+        return self._diagnostics
+
+    def errors(self):
+        return [found["message"] for found in self.diagnostics() if found["severity"] == 1]
 
     def wait_for_hover(self, snippet, text):
         wait_until(lambda: text in (hover := self.hover(snippet)) and "stale" not in hover)

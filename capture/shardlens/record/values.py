@@ -125,8 +125,8 @@ class Values:
         except (RuntimeError, ValueError):
             # Sparse and nested tensors, and the parameters of lazy modules.
             size = () if is_lazy(tensor) or tensor.is_nested else tensor.shape
-            type_id = self.type_without_strides(tensor.dtype, size)
-            return self._define(type_id, self._new_storage(0, False, False, True), 0, NONE)
+            vague = self.type_without_strides(tensor.dtype, size)
+            return self._define(vague, self._new_storage(0, False, False, True), 0, NONE)
         storage = self._storages.get(untyped._cdata)
         is_constant = False
         if storage is None:

@@ -15,8 +15,13 @@ MODEL = """
     import functools, time
     import torch
     from torch import nn
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
 
     WIDTH = 8
+    mesh = init_device_mesh("cpu", (2,))
+    weight = DTensor.from_local(torch.ones(WIDTH, WIDTH), mesh, [Shard(1 % 2)])
+    product = weight @ weight.t()
 
 
     def scaled(factor):
@@ -63,6 +68,7 @@ PLACES = {
     "decorator": "@scaled(",
     "closure": "copies=",
     "global": "WIDTH = ",
+    "plan": "[Shard(",
     "function that has run": ".read()) * ",
 }
 
@@ -147,11 +153,18 @@ def test_snapshots_are_few_and_die_with_the_server(session):
 @pytest.mark.parametrize(
     "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 6))]
 )
-def test_random_edits_end_as_a_cold_run_does(tmp_path, session, seed):
-    def results():
-        return [
-            session.hover(each) for each in ("inner =", "result =", "x = block")
-        ], session.errors()
+def test_random_edits_end_as_a_cold_run_does(
+    tmp_path, tmp_path_factory, monkeypatch, session, seed
+):
+    def results(of):
+        hovers = [of.hover(each) for each in ("inner =", "result =", "x = block", "product =")]
+        return hovers, of.hints(0, of.text.count("\n")), of.diagnostics()
+
+    def cold_results():
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        with Session(tmp_path / "train.py", text=session.text) as cold:
+            wait_until(lambda: cold.state() in ("current", "failed"))
+            return results(cold)
 
     def wait_for_a_capture():
         wait_until(
@@ -160,7 +173,7 @@ def test_random_edits_end_as_a_cold_run_does(tmp_path, session, seed):
         session.states.clear()
 
     generator = random.Random(seed)
-    kinds = generator.sample([*PLACES, "data", "import"], 8)
+    kinds = generator.sample([*PLACES, "data", "import"], len(PLACES) + 2)
     for number, kind in enumerate(kinds, start=2):
         session.states.clear()
         if kind == "data":
@@ -174,12 +187,9 @@ def test_random_edits_end_as_a_cold_run_does(tmp_path, session, seed):
         if generator.random() < 0.5:
             session.wait_for_hover("inner =", "f32")
         change_number(session, PLACES["body"], 20 + number)
-        if number % 3 == 0:
+        if number % 5 == 0:
             wait_for_a_capture()
-            warm = results()
-            session.request("workspace/executeCommand", command="shardlens.capture", arguments=[])
-            wait_for_a_capture()
-            assert results() == warm
+            assert results(session) == cold_results()
 
 
 @pytest.mark.parametrize("rounds", [5, pytest.param(40, marks=pytest.mark.slow)])

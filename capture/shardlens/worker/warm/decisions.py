@@ -16,10 +16,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor._op_schema import OpSchema
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from shardlens.patching import resolution
 from shardlens.patching.patches import Patches
 from shardlens.patching.table.worker import DECISIONS, PROPAGATOR
+from shardlens.record.recorder import Recorder
 from shardlens.record.values import SPEC_FIELDS
 from shardlens.worker.warm.foreach import decide_once_per_column
 from shardlens.worker.warm.shared_log import SharedLog
@@ -58,7 +60,7 @@ class _Decisions:
         try:
             key = self._key(schema, meshes)
         except _Unrepeatable:
-            return self._propagate(schema)
+            return self._decide_unrecorded(schema)
         # Ranks that run side by side meet the same op at the same time.
         with self._log.turn(key):
             return self._recall_or_decide(key, schema, meshes)
@@ -69,13 +71,24 @@ class _Decisions:
         known = self._log.get(key) or self._log.get(local_key)
         if known:
             return _Reader(known, meshes).load()
-        decision = self._propagate(schema)
+        decision = self._decide_unrecorded(schema)
         try:
             data = _Writer(meshes).write(decision)
         except (_Unrepeatable, pickle.PicklingError, TypeError, AttributeError):
             return decision
         self._log.add(local_key if decision.use_val_from_redistribute_schema else key, data)
         return decision
+
+    def _decide_unrecorded(self, schema: Any) -> Any:
+        """Some rules compute with tensors of indices, which a run that recalls would not show."""
+        recorders = [mode for mode in _get_current_dispatch_mode_stack() if type(mode) is Recorder]
+        for recorder in recorders:
+            recorder.paused += 1
+        try:
+            return self._propagate(schema)
+        finally:
+            for recorder in recorders:
+                recorder.paused -= 1
 
     def _key(self, schema: Any, meshes: list[DeviceMesh]) -> str:
         op = schema.op

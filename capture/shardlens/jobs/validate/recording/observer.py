@@ -37,7 +37,7 @@ _RECORD_STREAM = torch.ops.aten.record_stream.default
 
 
 class Observer:
-    """The recorder's observer (`shardlens.record.recorder.Observer`), once it is attached.
+    """The recorder's observer (`shardlens.record.local_ops.Observer`), once it is attached.
 
     A storage that no repeatable op made is a constant, and so is what a random draw or a call with
     a Python object leaves in a tensor.
