@@ -69,11 +69,11 @@ class Request:
 
 class Snapshots(Protocol):
     def take(
-        self, prepare: Callable[[], None], accepts: Callable[[Request], bool]
+        self, prepare: Callable[[], None], accepts: Callable[[Request], bool], early: bool = False
     ) -> Request | None:
         """Returns None. A fork calls `prepare`, and returns once for each run that it `accepts`.
 
-        Each of those may take one more.
+        Each of those may take one more. A run from the top may first take an `early` one.
         """
 
     def pack(self, records: list[Record]) -> Callable[[], None]:

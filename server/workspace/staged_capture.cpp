@@ -177,11 +177,13 @@ const std::shared_ptr<const Trace>& StagedCapture::preview() const {
   return found == runs_.end() ? kNoTrace : found->second.result.trace;
 }
 
+bool StagedCapture::has_snapshot() const { return preview() && !preview()->has_fact("restarted"); }
+
 /// Where all ranks will run, and early results are unwanted or there, rank 0 need not run alone.
 StagedCapture::Key StagedCapture::leading() const {
   const int size = request_.target.world_size;
   const bool all_run = stages().other_ranks && size > 1 && size <= kAllRanksUpTo;
-  return all_run && (!options_.publish_marks || preview()) ? kTogether : kAlone;
+  return all_run && (!options_.publish_marks || has_snapshot()) ? kTogether : kAlone;
 }
 
 /// Whether rank 0 ran alone only until it had shown its meshes.
@@ -248,7 +250,7 @@ RunSpec StagedCapture::spec_of(Key key) const {
   RunSpec spec{request_.python, request_.target, key.first, rank, run.order.options, buffers_};
   spec.leading = key == leading() || key == kPreview;
   spec.resume = key == kPreview;
-  if (spec.resume || (key == kAlone && !preview())) spec.snapshot = options_.snapshot;
+  if (spec.resume || (key == kAlone && !has_snapshot())) spec.snapshot = options_.snapshot;
   // A thread that the fork has lost may hold a lock.
   if (spec.resume) spec.target.timeout = std::min(spec.target.timeout, kLongestPreview);
   spec.library_loops = run.library_loops;

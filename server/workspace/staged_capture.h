@@ -84,6 +84,8 @@ class StagedCapture {
   [[nodiscard]] const Run* ended_run(Key key) const;
   /// The trace of the run from the snapshot, if there is one.
   [[nodiscard]] const std::shared_ptr<const Trace>& preview() const;
+  /// Whether a snapshot from after the set-up has answered, so that no new one is needed.
+  [[nodiscard]] bool has_snapshot() const;
   [[nodiscard]] Key leading() const;
   [[nodiscard]] bool has_scouted() const;
   [[nodiscard]] Order leading_order() const;

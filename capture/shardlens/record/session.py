@@ -70,6 +70,8 @@ class Session:
         self.endings = Endings(self.recorder)
         self.details = Patches()
         """What `record_everything` patched; undo it before tracing the script's model."""
+        self.on_imported: Callable[[], None] | None = None
+        """Called after the main script's last top-level import."""
         self._pytree: set_up_facts.PytreeRegistrations | None = None
         self._reach: Reach | None = None
         self.simulation.code.on_load = self._announce
@@ -112,7 +114,7 @@ class Session:
         """Has the user's code leave loops in time and, with `see_values`, report its tensors."""
         recorder, lasting = self.recorder, self.simulation.patches
         instrumenter = self.simulation.code.instrumenter = Instrumenter(see_values)
-        lasting.set_own(builtins, DIVERGE, _diverge)
+        lasting.set_own(builtins, DIVERGE, self._diverge)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
         if see_values or recorder.observer:
             self._reach = Reach(lasting, recorder, instrumenter)
@@ -212,10 +214,13 @@ class Session:
             "raise the target's `timeout`, or pass arguments that make the script do less",
         )
 
-
-def _diverge(after_imports: bool) -> None:
-    """What follows the main script's imports may open, start or draw what forks must not share."""
-    if is_dynamo_compiling():
-        return
-    if not after_imports or sys._getframe(1).f_globals.get("__name__") == "__main__":
-        guard.diverge()
+    def _diverge(self, after_imports: bool) -> None:
+        """What follows the script's imports may open, start or draw what forks must not share."""
+        if is_dynamo_compiling():
+            return
+        if not after_imports:
+            guard.diverge()
+        elif sys._getframe(1).f_globals.get("__name__") == "__main__":
+            guard.diverge()
+            if self.on_imported:
+                self.on_imported()

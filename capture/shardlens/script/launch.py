@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import random
@@ -27,22 +28,32 @@ def give_identity(request: Request) -> None:
     _seed(request.rank)
 
 
+class Restart(BaseException):
+    """Has the script start again in the same process."""
+
+
 def run_script(request: Request, code: UserCode) -> None:
     """Runs the script or module as `__main__`. Whatever it raises comes through."""
     code.intercept_imports()
+    script = request.script and os.path.realpath(request.script)
+    sys.path.insert(0, os.path.dirname(script) if script else os.getcwd())
+    # The worker's own __main__ must stay alive: its code is further up this stack.
+    sys.modules["__shardlens_main__"] = sys.modules["__main__"]
+    while True:
+        with contextlib.suppress(Restart):
+            return _run_main(request, code)
+
+
+def _run_main(request: Request, code: UserCode) -> None:
     main = ModuleType("__main__")
     if request.script:
         filename = request.script
-        sys.path.insert(0, os.path.dirname(os.path.realpath(filename)))
     else:
-        sys.path.insert(0, os.getcwd())
         # The packages that are imported on the way may read their arguments.
         sys.argv = ["-m", *request.args]
         filename = _locate_module(request.module or "", main, code)
     main.__file__ = filename
     sys.argv = [filename, *request.args]
-    # The worker's own __main__ must stay alive: its code is further up this stack.
-    sys.modules["__shardlens_main__"] = sys.modules["__main__"]
     sys.modules["__main__"] = main
     exec(code.compile(filename), vars(main))
 

@@ -88,6 +88,10 @@ class UserCode:
         texts = ((path, text.removeprefix("\ufeff")) for path, text in self._buffers.items())
         return [(p, self._texts[p], new) for p, new in texts if self._texts.get(p, new) != new]
 
+    def replace_text(self, path: str, text: str) -> None:
+        self._texts[path] = text
+        self._undecodable.pop(path, None)
+
     def append_text(self, path: str, text: str) -> int:
         """Returns how many lines precede it."""
         offset = self._texts[path].count("\n") + 1

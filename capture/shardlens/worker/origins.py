@@ -10,12 +10,11 @@ _MOST_ORIGINS = 2
 
 
 class Origin:
-    """A run's snapshot, and the latest that a run which went on from it has left."""
+    """A run's snapshots, and the latest that a run which went on from it has left."""
 
     def __init__(self, run: Run) -> None:
-        assert run.snapshot
         self.run = run
-        self.snapshots = [run.snapshot]
+        self.snapshots = list(run.snapshots)
         """The later in the script, the later here."""
 
     def choose(self, request: Request) -> WaitingFork | None:
@@ -24,9 +23,10 @@ class Origin:
         return next(able, None)
 
     def keep_later(self, snapshot: WaitingFork) -> None:
-        for each in self.snapshots[1:]:
+        own = len(self.run.snapshots)
+        for each in self.snapshots[own:]:
             each.close()
-        self.snapshots[1:] = [snapshot]
+        self.snapshots[own:] = [snapshot]
 
     def close(self) -> None:
         for each in self.snapshots:
@@ -45,16 +45,19 @@ class Origins:
     def inherit(self, run: Run) -> list[Run]:
         """Keeps what a run that has ended leaves. Returns the runs that are given up for it.
 
-        One that did not get that far, as with a typo, replaces nothing.
+        One that did not get to its last snapshot, as with a typo, replaces nothing.
         """
-        name, snapshot = run.snapshot_name, run.snapshot
-        if snapshot is None:
-            return []
-        if not snapshot.find() or (run.is_resumed and name not in self._by_name):
-            snapshot.close()
+        name, found = run.snapshot_name, [each.find() for each in run.snapshots]
+        if name in self._by_name:
+            is_kept = bool(found and found[-1])
+        else:
+            is_kept = any(found) and not run.is_resumed
+        if not is_kept:
+            for snapshot in run.snapshots:
+                snapshot.close()
             return []
         if run.is_resumed:
-            self._by_name[name].keep_later(snapshot)
+            self._by_name[name].keep_later(*run.snapshots)
             return []
         replaced = [self._by_name.pop(name, None)]
         self._by_name[name] = Origin(run)

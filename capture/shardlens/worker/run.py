@@ -47,8 +47,8 @@ class Run:
     ) -> None:
         """With `origin`, it goes on from that snapshot."""
         self.folder = folder
-        self.snapshot: WaitingFork | None = None
-        """The one that it leaves."""
+        self.snapshots: list[WaitingFork] = []
+        """Those that it may leave, in the script's order."""
         self.snapshot_name = request.snapshot
         self.is_resumed = origin is not None
         self.ranks: list[RankProcess] = []
@@ -73,7 +73,7 @@ class Run:
     def pids(self) -> list[int]:
         """Of the processes that have not ended."""
         running = [rank.pid for rank in self.ranks if not rank.has_ended]
-        forks = filter(None, (self.snapshot, *(each.fork for each in self._awaited.values())))
+        forks = (*self.snapshots, *(each.fork for each in self._awaited.values()))
         return list(filter(None, (*running, *(each.find() for each in forks), self._matcher)))
 
     def cancel(self) -> None:
@@ -136,10 +136,15 @@ class Run:
         def resume(records: int, printed: int, _: int) -> int:
             return snapshot.resume(self._request, records, printed, theirs)
 
-        ours, theirs = _connected_pair()
-        self.snapshot = WaitingFork(ours)
+        theirs = self._expect_snapshot()
         self._add(self._request, replies, self._request.timeout, Output(), resume)
         os.close(theirs)
+
+    def _expect_snapshot(self) -> int:
+        """Returns the rank's end."""
+        ours, theirs = _connected_pair()
+        self.snapshots.append(WaitingFork(ours))
+        return theirs
 
     def _start_ranks(self, replies: int) -> None:
         request = self._request
@@ -221,19 +226,17 @@ class Run:
         ours, theirs = _connected_pair()
         self._native_calls.append(guard.NativeCalls(ours, self.folder, self._in_shared_memory))
         self._selector.register(ours, selectors.EVENT_READ, self._native_calls[-1])
-        to_snapshot, to_siblings = None, siblings or {}
-        if request.snapshot:
-            ours, to_snapshot = _connected_pair()
-            self.snapshot = WaitingFork(ours)
+        to_snapshots = [self._expect_snapshot() for _ in range(2 if request.snapshot else 0)]
+        to_siblings = siblings or {}
 
         def fork(records: int, printed: int, questions: int) -> int:
             supervisor = os.getpid()
             if not (pid := os.fork()):
                 ends = child.Descriptors(
-                    records, printed, questions, theirs, to_snapshot, to_siblings
+                    records, printed, questions, theirs, to_snapshots, to_siblings
                 )
                 child.main(request, self.folder, supervisor, ends)
-            for descriptor in filter(None, (theirs, to_snapshot, *to_siblings.values())):
+            for descriptor in (theirs, *to_snapshots, *to_siblings.values()):
                 os.close(descriptor)
             return pid
 

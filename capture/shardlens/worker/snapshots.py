@@ -90,22 +90,27 @@ class Taker:
 
     def __init__(
         self,
+        early_descriptor: int,
         descriptor: int,
         pipes: Sequence[int],
         become: Callable[[Request, list[int]], None],
         pack: Callable[[list[Record]], Callable[[], None]],
     ) -> None:
         self.pack = pack
+        self._early = Connection(early_descriptor)
         self._connection = Connection(descriptor)
         self._pipes = pipes
         self._become = become
 
     def take(
-        self, prepare: Callable[[], None], accepts: Callable[[Request], bool]
+        self, prepare: Callable[[], None], accepts: Callable[[Request], bool], early: bool = False
     ) -> Request | None:
         flush_output()
-        if self._fork():
+        connection = self._early if early else self._connection
+        if _fork(connection):
             return None
+        # Only the process that waits may hold a connection, or its death would go unnoticed.
+        (self._connection if early else self._early).close()
         # The run ends only when all its pipes are closed.
         nowhere = os.open(os.devnull, os.O_WRONLY)
         for descriptor in self._pipes:
@@ -113,8 +118,8 @@ class Taker:
         os.close(nowhere)
         prepare()
         while True:
-            request, (*descriptors, to_later_snapshot) = await_run(self._connection, accepts)
-            if self._fork():
+            request, (*descriptors, to_later_snapshot) = await_run(connection, accepts)
+            if _fork(connection):
                 self._connection = Connection(to_later_snapshot)
                 self._become(request, descriptors)
                 return request
@@ -124,11 +129,12 @@ class Taker:
     def end(self) -> NoReturn:
         _exit(0)
 
-    def _fork(self) -> bool:
-        """Returns true in the parent. The child leaves its group, which is killed with the run."""
-        if pid := os.fork():
-            with contextlib.suppress(OSError):
-                os.setpgid(pid, pid)
-                self._connection.send(pid)
-            self._connection.close()
-        return bool(pid)
+
+def _fork(connection: Connection) -> bool:
+    """Returns true in the parent. The child leaves its group, which is killed with the run."""
+    if pid := os.fork():
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)
+            connection.send(pid)
+        connection.close()
+    return bool(pid)

@@ -1,5 +1,6 @@
 """An answer from a snapshot comes early, and never changes the result."""
 
+import contextlib
 import random
 import re
 import time
@@ -14,6 +15,7 @@ from support.worker import has_ended
 MODEL = """
     import functools, time
     import torch
+    import slow_library
     from torch import nn
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import DTensor, Shard
@@ -73,13 +75,38 @@ PLACES = {
 }
 
 
+SLOW_LIBRARY = """
+    import os, time
+    time.sleep(0.4)
+    IMPORTED_BY, REGISTRY = os.getpid(), {}
+
+    def stop_unless_forked():
+        time.sleep(600 * (os.getpid() == IMPORTED_BY))
+
+    def widen(x):
+        return x
+"""
+
+
 @pytest.fixture
-def session(tmp_path):
-    write_files(tmp_path, {"train.py": MODEL, "rows.txt": "4"})
-    write_targets(tmp_path, {"train.py": {"world-size": 2}})
-    with Session(tmp_path / "train.py") as started:
+def open_project(tmp_path):
+    """Its first file is open. It has an installed library that is slow to import."""
+
+    def start(files, world_size=1):
+        write_files(tmp_path, files | {"site-packages/slow_library.py": SLOW_LIBRARY})
+        env = {"PYTHONPATH": str(tmp_path / "site-packages")}
+        write_targets(tmp_path, {"train.py": {"world-size": world_size, "env": env}})
+        started = sessions.enter_context(Session(tmp_path / next(iter(files)), tmp_path))
         started.wait_until_current()
-        yield started
+        return started
+
+    with contextlib.ExitStack() as sessions:
+        yield start
+
+
+@pytest.fixture
+def session(open_project):
+    return open_project({"train.py": MODEL, "rows.txt": "4"}, world_size=2)
 
 
 def test_an_early_hover_says_that_it_is_of_one_layer(session):
@@ -137,13 +164,78 @@ def test_a_further_edit_goes_on_from_just_before_the_function(tmp_path):
         stamp_after("x.repeat(3)", "x.repeat(4)", 28)
 
 
+LAYERS = """
+    import torch, slow_library
+    from parts import sizes
+    {at_import}
+
+    class Layer(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(2, sizes.WIDTH)
+
+        def forward(self, x):
+            hidden = slow_library.widen(super().forward(x))
+            return hidden
+"""
+
+
+def project_with(at_import):
+    return {
+        "parts/layers.py": LAYERS.format(at_import=at_import),
+        "parts/sizes.py": "WIDTH = 3",
+        "train.py": """
+            import torch
+            from parts import layers
+            layers.Layer()(torch.ones(2)).sum().backward()
+        """,
+    }
+
+
+def test_an_edit_of_the_set_up_does_not_wait_for_libraries(open_project):
+    session = open_project(project_with("\n" * 50 + "    table = torch.ones(5)"))
+    session.replace("\n" * 50 + "table = torch.ones(5)", "table = torch.ones(6)")
+    session.replace("sizes.WIDTH)", "sizes.WIDTH + 1); slow_library.stop_unless_forked()")
+    session.wait_for_hover("hidden =", "f32[4]")
+    assert "f32[6]" in session.hover("table =")
+    assert "f32[5]" not in session.hover("table =")
+    session.replace("WIDTH + 1", "WIDTH + 2")
+    session.wait_for_hover("hidden =", "f32[5]")
+    assert session.state() == "capturing"
+
+    session.replace("; slow_library.stop_unless_forked()", "")
+    session.wait_until_current()
+    # The full run has left a snapshot with the new set-up.
+    session.replace("return hidden", "slow_library.stop_unless_forked(); return hidden")
+    session.wait_for_hover("hidden =", "f32[5]")
+
+
+@pytest.mark.parametrize(
+    ("at_import", "size"),
+    [
+        ("slow_library.widen = lambda x, old=slow_library.widen: old(x).repeat(2)", 8),
+        ("assert not slow_library.REGISTRY; slow_library.REGISTRY[0] = 0", 4),
+    ],
+)
+def test_what_a_second_import_would_change_is_never_shown(open_project, at_import, size):
+    session = open_project(project_with(at_import))
+    session.replace("sizes.WIDTH)", "sizes.WIDTH + 1)")
+
+    def is_right_at_last():
+        hover = session.hover("hidden =")
+        assert "stale" in hover or f"f32[{size}]" in hover
+        assert not session.errors()
+        return "stale" not in hover and session.state() == "current"
+
+    wait_until(is_right_at_last)
+
+
 def test_snapshots_are_few_and_die_with_the_server(session):
     for size in range(9, 13):
         session.replace(f"WIDTH = {size - 1}", f"WIDTH = {size}")
         session.wait_for_hover("inner =", f"{size}]")
     session.wait_until_current()
-    # The server, the worker's two processes, and two snapshots.
-    wait_until(lambda: len(family(session.server.pid)) <= 5)
+    # The server, the worker's two processes, and three snapshots.
+    wait_until(lambda: len(family(session.server.pid)) <= 6)
     processes = family(session.server.pid)
     assert len(processes) > 3
     session.server.kill()

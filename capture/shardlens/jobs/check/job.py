@@ -25,6 +25,6 @@ def run(
         send = forking.send
     session = Session(request, (lambda _: None) if is_companion else send)
     if preview:
-        preview.wait_for_first_call(session)
+        preview.follow(session)
     session.record_everything(see_values=not is_companion)
     session.finish(session.run_script(start.begin if start else None))

@@ -3,6 +3,9 @@
 The edited functions get new code, and the run goes on until its first backward pass has ended. Its
 trace is only shown until that of a full run takes its place. On its way it leaves a later snapshot,
 just before an edited `forward` is first called.
+
+Where the script's imports are slow, a snapshot from their end answers all other edits: the user's
+files run again from the top, and the libraries stay.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import functools
 import gc
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
@@ -20,10 +24,12 @@ from shardlens.patching.patches import Function, Patches
 from shardlens.record.modules import forward_code
 from shardlens.record.session import Session
 from shardlens.request import Record, Request, Send, Snapshots
-from shardlens.script import edits
+from shardlens.script import edits, launch, reloading
+from shardlens.script.user_code import UserCode
 
 _FIRST = ("begin", "file", "range")
 """These records refer to no others."""
+_SLOW_IMPORTS_SECONDS = 0.3
 
 
 class _Change(NamedTuple):
@@ -55,7 +61,7 @@ class Preview:
         self._texts: dict[str, tuple[str, int, dict[int, int]]] = {}
         """By path: the new text, the line after which its code lies, and where old lines went."""
         self._paths: list[str] = []
-        self._is_resumed = False
+        self._is_resumed = self._is_restarted = False
         self._hook = Patches()
 
     def send(self, records: list[Record]) -> None:
@@ -64,19 +70,44 @@ class Preview:
         if not self._is_resumed:
             self._send(records)
             return
+        if self._is_restarted and records[-1][0] == "end":
+            # An error may come from running a file twice.
+            self._snapshots.end()
         self._send_in_new_text(records)
         if records[-1] == ("mark", "backward") or records[-1][0] == "end":
             self._snapshots.end()
 
-    def wait_for_first_call(self, session: Session) -> None:
+    def follow(self, session: Session) -> None:
+        def take_early_snapshot() -> None:
+            session.on_imported = None
+            if time.monotonic() - start > _SLOW_IMPORTS_SECONDS and reloading.is_possible():
+                self._offer_restart(session)
+
         def take_first_snapshot(*_: object) -> None:
-            session.training.on_root_call = None
+            session.on_imported = session.training.on_root_call = None
             if self._take_snapshot(session, functools.partial(self._find_functions, session)):
                 events.module_call.subscribe(self._hook, functools.partial(self._call, session))
             else:
                 self._sent = None
 
+        start = time.monotonic()
+        session.on_imported = take_early_snapshot
         session.training.on_root_call = take_first_snapshot
+
+    def _offer_restart(self, session: Session) -> None:
+        code = session.simulation.code
+        session.writer.flush()
+        unload = functools.partial(reloading.unload, code, self._snapshots.end)
+        if not (request := self._snapshots.take(unload, lambda _: True, early=True)):
+            return
+        for path, _, text in code.take_buffers(request.buffers):
+            code.replace_text(path, text)
+        sent, self._sent = self._sent or [], None
+        self._is_resumed = self._is_restarted = True
+        session.training.on_root_call = None
+        self._send_in_new_text([_after_restart(code, each) for each in sent if each[0] != "seen"])
+        session.writer.fact("restarted")
+        raise launch.Restart
 
     def _call(
         self, session: Session, proceed: Function, module: Any, /, *args: Any, **kwargs: Any
@@ -196,6 +227,12 @@ class Preview:
             file,
             *((first, column, last, end_column) if first and last else (1, 0, 1, 0)),
         )
+
+
+def _after_restart(code: UserCode, record: Record) -> Record:
+    if record[0] != "file":
+        return record
+    return "file", record[1] | {"text": code.text_of(record[1]["path"])}
 
 
 def _is_inside(codes: list[CodeType]) -> bool:
