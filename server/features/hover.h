@@ -87,9 +87,11 @@ struct HoverLink {
   std::string url;
 };
 
+/// Why a hover may not be the last word.
+enum class Caveat : std::uint8_t { kNone, kStale, kOfOneLayer, kProvisional };
+
 struct HoverStyle {
-  bool stale = false;            ///< Say that the code has changed since it ran.
-  bool of_one_layer = false;     ///< Say that the run has only come through the first.
+  Caveat caveat = Caveat::kNone;
   std::vector<HoverLink> links;  ///< Put at the end; plain text has none.
 };
 

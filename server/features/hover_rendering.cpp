@@ -13,15 +13,22 @@ namespace {
 constexpr std::size_t kMostTensorsInFull = 3;
 constexpr std::size_t kMostCollectives = 12;
 constexpr std::size_t kMostParameters = 12;
-constexpr std::string_view kStale = "stale: the code has changed since it ran";
-constexpr std::string_view kOfOneLayer = "of one layer so far";
 
 using Row = std::vector<std::string>;
 using Lines = std::vector<std::string>;
 
 std::string_view caveat_of(const HoverStyle& style) {
-  if (style.stale) return kStale;
-  return style.of_one_layer ? kOfOneLayer : "";
+  switch (style.caveat) {
+    case Caveat::kStale:
+      return "stale: the code has changed since it ran";
+    case Caveat::kOfOneLayer:
+      return "of one layer so far";
+    case Caveat::kProvisional:
+      return "provisional: a full run follows";
+    case Caveat::kNone:
+      break;
+  }
+  return {};
 }
 
 /// Appends the rows with their columns aligned. The last cell of a row may be of any width.

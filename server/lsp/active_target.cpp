@@ -157,6 +157,9 @@ void ActiveTarget::prepare_view() {
 }
 
 void ActiveTarget::prepare_verdict() {
+  // What an earlier run left in libraries and files could raise a false alarm.
+  const auto first = capture_.ranks.find(0);
+  if (first != capture_.ranks.end() && first->second->has_fact("restarted")) return;
   Location home{.file = capture_.script.empty() ? target().script.string() : capture_.script};
   judging_.submit([this, capture = capture_, generation = generation_, home,
                    configured = configured_,

@@ -177,7 +177,7 @@ const std::shared_ptr<const Trace>& StagedCapture::preview() const {
   return found == runs_.end() ? kNoTrace : found->second.result.trace;
 }
 
-bool StagedCapture::has_snapshot() const { return preview() && !preview()->has_fact("restarted"); }
+bool StagedCapture::has_snapshot() const { return preview() && !has_restarted_; }
 
 /// Where all ranks will run, and early results are unwanted or there, rank 0 need not run alone.
 StagedCapture::Key StagedCapture::leading() const {
@@ -214,7 +214,7 @@ std::vector<std::pair<StagedCapture::Key, StagedCapture::Order>> StagedCapture::
   if (!stages().ranks.empty()) {
     if (options_.resume) {
       wanted.push_back({kPreview, {}});
-      if (ended_run(kPreview) == nullptr && !preview()) return wanted;
+      if (ended_run(kPreview) == nullptr && !preview() && !has_restarted_) return wanted;
     }
     const Key first = leading();
     wanted.push_back({first, leading_order()});
@@ -317,6 +317,8 @@ void StagedCapture::launch(Key key) {
   if ((key == kAlone && options_.publish_marks) || key == kPreview || key.first == Job::kValidate) {
     events.on_mark = [this, &run](std::shared_ptr<const Trace> trace) {
       if (const auto message = latest_progress(*trace)) report(*message);
+      // The first mark of a restart only says that it has begun.
+      if (trace->has_fact("restarted") && !std::exchange(has_restarted_, true)) return advance();
       run.result.trace = std::move(trace);
       advance();
       if (options_.publish_marks) events_.on_update();

@@ -113,6 +113,7 @@ class StagedCapture {
   std::map<Key, Run> runs_;
   std::set<std::string> library_loops_;  ///< What any run was stopped in.
   std::optional<Seconds> cost_;
+  bool has_restarted_ = false;  ///< The preview runs the user's files again from the top.
 };
 
 }  // namespace shardlens

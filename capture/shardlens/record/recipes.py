@@ -1,7 +1,7 @@
 """Remembers how DTensor carried out an op, so that the next layer's need not go through it.
 
-Most ops on DTensors are one local op on the shards, whose results get new specs. Like DTensor's own
-cache, this takes all of that to follow from the op, its arguments and its operands' specs.
+Most ops on DTensors are one local op on the shards, whose results get new specs. All of that
+follows from the op, its arguments, and its operands' specs and shards' layouts.
 """
 
 from __future__ import annotations

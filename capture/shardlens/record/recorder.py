@@ -200,7 +200,7 @@ class Recorder(DispatchMode):
                 inputs.append(values.of_shard(sharding, local))
                 shards.append(shard)
                 shard_values.append(local)
-                key.append(sharding)
+                key += (sharding, local.type)
             else:
                 inputs.append(values.of(tensor))
                 is_plain = False

@@ -66,7 +66,7 @@ class Operator:
         self.is_silent |= schema.name.startswith("profiler::")
         self.is_pure_view = self.kind == "view" and not (self.changes_shape or self.written)
         self.is_repeatable = self.kind in ("compute", "view", "factory") and not (
-            self.is_custom or self.changes_shape or self.written - {"self"}
+            self.is_custom or self.is_composite or self.changes_shape or self.written - {"self"}
         )
         """Equal calls do the same, and change no operand but for the first one's numbers."""
 

@@ -36,8 +36,8 @@ class Descriptors(NamedTuple):
     printed: int
     questions: int
     native_calls: int
-    snapshots: list[int]
-    """Empty, or those of the early snapshot and of the other."""
+    snapshots: tuple[int, int] | None
+    """For the early one, and for the other."""
     siblings: dict[int, int]
     """By their ranks, for those that it is to fork."""
 
@@ -48,7 +48,7 @@ def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoRet
         os.dup2(ends.printed, 1)
         os.dup2(ends.printed, 2)
         sys.stdout.reconfigure(line_buffering=True, errors="backslashreplace")  # type: ignore[union-attr]
-        own = (ends.records, ends.questions, ends.native_calls, *ends.snapshots)
+        own = (ends.records, ends.questions, ends.native_calls, *(ends.snapshots or ()))
         _leave_supervisor(
             parent, keep={*own, *ends.siblings.values(), request.matcher, request.supervisor}
         )
@@ -126,8 +126,7 @@ def _forks(
     if ends.siblings:
         return {"siblings": Siblings(request.rank, list(ends.siblings.values()), become)}
     if ends.snapshots:
-        early, other = ends.snapshots
-        return {"snapshots": Taker(early, other, (1, 2, ends.records), resume, sender.pack)}
+        return {"snapshots": Taker(*ends.snapshots, (1, 2, ends.records), resume, sender.pack)}
     return {}
 
 

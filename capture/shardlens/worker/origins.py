@@ -14,19 +14,27 @@ class Origin:
 
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.snapshots = list(run.snapshots)
-        """The later in the script, the later here."""
+        self._later: WaitingFork | None = None
+
+    @property
+    def snapshots(self) -> list[WaitingFork]:
+        """The latest in the script comes first."""
+        return list(filter(None, (self._later, self.run.snapshot, self.run.early_snapshot)))
+
+    def reach(self) -> int:
+        """How far its run came: 0 to no snapshot, 1 to the early one, 2 to the other."""
+        own = enumerate((self.run.early_snapshot, self.run.snapshot), 1)
+        return max((number for number, each in own if each and each.find()), default=0)
 
     def choose(self, request: Request) -> WaitingFork | None:
         """The latest that can go on as this run."""
-        able = (each for each in self.snapshots[::-1] if each.accepts(request, self.run.wait_for))
+        able = (each for each in self.snapshots if each.accepts(request, self.run.wait_for))
         return next(able, None)
 
-    def keep_later(self, snapshot: WaitingFork) -> None:
-        own = len(self.run.snapshots)
-        for each in self.snapshots[own:]:
-            each.close()
-        self.snapshots[own:] = [snapshot]
+    def keep_later(self, snapshot: WaitingFork | None) -> None:
+        if self._later:
+            self._later.close()
+        self._later = snapshot
 
     def close(self) -> None:
         for each in self.snapshots:
@@ -45,22 +53,18 @@ class Origins:
     def inherit(self, run: Run) -> list[Run]:
         """Keeps what a run that has ended leaves. Returns the runs that are given up for it.
 
-        One that did not get to its last snapshot, as with a typo, replaces nothing.
+        One that did not get as far as the last, as with a typo, replaces nothing.
         """
-        name, found = run.snapshot_name, [each.find() for each in run.snapshots]
-        if name in self._by_name:
-            is_kept = bool(found and found[-1])
-        else:
-            is_kept = any(found) and not run.is_resumed
-        if not is_kept:
-            for snapshot in run.snapshots:
-                snapshot.close()
+        name, new = run.snapshot_name, Origin(run)
+        old = self._by_name.get(name)
+        if run.is_resumed and old and new.reach():
+            old.keep_later(run.snapshot)
             return []
-        if run.is_resumed:
-            self._by_name[name].keep_later(*run.snapshots)
+        if run.is_resumed or new.reach() < max(1, old.reach() if old else 0):
+            new.close()
             return []
         replaced = [self._by_name.pop(name, None)]
-        self._by_name[name] = Origin(run)
+        self._by_name[name] = new
         if len(self._by_name) > _MOST_ORIGINS:
             replaced.append(self._by_name.pop(next(iter(self._by_name))))
         for origin in filter(None, replaced):

@@ -47,8 +47,10 @@ class Run:
     ) -> None:
         """With `origin`, it goes on from that snapshot."""
         self.folder = folder
-        self.snapshots: list[WaitingFork] = []
-        """Those that it may leave, in the script's order."""
+        self.snapshot: WaitingFork | None = None
+        """The one that it leaves."""
+        self.early_snapshot: WaitingFork | None = None
+        """The one that it may leave before that, unless it is resumed."""
         self.snapshot_name = request.snapshot
         self.is_resumed = origin is not None
         self.ranks: list[RankProcess] = []
@@ -73,7 +75,8 @@ class Run:
     def pids(self) -> list[int]:
         """Of the processes that have not ended."""
         running = [rank.pid for rank in self.ranks if not rank.has_ended]
-        forks = (*self.snapshots, *(each.fork for each in self._awaited.values()))
+        awaited = (each.fork for each in self._awaited.values())
+        forks = filter(None, (self.early_snapshot, self.snapshot, *awaited))
         return list(filter(None, (*running, *(each.find() for each in forks), self._matcher)))
 
     def cancel(self) -> None:
@@ -136,15 +139,9 @@ class Run:
         def resume(records: int, printed: int, _: int) -> int:
             return snapshot.resume(self._request, records, printed, theirs)
 
-        theirs = self._expect_snapshot()
+        self.snapshot, theirs = _expect_fork()
         self._add(self._request, replies, self._request.timeout, Output(), resume)
         os.close(theirs)
-
-    def _expect_snapshot(self) -> int:
-        """Returns the rank's end."""
-        ours, theirs = _connected_pair()
-        self.snapshots.append(WaitingFork(ours))
-        return theirs
 
     def _start_ranks(self, replies: int) -> None:
         request = self._request
@@ -226,8 +223,11 @@ class Run:
         ours, theirs = _connected_pair()
         self._native_calls.append(guard.NativeCalls(ours, self.folder, self._in_shared_memory))
         self._selector.register(ours, selectors.EVENT_READ, self._native_calls[-1])
-        to_snapshots = [self._expect_snapshot() for _ in range(2 if request.snapshot else 0)]
-        to_siblings = siblings or {}
+        to_snapshots, to_siblings = None, siblings or {}
+        if request.snapshot:
+            self.early_snapshot, to_early = _expect_fork()
+            self.snapshot, to_other = _expect_fork()
+            to_snapshots = to_early, to_other
 
         def fork(records: int, printed: int, questions: int) -> int:
             supervisor = os.getpid()
@@ -236,7 +236,7 @@ class Run:
                     records, printed, questions, theirs, to_snapshots, to_siblings
                 )
                 child.main(request, self.folder, supervisor, ends)
-            for descriptor in (theirs, *to_snapshots, *to_siblings.values()):
+            for descriptor in (theirs, *(to_snapshots or ()), *to_siblings.values()):
                 os.close(descriptor)
             return pid
 
@@ -280,6 +280,12 @@ class Run:
 def _resume_sibling(fork: WaitingFork, request: Request, records: int, printed: int, _: int) -> int:
     assert request.matcher is not None
     return fork.resume(request, records, printed, request.matcher)
+
+
+def _expect_fork() -> tuple[WaitingFork, int]:
+    """With the rank's end."""
+    ours, theirs = _connected_pair()
+    return WaitingFork(ours), theirs
 
 
 def _connected_pair() -> tuple[int, int]:

@@ -30,10 +30,16 @@ HoverLink link_to_graph(const Json& params) {
           "command:shardlens.openGraph?" + percent_encoded(Json::array({argument}).dump())};
 }
 
+Caveat caveat_of(const Trace& trace) {
+  if (trace.has_fact("restarted")) return Caveat::kProvisional;
+  const bool is_early = !trace.facts.empty() && trace.facts.back().kind == "first_layer";
+  return is_early ? Caveat::kOfOneLayer : Caveat::kNone;
+}
+
 Json hover(Session& session, const Json& params) {
   const std::optional<FoundHover> found = find_hover(session, params);
   if (!found) return nullptr;
-  HoverStyle style{.stale = found->stale, .of_one_layer = found->of_one_layer};
+  HoverStyle style{.caveat = found->caveat};
   if (session.client.command_links && found->hover.op != kNone) {
     style.links.push_back(link_to_graph(params));
   }
@@ -73,9 +79,9 @@ std::optional<FoundHover> find_hover(const Session& session, const Json& params)
       hover->estimate = expression_estimate(*verdict->estimate, hover->rank, {path, hover->range});
     }
     if (const auto place = session.sources.place(view->provenance, {path, hover->range})) {
-      const std::vector<Fact>& facts = view->trace->facts;
-      return FoundHover{std::move(*hover), *place, target->is_outdated(view->provenance),
-                        !facts.empty() && facts.back().kind == "first_layer"};
+      const bool is_stale = target->is_outdated(view->provenance);
+      return FoundHover{std::move(*hover), *place,
+                        is_stale ? Caveat::kStale : caveat_of(*view->trace)};
     }
   }
   return std::nullopt;

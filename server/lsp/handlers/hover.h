@@ -11,8 +11,7 @@ namespace shardlens::lsp {
 struct FoundHover {
   Hover hover;
   Place place;
-  bool stale = false;
-  bool of_one_layer = false;
+  Caveat caveat = Caveat::kNone;
 };
 
 /// What the newest trace that reached the place in `TextDocumentPositionParams` knows of it.

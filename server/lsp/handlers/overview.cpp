@@ -143,7 +143,7 @@ Json shards(Session& session, const Json& params) {
     stale = session.current_target().is_outdated(view->provenance);
     find_parameter(view->overview.modules, params.at("module"), params.at("parameter"), tensors);
   } else if (const std::optional<FoundHover> found = find_hover(session, params)) {
-    stale = found->stale;
+    stale = found->caveat == Caveat::kStale;
     target = session.targets.running(session.path_in(params));
     for (const TensorFacts& tensor : found->hover.tensors) {
       const std::string name = found->hover.expression + tensor.label;

@@ -16,12 +16,15 @@ chance = random.Random(int(sys.argv[1]))
 grid = init_device_mesh("cuda", (2, 2), mesh_dim_names=("dp", "tp"))
 MESHES = [grid["tp"], grid["dp"], grid, init_device_mesh("cuda", (2, 2))]
 PLACEMENTS = [Shard(0), Shard(1), Replicate(), Partial(), Partial("avg")]
+SCOPES = [contextlib.nullcontext, loss_parallel, implicit_replication, torch.inference_mode]
 OPS = [
     lambda x, y: x + y,
     lambda x, y: x @ y.t(),
     lambda x, y: x * chance.choice([1, 1.0, True, 2]),
     lambda x, y: x.t(),
     lambda x, y: x.view(-1),
+    lambda x, y: x.reshape(-1),
+    lambda x, y: x.contiguous(),
     lambda x, y: x.unsqueeze(chance.randrange(2)).squeeze(),
     lambda x, y: x.detach().mul_(2),
     lambda x, y: x.detach().t().add_(y.detach().t()),
@@ -52,20 +55,24 @@ def draw_tensor():
     dtype = draw_one_of([torch.float32, torch.int64])
     local = torch.arange(size, device="cuda").to(dtype).repeat(size, 1)
     local = draw_one_of([local, local.t()]).requires_grad_(dtype.is_floating_point)
-    return DTensor.from_local(local, mesh, [draw_one_of(PLACEMENTS) for _ in range(mesh.ndim)])
+    tensor = DTensor.from_local(local, mesh, [draw_one_of(PLACEMENTS) for _ in range(mesh.ndim)])
+    # A redistribution leaves a shard with other strides than its spec has.
+    placements = draw_one_of([None, [Replicate()] * mesh.ndim])
+    return tensor.redistribute(mesh, placements) if placements else tensor
 
 
 def describe(result, x):
     """What no record holds."""
     shares = result.untyped_storage() is x.untyped_storage()
-    return f"{result._spec!r} {result.stride()} {result._is_view()} {shares} {x._version}"
+    version = x.is_inference() or x._version
+    return f"{result._spec!r} {result.stride()} {result._is_view()} {shares} {version}"
 
 
 def run_one(_):
-    x, y, op = draw_tensor(), draw_tensor(), chance.choice(OPS)
     try:
-        with draw_one_of([contextlib.nullcontext, loss_parallel, implicit_replication])():
-            result = op(x, y)
+        with draw_one_of(SCOPES)():
+            x, y = draw_tensor(), draw_tensor()
+            result = chance.choice(OPS)(x, y)
         print(describe(result, x))
         if result.requires_grad:
             print(describe(*torch.autograd.grad(result, x, torch.ones_like(result)), x))

@@ -59,6 +59,20 @@ def test_random_ops_leave_the_same_records_and_tensors(seed):
     assert_same_without_recipes(Path(__file__).with_name("repeated_ops.py"), seed)
 
 
+def test_an_op_that_torch_takes_apart_follows_the_strides_of_each_shard(record):
+    trace = record(
+        """
+        with torch.inference_mode():
+            sharded = distribute_tensor(torch.ones(4, 8), mesh, [Shard(1)])
+            whole = distribute_tensor(torch.ones(4, 8), mesh, [Replicate()])
+            first = (sharded.t().redistribute(mesh, [Replicate()]) * 2).reshape(-1)
+            second = (whole.t() * 2).reshape(-1)
+    """
+    )
+    trace.assert_finished()
+    assert trace.held("first") == trace.held("second") == {"f32[32] R"}
+
+
 def test_a_rule_that_is_registered_later_applies_from_then_on(record):
     trace = record(
         """

@@ -83,6 +83,9 @@ SLOW_LIBRARY = """
     def stop_unless_forked():
         time.sleep(600 * (os.getpid() == IMPORTED_BY))
 
+    def stop_if_registered():
+        time.sleep(600 * len(REGISTRY))
+
     def widen(x):
         return x
 """
@@ -196,6 +199,7 @@ def test_an_edit_of_the_set_up_does_not_wait_for_libraries(open_project):
     session.replace("\n" * 50 + "table = torch.ones(5)", "table = torch.ones(6)")
     session.replace("sizes.WIDTH)", "sizes.WIDTH + 1); slow_library.stop_unless_forked()")
     session.wait_for_hover("hidden =", "f32[4]")
+    assert "provisional" in session.hover("hidden =")
     assert "f32[6]" in session.hover("table =")
     assert "f32[5]" not in session.hover("table =")
     session.replace("WIDTH + 1", "WIDTH + 2")
@@ -204,6 +208,7 @@ def test_an_edit_of_the_set_up_does_not_wait_for_libraries(open_project):
 
     session.replace("; slow_library.stop_unless_forked()", "")
     session.wait_until_current()
+    assert "provisional" not in session.hover("hidden =")
     # The full run has left a snapshot with the new set-up.
     session.replace("return hidden", "slow_library.stop_unless_forked(); return hidden")
     session.wait_for_hover("hidden =", "f32[5]")
@@ -214,6 +219,7 @@ def test_an_edit_of_the_set_up_does_not_wait_for_libraries(open_project):
     [
         ("slow_library.widen = lambda x, old=slow_library.widen: old(x).repeat(2)", 8),
         ("assert not slow_library.REGISTRY; slow_library.REGISTRY[0] = 0", 4),
+        ("slow_library.stop_if_registered(); slow_library.REGISTRY[0] = 0", 4),
     ],
 )
 def test_what_a_second_import_would_change_is_never_shown(open_project, at_import, size):
@@ -226,7 +232,30 @@ def test_what_a_second_import_would_change_is_never_shown(open_project, at_impor
         assert not session.errors()
         return "stale" not in hover and session.state() == "current"
 
+    start = time.monotonic()
     wait_until(is_right_at_last)
+    # A preview that hangs is given up only after a minute.
+    assert time.monotonic() - start < 50
+
+
+def test_a_file_of_an_earlier_run_raises_no_finding(open_project):
+    source = """
+        import os, torch, slow_library
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.tensor import Shard, distribute_tensor
+        if not os.path.exists("rows.pt"):
+            torch.save(torch.ones(3, 4), "rows.pt")
+        rows = distribute_tensor(torch.load("rows.pt"), init_device_mesh("cpu", (2,)), [Shard(0)])
+        (rows.requires_grad_() * 2).sum().backward()
+    """
+    session = open_project({"train.py": source}, world_size=2)
+    assert [each["code"] for each in session.diagnostics()] == ["uneven-shard"]
+    session.replace("(3, 4)", "(slow_library.stop_unless_forked() or 4, 4)")
+    session.wait_for_hover("rows =", "provisional")
+    time.sleep(1)
+    assert all("stale" in each["message"] for each in session.diagnostics())
+    session.replace("slow_library.stop_unless_forked() or ", "")
+    wait_until(lambda: session.state() == "current" and not session.diagnostics())
 
 
 def test_snapshots_are_few_and_die_with_the_server(session):

@@ -62,7 +62,8 @@ tp (8)   Shard(1)     local bf16[1, 1024, 4096], 8 MiB on each rank
 gradient S(1)
 ```
 same in blocks.0 to blocks.31 · [open in graph](command:open))");
-  CHECK_THAT(render_plain_text(*run.facts("normed"), {.stale = true}), Catch::StartsWith("stale"));
+  CHECK_THAT(render_plain_text(*run.facts("normed"), {.caveat = Caveat::kStale}),
+             Catch::StartsWith("stale"));
   CHECK(run.hints() == std::vector<std::string>{"normed bf16[1, 8192, 4096] S(1)"});
   CHECK(run.hover("norm(") == "none");
   CHECK(run.hover("=") == "none");

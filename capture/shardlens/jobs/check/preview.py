@@ -107,6 +107,7 @@ class Preview:
         session.training.on_root_call = None
         self._send_in_new_text([_after_restart(code, each) for each in sent if each[0] != "seen"])
         session.writer.fact("restarted")
+        session.writer.mark("step")  # A full run is needed in any case, and can start.
         raise launch.Restart
 
     def _call(
