@@ -76,14 +76,15 @@ def test_an_op_that_torch_takes_apart_follows_the_strides_of_each_shard(record):
 def test_a_rule_that_is_registered_later_applies_from_then_on(record):
     trace = record(
         """
-        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+        from torch.distributed.tensor import debug
         from torch.distributed.tensor.experimental import register_sharding
         x = distribute_tensor(torch.ones(8), mesh, [Shard(0)])
         before = x.sin()
         tables = vars(DTensor._op_dispatcher.sharding_propagator)
         tables.get("op_single_dim_strategy_funcs", dict()).pop(torch.ops.aten.sin.default, None)
         register_sharding(torch.ops.aten.sin.default)(lambda _: [([Replicate()], [Replicate()])])
-        _clear_sharding_prop_cache()
+        debug._clear_fast_path_sharding_prop_cache()
+        debug._clear_python_sharding_prop_cache()
         after = x.sin()
     """
     )
