@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import torch
 
+from shardlens.tensors.operators import PLAIN_TENSORS
+
 Mark: TypeAlias = torch.device
 
 HOST = torch.device("cpu")
@@ -18,7 +20,6 @@ PINNED = torch.device("cpu")
 ATTRIBUTE = "_shardlens_device"
 """Of an `UntypedStorage`, whose Python object lives as long as the storage does."""
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _storage_of = torch._C.TensorBase.untyped_storage
 
 
@@ -52,7 +53,7 @@ def mark_storage(storage: torch.UntypedStorage | None, mark: Mark | None) -> Non
 def storage_under(tensor: Any) -> torch.UntypedStorage | None:
     """Of a DTensor or another wrapper, that of the first tensor inside. A sparse one has none."""
     try:
-        if type(tensor) in _PLAIN:
+        if type(tensor) in PLAIN_TENSORS:
             return _storage_of(tensor)
         if hasattr(type(tensor), "__tensor_flatten__"):
             return storage_under(getattr(tensor, tensor.__tensor_flatten__()[0][0]))

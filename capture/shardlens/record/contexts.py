@@ -59,7 +59,6 @@ class Contexts:
         """While an FX graph runs: the frame of its current node, and whether that is backward."""
         self.place = Place()
         """Of the context that was asked for last."""
-        self._ids: dict[tuple[Any, ...], int] = {}
         self._ambient = "setup"
         self._has_trained = False
         self._sequence_numbers = [_sequence_number()]
@@ -147,10 +146,9 @@ class Contexts:
             phase = "setup" if self.forced == "setup" else "backward"
             # A node runs on the stream of its forward op, unless a hook chooses another.
             stream = of_forward if stream == self._forward_stream else stream
-        record = (stack, module, region, phase, self._steps.done, self.agent, recompute, stream)
-        context = self._ids.get(record)
-        if context is None:
-            context = self._ids[record] = self._writer.define("context", *record)
+        context = self._writer.intern(
+            "context", stack, module, region, phase, self._steps.done, self.agent, recompute, stream
+        )
         return context, place
 
     def _backward_place(self, own: int, recompute: bool) -> Place:

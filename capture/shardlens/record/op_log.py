@@ -67,7 +67,7 @@ class OpLog:
     ) -> Any:
         """Records a DTensor-level op around `run()`. `outputs` picks them from its result."""
         outer = self.enclosing
-        context, origin = self.enclosing = outer or self.locate(creates)
+        context, origin = self.enclosing = self.locate(creates)
         place = self._contexts.place
         writer = self._writer
         writer.records.append(("enter", call, context, origin, [*map(_id_of, inputs)]))

@@ -21,9 +21,9 @@ from shardlens.patching.patches import Patches
 from shardlens.record.recorder import Recorder
 from shardlens.record.spmd_types import SpmdTypes
 from shardlens.record.training import Training, watch_gradient
-from shardlens.record.values import PLAIN_TENSORS
 from shardlens.script import instrument
 from shardlens.script.instrumenter import Sites
+from shardlens.tensors.operators import PLAIN_TENSORS
 
 # Enough for a helper that each of several hundred layers calls a few times.
 MOST_PER_SITE = 2048
@@ -40,7 +40,6 @@ class Probes:
         self._spmd_types = SpmdTypes(recorder.writer)
         self._ranges: dict[int, int] = {}
         self._counts: defaultdict[int, int] = defaultdict(int)
-        self._not_tensors: set[type] = set()
         self._last: dict[int, tuple[Any, ...]] = {}
         self._watched: set[tuple[int, int]] = set()
 
@@ -75,25 +74,16 @@ class Probes:
 
     def _see_sequence(self, site: int, items: Any, frame: FrameType) -> None:
         base = tuple if isinstance(items, tuple) else list
-        if self._not_tensors.issuperset(map(type, islice(base.__iter__(items), 4))):
-            return
         for index, item in enumerate(islice(base.__iter__(items), MOST_PER_CONTAINER)):
-            if self._is_tensor(type(item)):
+            if issubclass(type(item), torch.Tensor):
                 self._see(site, item, frame, f"[{index}]")
             elif index >= 3:
                 return
 
     def _see_mapping(self, site: int, items: dict[Any, Any], frame: FrameType) -> None:
-        if self._not_tensors.issuperset(map(type, islice(dict.values(items), MOST_PER_CONTAINER))):
-            return
         for key, item in islice(dict.items(items), MOST_PER_CONTAINER):
-            if self._is_tensor(type(item)) and type(key) in (str, int):
+            if issubclass(type(item), torch.Tensor) and type(key) in (str, int):
                 self._see(site, item, frame, f"[{key!r}]")
-
-    def _is_tensor(self, kind: type) -> bool:
-        if not (is_tensor := issubclass(kind, torch.Tensor)):
-            self._not_tensors.add(kind)
-        return is_tensor
 
     def _see(self, site: int, subject: Any, frame: FrameType, label: str = "") -> None:
         recorder = self._recorder

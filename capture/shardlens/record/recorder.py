@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,9 +27,9 @@ from shardlens.record.op_log import OpLog
 from shardlens.record.recipes import Recipes
 from shardlens.record.simulation import Simulation
 from shardlens.record.stacks import Stacks
-from shardlens.record.values import PLAIN_TENSORS, Value, Values, has_own_dispatch
+from shardlens.record.values import Value, Values, has_own_dispatch
 from shardlens.record.writer import Writer
-from shardlens.tensors.operators import Operator
+from shardlens.tensors.operators import PLAIN_TENSORS, Operator
 
 _other_modes = torch._C._len_torch_dispatch_stack
 _active_mode = torch._C._get_dispatch_mode
@@ -128,6 +129,14 @@ class Recorder(DispatchMode):
         if self._recipes.is_learning:
             self._recipes.note(operator, call, args, kwargs, tensors, asked, result)
         return result
+
+    @contextlib.contextmanager
+    def pausing(self) -> Iterator[None]:
+        self.paused += 1
+        try:
+            yield
+        finally:
+            self.paused -= 1
 
     def is_live(self) -> bool:
         """Whether the calling code is part of the run: not another thread, and not being traced."""

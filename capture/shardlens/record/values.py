@@ -23,11 +23,11 @@ from shardlens.record.meshes import Meshes, describe_placement
 from shardlens.record.simulation import Simulation
 from shardlens.record.stacks import NONE
 from shardlens.record.writer import Writer
+from shardlens.tensors.operators import PLAIN_TENSORS
 from shardlens.tensors.shape_only import is_large
 
 MADE_UP = 1
 META = 2
-PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
 USUAL_TENSORS = {*PLAIN_TENSORS, DTensor}
 """To look a class up here is several times faster than `isinstance`."""
 SPEC_FIELDS = [

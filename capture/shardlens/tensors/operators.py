@@ -9,6 +9,8 @@ import torch
 
 from shardlens.tensors.custom_ops import communicating_body
 
+PLAIN_TENSORS = {torch.Tensor, torch.nn.Parameter}
+
 _FACTORY_PREFIXES = ("aten.new_", "aten.fill_.Scalar", "aten.zero_.")
 _DRAWS_IN_PLACE = ("normal_", "uniform_", "random_", "exponential_", "_like")
 _READS = {"aten._local_scalar_dense.default", "aten.equal.default", "aten.allclose.default"}

@@ -308,7 +308,7 @@ def test_random_edits_end_as_a_cold_run_does(
         if generator.random() < 0.5:
             session.wait_for_hover("inner =", "f32")
         change_number(session, PLACES["body"], 20 + number)
-        if number % 5 == 0:
+        if number % 3 == 1:
             wait_for_a_capture()
             assert results(session) == cold_results()
 

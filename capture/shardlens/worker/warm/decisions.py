@@ -6,6 +6,7 @@ decision depends on the op, its arguments' specs and torch's rules, none of whic
 
 from __future__ import annotations
 
+import contextlib
 import io
 import pickle
 from collections.abc import Callable
@@ -81,14 +82,11 @@ class _Decisions:
 
     def _decide_unrecorded(self, schema: Any) -> Any:
         """Some rules compute with tensors of indices, which a run that recalls would not show."""
-        recorders = [mode for mode in _get_current_dispatch_mode_stack() if type(mode) is Recorder]
-        for recorder in recorders:
-            recorder.paused += 1
-        try:
+        recorder = next(
+            (m for m in _get_current_dispatch_mode_stack() if type(m) is Recorder), None
+        )
+        with recorder.pausing() if recorder else contextlib.nullcontext():
             return self._propagate(schema)
-        finally:
-            for recorder in recorders:
-                recorder.paused -= 1
 
     def _key(self, schema: Any, meshes: list[DeviceMesh]) -> str:
         op = schema.op

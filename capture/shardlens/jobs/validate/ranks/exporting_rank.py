@@ -117,9 +117,5 @@ class ExportingRank(Rank):
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
-        self._session.recorder.paused += 1
-        try:
-            with _disable_current_modes():
-                yield
-        finally:
-            self._session.recorder.paused -= 1
+        with self._session.recorder.pausing(), _disable_current_modes():
+            yield
