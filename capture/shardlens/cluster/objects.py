@@ -79,6 +79,8 @@ class Objects:
     def _call(
         self, kind: str, role: str, handle: Function, original: Function, /, *args: Any, **kw: Any
     ) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return original(*args, **kw)
         given = inspect.signature(original).bind(*args, **kw).arguments
         if c10d._rank_not_in_group(given.get("group")) or not self.is_live():
             return original(*args, **kw)

@@ -11,19 +11,17 @@ from typing import Any, ClassVar
 
 import torch
 
+from shardlens.cuda.compiled_code import show_gpu_to_dynamo
 from shardlens.cuda.devices import Devices
 from shardlens.cuda.generators import Generators
 from shardlens.cuda.marks import is_gpu, mark_of
 from shardlens.cuda.streams import ALL_STREAMS, HOST_WAITS, ExternalStream, Streams
 from shardlens.cuda.viewers import is_shown_cuda
-from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
 from shardlens.request import Request
 
 _SHARED_KIB = {80: 164, 90: 228, 100: 228, 103: 228}
 """Of a multiprocessor, by compute capability. Other GPUs have 100."""
-_CONSTANTS = """is_available is_initialized device_count current_device current_device_index
-    current_accelerator get_device_properties get_device_capability is_bf16_supported"""
 
 
 class _Properties(SimpleNamespace):
@@ -175,7 +173,7 @@ def install_cuda_api(
     answer("torch.cuda.amp.common", "amp_definitely_not_available", False, to_all=True)
     answer("torch.distributed", "is_nccl_available", True)
     _replace_classes(patches, devices)
-    _let_dynamo_ask()
+    show_gpu_to_dynamo(patches, _Properties)
 
 
 def _answer_about_memory(cuda: Function) -> None:
@@ -237,14 +235,3 @@ def _bind(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 _signature = functools.cache(inspect.signature)
-
-
-def _let_dynamo_ask() -> None:
-    """It takes the answers of the real functions for constants, and knows those by identity."""
-    types = "torch._dynamo.utils:common_constant_types"
-    functions = "torch._dynamo.variables.torch:constant_fold_functions"
-    if resolution.exists(types) and resolution.exists(functions):
-        torch._dynamo.utils.common_constant_types.add(_Properties)
-        for api in (torch.cuda, torch.accelerator):
-            for name in filter(vars(api).__contains__, _CONSTANTS.split()):
-                torch._dynamo.variables.torch.constant_fold_functions[getattr(api, name)] = None

@@ -118,7 +118,8 @@ class Moves:
         return tensor.to(disguised(HOST), **kwargs)
 
     def _type_as(self, original: Function, tensor: Any, /, other: Any) -> Any:
-        is_elsewhere = isinstance(other, torch.Tensor) and mark_of(tensor) != mark_of(other)
+        is_marked = isinstance(other, torch.Tensor) and not is_tracing()
+        is_elsewhere = is_marked and mark_of(tensor) != mark_of(other)
         return tensor.to(other) if is_elsewhere else original(tensor, other)
 
     def _pin(self, _: Function, tensor: Any, /, device: Any = None) -> Any:

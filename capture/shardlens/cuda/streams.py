@@ -58,7 +58,8 @@ class Stream:
     device_type = 1
 
     def __init__(self, device: Any = None, priority: int = 0, **kwargs: Any) -> None:
-        self.stream_id = self.cuda_stream = self.native_handle = next(self.owner.ids)
+        number = 0 if torch.compiler.is_dynamo_compiling() else next(self.owner.ids)
+        self.stream_id = self.cuda_stream = self.native_handle = number
         self.priority = priority
         self._device = device
         self._entered: list[StreamContext] = []

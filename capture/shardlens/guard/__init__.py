@@ -34,10 +34,11 @@ from shardlens.guard.native_calls import NativeCalls, remove_all
 from shardlens.guard.other_ranks import Clock, OtherRanks, folder_of
 from shardlens.guard.overlay import Overlay, is_special
 from shardlens.guard.report import Report
-from shardlens.guard.variables import variables
+from shardlens.guard.variables import UNTRACEABLE, variables
 from shardlens.request import Request
 
 __all__ = [
+    "UNTRACEABLE",
     "NativeCalls",
     "Report",
     "begin_run",

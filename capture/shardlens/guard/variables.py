@@ -24,8 +24,15 @@ class Variables:
         redirect(os._Environ, "__iter__", self._iterate)
 
     def _get(self, original: Function, environment: Any, name: Any) -> Any:
-        if not isinstance(name, str | bytes):
-            return original(environment, name)
+        if isinstance(name, str | bytes):
+            self.note_read(name)
+        return original(environment, name)
+
+    def _iterate(self, original: Function, environment: Any) -> Any:
+        self.note_listing()
+        return original(environment)
+
+    def note_read(self, name: str | bytes) -> None:
         # torch looks for compilers on PATH, and copies the environment for them.
         is_passed_on, text = _is_passed_on(name), os.fsdecode(name)
         if tells_rank(text):
@@ -35,13 +42,11 @@ class Variables:
                 self.notes.add("variable", text)
             else:
                 self.before_the_run.add(text)
-        return original(environment, name)
 
-    def _iterate(self, original: Function, environment: Any) -> Any:
+    def note_listing(self) -> None:
         if self.notes and (package := calling_package()) not in TRUSTED:
             files = module_files([sys.modules.get(package)])
             self.notes.add("environment", "most" if any(map(is_library, files)) else "all")
-        return original(environment)
 
 
 def _change(original: Function, environment: Any, name: Any, /, *value: Any) -> None:
@@ -51,8 +56,8 @@ def _change(original: Function, environment: Any, name: Any, /, *value: Any) -> 
 
 
 def _is_passed_on(name: str | bytes) -> bool:
-    """Whether the read is one of a whole copy, which `_iterate` has judged, or torch's of PATH."""
-    frame = sys._getframe(3)
+    """Whether the read is one of a whole copy, which has been judged, or torch's of PATH."""
+    frame = sys._getframe(4)
     is_copied = frame.f_code.co_name in ("copy", "__iter__") and frame.f_globals["__name__"] in (
         "os",
         "collections.abc",
@@ -61,3 +66,5 @@ def _is_passed_on(name: str | bytes) -> bool:
 
 
 variables = Variables()
+UNTRACEABLE = (Variables.note_read, Variables.note_listing)
+"""A tracer must call these as they are: it can trace `os.environ`, but no look at the stack."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from shardlens.tensors.operators import Operator, tensors_in
 
 # If one side of these has no numbers, neither has any member's result.
 _SYMMETRIC = ("all_reduce", "all_gather", "reduce_scatter")
+
+_TRACED_COLLECTIVES = "torch.distributed._functional_collectives:traceable_collective_remaps"
 
 
 class Communication:
@@ -56,6 +59,7 @@ class Communication:
 
         self.works.install(patches)
         patches.wrap("torch.distributed.distributed_c10d:batch_isend_irecv", run_batch, True)
+        patches.replace(_TRACED_COLLECTIVES, _with_patched_batch)
         patches.wrap("torch.distributed:ProcessGroup._start_coalescing", start_batch)
         patches.wrap("torch.distributed:ProcessGroup._end_coalescing", end_batch)
 
@@ -244,3 +248,10 @@ def _fill(tensors: list[torch.Tensor], data: bytes) -> None:
 def _unseen() -> Iterator[None]:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.inference_mode():
         yield
+
+
+def _with_patched_batch(traced: dict[Function, Function]) -> dict[Function, Function]:
+    """Dynamo knows the collectives that it rewrites by identity."""
+    patched = torch.distributed.batch_isend_irecv
+    form = traced.get(inspect.unwrap(patched))
+    return traced | {patched: form} if form else traced

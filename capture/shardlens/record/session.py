@@ -77,6 +77,8 @@ class Session:
         self.simulation.code.on_load = self._announce
         hide_from_dynamo(self.simulation.patches, WORKER_FOLDER)
         never_compile(Recorder.__torch_dispatch__.__code__)
+        for function in guard.UNTRACEABLE:
+            torch.compiler.assume_constant_result(function)
         self.training.follow_steps(self.simulation.patches)
         escapes.follow_storages(self.simulation.patches, self.recorder)
         self._simulate_the_rest(has_real_numbers=observer is not None)

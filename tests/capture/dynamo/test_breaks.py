@@ -132,3 +132,45 @@ def test_an_op_that_only_the_cpus_autocast_casts_is_traced(record):
     trace = record(source, job="dynamo")
     trace.assert_finished()
     assert trace.facts("frame_skipped") == trace.facts("graph_break") == []
+
+
+def test_the_search_goes_on_after_a_wait_for_the_gpu(record):
+    source = """
+        @torch.compile
+        def timed(x):
+            x = x.sin()
+            torch.cuda.synchronize()
+            print("later")
+            return x.cos()
+        timed(torch.ones(4, device="cuda"))
+    """
+    trace = record(source, job="dynamo")
+    trace.assert_finished()
+    assert trace.facts("graph_break")[-1]["source"] == 'print("later")'
+
+
+def test_a_function_whose_guards_fail_is_named(record):
+    source = """
+        def refuse(*args, **kwargs):
+            raise AssertionError("no guards")
+        torch._dynamo.convert_frame.CheckFunctionManager = refuse
+        @torch.compile
+        def double(x):
+            return x * 2
+        double(torch.ones(4))
+    """
+    (skipped,) = record(source, job="dynamo").facts("frame_skipped")
+    assert (skipped["function"], skipped["reason"]) == ("double", "no guards")
+
+
+def test_a_variable_that_only_compiled_code_reads_is_an_input(torch_worker, tmp_path):
+    source = """
+        import os, torch
+        @torch.compile(fullgraph=True)
+        def scale(x):
+            return x * int(os.environ.get("SCALE_OF_X", "2"))
+        scale(torch.ones(4))
+    """
+    outcome = torch_worker.run(tmp_path, source, job="dynamo")
+    assert outcome.facts("graph_break") == []
+    assert "SCALE_OF_X" in outcome.inputs["variables"]

@@ -51,6 +51,7 @@ class Breaks:
         patches.wrap(f"{translator}.log_graph_break", self._log)
         patches.wrap("torch._dynamo.exc:TorchDynamoException.__init__", self._remember_place)
         patches.wrap(f"{frames}:compile_frame", self._compile_frame)
+        patches.wrap(f"{frames}:DynamoOutput.build_guards", self._build_guards)
         patches.wrap(f"{frames}:get_and_maybe_log_recompilation_reasons", self._recompile)
 
     def _translate(self, original: Function, translator: Any, /, *args: Any) -> Any:
@@ -88,6 +89,15 @@ class Breaks:
                 self._report_break(cause)
             if not _NOTHING_TO_COMPILE.search(str(error)):
                 self._report_skip(code, explain(str(error))["title"])
+            raise
+
+    def _build_guards(
+        self, original: Function, output: Any, code: CodeType, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        try:
+            return original(output, code, *args, **kwargs)
+        except Exception as error:
+            self._report_skip(code, explain(str(error))["title"])
             raise
 
     def _report_break(self, error: BaseException) -> None:

@@ -30,6 +30,11 @@ FEATURES = [
         essential=True,
     ),
     Feature(
+        "batches of messages in compiled code",
+        "their graph breaks are given a wrong cause",
+        {"torch.distributed._functional_collectives": "traceable_collective_remaps"},
+    ),
+    Feature(
         "collectives on Python objects",
         "they count as the collectives on tensors that torch makes for them",
         {

@@ -52,7 +52,11 @@ FEATURES = [
         "they are reported as graph breaks",
         {
             "torch._dynamo.utils": "common_constant_types",
-            "torch._dynamo.variables.torch": "constant_fold_functions",
+            "torch._dynamo.variables.torch": """constant_fold_functions
+                TorchInGraphFunctionVariable._get_handlers""",
+            "torch._dynamo.variables.tensor": "TensorVariable.call_method",
+            "torch._dynamo.variables.user_defined": "UserDefinedClassVariable._in_graph_classes",
+            "torch._guards": "GuardsSet.add",
         },
     ),
     Feature(

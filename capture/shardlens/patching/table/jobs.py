@@ -63,7 +63,8 @@ FEATURES = [
                 InstructionTranslatorBase.log_graph_break""",
             "torch._dynamo.config": "suppress_errors",
             "torch._dynamo.exc": "TorchDynamoException.__init__",
-            "torch._dynamo.convert_frame": "compile_frame get_and_maybe_log_recompilation_reasons",
+            "torch._dynamo.convert_frame": """compile_frame get_and_maybe_log_recompilation_reasons
+                DynamoOutput.build_guards""",
         },
         essential=True,
     ),

@@ -1,0 +1,81 @@
+"""Lets Dynamo trace the simulated `torch.cuda` where it would trace the real one."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from shardlens.cuda.streams import Event, Stream
+from shardlens.patching import resolution
+from shardlens.patching.callers import traced_or_calling_file
+from shardlens.patching.patches import Function, Patches
+
+_VARIABLES = "torch._dynamo.variables"
+
+
+def show_gpu_to_dynamo(patches: Patches, properties: type) -> None:
+    """Call when `torch.cuda` is patched. `properties` is the class that describes a GPU."""
+    torch.compiler.assume_constant_result(traced_or_calling_file)
+    _fold_constants(properties)
+    patches.wrap(f"{_VARIABLES}.torch:TorchInGraphFunctionVariable._get_handlers", _handlers)
+    patches.wrap(f"{_VARIABLES}.user_defined:UserDefinedClassVariable._in_graph_classes", _classes)
+    patches.wrap(f"{_VARIABLES}.tensor:TensorVariable.call_method", _call_method)
+    patches.wrap("torch._guards:GuardsSet.add", _add_guard)
+
+
+def _fold_constants(properties: type) -> None:
+    """It takes the answers of some real functions for constants, and knows those by identity."""
+    types = "torch._dynamo.utils:common_constant_types"
+    if resolution.exists(types) and resolution.exists(
+        f"{_VARIABLES}.torch:constant_fold_functions"
+    ):
+        torch._dynamo.utils.common_constant_types.add(properties)
+        folded = torch._dynamo.variables.torch.constant_fold_functions
+        for api in (torch.cuda, torch.accelerator):
+            for function in filter(inspect.isfunction, vars(api).values()):
+                if inspect.unwrap(function) in folded:
+                    folded[function] = None
+
+
+def _handlers(original: Function) -> dict[Function, Function]:
+    """Dynamo's own would look for a real stream, and put a real wait into the graph."""
+    handlers: dict[Function, Function] = original()
+    for api in (torch.cuda, torch.accelerator):
+        for function, handler in ((api.current_stream, _CURRENT), (api.synchronize, _NOTHING)):
+            if function in handlers:
+                handlers[function] = handler
+    return handlers
+
+
+def _tracing(function: Function) -> Function:
+    def handle(_: Any, translator: Any, /, *args: Any, **kwargs: Any) -> Any:
+        traced = torch._dynamo.variables.UserFunctionVariable(function)
+        return traced.call_function(translator, [], {})
+
+    return handle
+
+
+_CURRENT = _tracing(lambda: Stream.owner.current)
+_NOTHING = _tracing(lambda: None)
+
+
+def _call_method(
+    original: Function, tensor: Any, translator: Any, name: str, /, *args: Any, **kwargs: Any
+) -> Any:
+    if name == "record_stream":
+        return _NOTHING(tensor, translator)
+    return original(tensor, translator, name, *args, **kwargs)
+
+
+def _classes(original: Function) -> set[type]:
+    """Those whose instances are nodes of a graph."""
+    classes: set[type] = original()
+    return classes - {Stream, Event}
+
+
+def _add_guard(original: Function, guards: Any, guard: Any, /, **kwargs: Any) -> None:
+    """A mesh's `device_type` depends on who asks, so a guard on it would never hold."""
+    if getattr(guard.originating_source, "member", None) != "device_type":
+        original(guards, guard, **kwargs)
