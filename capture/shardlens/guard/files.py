@@ -17,6 +17,7 @@ from typing import Any
 from shardlens.guard import copies
 from shardlens.guard.divergence import diverge_unless_trusted
 from shardlens.guard.hooks import Function, redirect
+from shardlens.guard.imports import is_library
 from shardlens.guard.journal import Notes
 from shardlens.guard.listing import Entry, Listing
 from shardlens.guard.other_ranks import OtherRanks
@@ -72,7 +73,7 @@ class Files:
         return real
 
     def _locate(self, absolute: str, kind: str, follow: bool) -> str:
-        real: str | None = absolute
+        view = absolute
         if self.overlay.refresh():
             view = self.overlay.resolve(absolute, follow)
             real = self.overlay.locate(view)
@@ -84,7 +85,7 @@ class Files:
                 self._note_moved(kind, real)
                 return real or self.overlay.upper(view)
         self._note_input(kind, absolute)
-        return real or absolute
+        return view
 
     def _note_input(self, kind: str, path: str) -> None:
         self._notes.add_input(kind if self.overlay.mounts.existed(path) else "missing", path)
@@ -228,7 +229,12 @@ class Files:
         path = self._absolute(".", path) if isinstance(path, int) else path
         path = "." if path is None else path
         self.for_reading(path, "searched" if _is_searching() else "listed")
-        return self._view(path, None, follow=True) if self.overlay.refresh() else None
+        if not self.overlay.refresh():
+            return None
+        view = self._view(path, None, follow=True)
+        # transformers walks its whole package when it is imported.
+        is_real = view == os.fspath(path) and is_library(view) and self.overlay.is_untouched(view)
+        return None if is_real else view
 
     def _make_room(self, path: Any, dir_fd: int | None) -> str:
         view = self._view(path, dir_fd, follow=False)

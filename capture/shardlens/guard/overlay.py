@@ -118,6 +118,11 @@ class Overlay:
         real = self.locate(view)
         return real is not None and stat.S_ISDIR(mode_of(real))
 
+    def is_untouched(self, view: str) -> bool:
+        """Whether the run has changed nothing at this path or below it."""
+        is_changed = mode_of(self.upper(view)) or self.mounts.mode_of_change(view)
+        return not is_changed and self.lower(view) == view and not self._has_links(view)
+
     def names(self, view: str) -> list[str]:
         self._require(view)
         if not self.is_folder(view):
@@ -218,6 +223,7 @@ class Overlay:
             self.mounts.show(view, self.upper(view))
 
     def _publish(self, action: str, *views: str) -> None:
+        self._folders = {}  # Not every change in the kernel's overlay is in the journal.
         if not self.is_own(views[-1]):
             self.on_change(action, *views)
 

@@ -19,8 +19,9 @@ from pathlib import Path
 
 def tree():
     found = []
-    for folder, folders, files in os.walk("."):
-        for path in (os.path.join(folder, name) for name in folders + files):
+    top = os.getcwd() if "site-packages" in os.getcwd() else "."
+    for folder, folders, files in os.walk(top):
+        for path in (os.path.join(folder, name).replace(top, ".", 1) for name in folders + files):
             if os.path.islink(path):
                 found.append([path, "link", os.readlink(path), os.path.exists(path)])
             elif path != "./train.py":
@@ -195,9 +196,17 @@ def test_programs_share_the_view_in_a_mount_namespace(guarded, project):
 
 
 @pytest.mark.parametrize("guarded", ["mounted_as_user", *OLD_KERNELS], indirect=True)
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(28, 40))
 def test_random_changes(guarded, project, seed):
     assert_same_as_unguarded(guarded, project, RANDOM_CHANGES.format(seed=seed))
+
+
+@pytest.mark.parametrize("guarded", ["mounted", "confined"], indirect=True)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_changes_to_an_installed_package(guarded, project, seed):
+    installed = project.parent / "site-packages" / "package"
+    shutil.copytree(project, installed, symlinks=True)
+    assert_same_as_unguarded(guarded, installed, RANDOM_CHANGES.format(seed=seed))
 
 
 @pytest.mark.parametrize("guarded", ["mounted", "confined", "unconfined"], indirect=True)
