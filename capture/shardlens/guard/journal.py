@@ -47,7 +47,8 @@ class Journal:
             posix.close(descriptor)
         whole = data[: data.rfind(b"\n") + 1]
         self._offset += len(whole)
-        return [json.loads(line) for line in whole.splitlines()]
+        entries: list[list[Any]] = json.loads(b"[%b]" % b",".join(whole.splitlines()))
+        return entries
 
 
 class Notes:

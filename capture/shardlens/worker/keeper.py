@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from shardlens.worker import processes, scratch, supervisor
 from shardlens.worker.channel import send_message, write_all
+from shardlens.worker.warm.frames import with_room_for_frames
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -32,7 +33,7 @@ def main() -> NoReturn:
             status = _wait(child, requests)
         else:
             processes.die_with_parent(keeper, signal.SIGTERM)
-            supervisor.serve(requests, replies, folder)
+            with_room_for_frames(lambda: supervisor.serve(requests, replies, folder))
             status = 0
     except BrokenPipeError:
         status = 0

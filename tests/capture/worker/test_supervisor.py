@@ -231,3 +231,18 @@ def test_an_old_python_is_named():
     for python in pythons:
         with Worker(python=python) as worker:
             assert "but shardlens needs 3.11 or newer" in worker.greeting["message"]
+
+
+def test_deep_calls_map_no_memory(worker, tmp_path):
+    source = """
+        import resource
+        def descend(depth):
+            return depth and descend(depth - 1)
+        descend(800)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for _ in range(1000):
+            descend(800)
+        tell(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    """
+    (faults,) = worker.run(tmp_path, source).told
+    assert faults < 1000

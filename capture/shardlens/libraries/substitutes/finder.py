@@ -8,15 +8,19 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import hashlib
 import importlib
 import linecache
+import marshal
 import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
+from shardlens.guard import bytecode
 from shardlens.libraries.substitutes import hosts
 from shardlens.patching.callers import WORKER_FOLDER
 from shardlens.patching.imports import after_import, find_behind
@@ -44,6 +48,7 @@ _PACKAGES = {
     ),
 }
 _CATCHING = {"ImportError", "ModuleNotFoundError", "Exception", "BaseException"}
+_OWN_TEXT = Path(__file__).read_bytes()
 
 
 def install_substitutes(patches: Patches, report: Callable[[str], None], has_gpu: bool) -> None:
@@ -148,21 +153,30 @@ def _is_optional(frame: FrameType | None) -> bool:
 
 
 def _goes_on_without(file: str, line: int) -> bool:
+    """Megatron-LM asks in dozens of large files, which each rank would parse."""
+    source = "".join(linecache.getlines(file))
+    version = hashlib.blake2b(_OWN_TEXT + source.encode(errors="surrogatepass")).digest()
+    kept = bytecode.keep(f"optional {file}", version, lambda: marshal.dumps(_guarded_lines(source)))
+    return any(first <= line <= last for first, last in marshal.loads(kept))
+
+
+def _guarded_lines(source: str) -> list[tuple[int, int]]:
+    """The first and last line of each block that goes on after a failed import."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        tree = ast.parse(source)
     except SyntaxError:
-        return False
-    for node in ast.walk(tree):
-        if not isinstance(node, ast.Try | ast.With):
-            continue
-        if not node.body[0].lineno <= line <= (node.body[-1].end_lineno or 0):
-            continue
-        if isinstance(node, ast.With):
-            if any(_catches(item.context_expr) for item in node.items):
-                return True
-        elif any((not h.type or _catches(h.type)) and not _gives_up(h) for h in node.handlers):
-            return True
-    return False
+        return []
+    return [
+        (node.body[0].lineno, node.body[-1].end_lineno or 0)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Try | ast.With) and _survives(node)
+    ]
+
+
+def _survives(block: ast.Try | ast.With) -> bool:
+    if isinstance(block, ast.With):
+        return any(_catches(item.context_expr) for item in block.items)
+    return any((not h.type or _catches(h.type)) and not _gives_up(h) for h in block.handlers)
 
 
 def _catches(expression: ast.expr) -> bool:

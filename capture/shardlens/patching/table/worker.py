@@ -50,6 +50,14 @@ FEATURES = [
         {"torch._higher_order_ops.flex_attention": "create_fw_bw_graph"},
     ),
     Feature(
+        "skipping Dynamo's work for its logs",
+        "the search for graph breaks takes longer",
+        {
+            "torch._dynamo.guards": "profile_guard_manager",
+            "torch._dynamo.symbolic_convert": "get_funcname",
+        },
+    ),
+    Feature(
         "skipping the shards of other ranks",
         "FSDP2's set-up takes longer with each rank",
         {"torch.distributed.fsdp._fully_shard._fsdp_param": "_chunk_with_empty"},

@@ -29,7 +29,10 @@ from shardlens.worker.warm.shared_log import SharedLog
 
 _RULE_TABLES = ("op_to_rules", "op_strategy_funcs", "op_single_dim_strategy_funcs")
 _SCALARS = {type(None), bool, int, float, str}
-_SCALARS |= {torch.dtype, torch.device, torch.layout, torch.memory_format}
+_SCALARS |= {torch.dtype, torch.layout, torch.memory_format}
+
+Places = list[DeviceMesh | torch.device]
+"""The meshes and devices among an op's arguments. Each rank has its own, in the same order."""
 
 
 class _Unrepeatable(Exception):
@@ -57,24 +60,24 @@ class _Decisions:
         self._log = SharedLog()
 
     def decide(self, schema: Any) -> Any:
-        meshes: list[DeviceMesh] = []
+        places: Places = []
         try:
-            key = self._key(schema, meshes)
+            key = self._key(schema, places)
         except _Unrepeatable:
             return self._decide_unrecorded(schema)
         # Ranks that run side by side meet the same op at the same time.
         with self._log.turn(key):
-            return self._recall_or_decide(key, schema, meshes)
+            return self._recall_or_decide(key, schema, places)
 
-    def _recall_or_decide(self, key: str, schema: Any, meshes: list[DeviceMesh]) -> Any:
+    def _recall_or_decide(self, key: str, schema: Any, places: Places) -> Any:
         # A decision that rewrites sizes into local ones holds for one place in the mesh.
-        local_key = f"{key} at {[mesh.get_coordinate() for mesh in meshes]}"
+        local_key = f"{key} at {[mesh.get_coordinate() for mesh in _meshes_in(places)]}"
         known = self._log.get(key) or self._log.get(local_key)
         if known:
-            return _Reader(known, meshes).load()
+            return _Reader(known, places).load()
         decision = self._decide_unrecorded(schema)
         try:
-            data = _Writer(meshes).write(decision)
+            data = _Writer(places).write(decision)
         except (_Unrepeatable, pickle.PicklingError, TypeError, AttributeError):
             return decision
         self._log.add(local_key if decision.use_val_from_redistribute_schema else key, data)
@@ -88,7 +91,7 @@ class _Decisions:
         with recorder.pausing() if recorder else contextlib.nullcontext():
             return self._propagate(schema)
 
-    def _key(self, schema: Any, meshes: list[DeviceMesh]) -> str:
+    def _key(self, schema: Any, places: Places) -> str:
         op = schema.op
         pairs = list(zip(self._tables, self._torchs_rules, strict=True))
         if any(op in table for table in self._tables):
@@ -98,46 +101,56 @@ class _Decisions:
             untouched = all(table == rules for table, rules in pairs)
         if op.namespace != "aten" or not untouched:
             raise _Unrepeatable
-        arguments = _describe([schema.args_schema, list(schema.kwargs_schema.items())], meshes)
-        shapes = [(mesh.device_type, mesh.shape) for mesh in meshes]
+        arguments = _describe([schema.args_schema, list(schema.kwargs_schema.items())], places)
+        shapes = [(mesh.device_type, mesh.shape) for mesh in _meshes_in(places)]
         # The simulation's CUDA kernels can give an op other strides than the CPU's do.
         cuda = torch._C._dispatch_has_kernel_for_dispatch_key("aten::_fused_rms_norm", "CPU")
         return f"{op} {arguments} {shapes} {torch.get_default_dtype()} {cuda}"
 
 
-def _describe(value: Any, meshes: list[DeviceMesh]) -> Any:
+def _describe(value: Any, places: Places) -> Any:
     if type(value) in _SCALARS:
         return value
+    if type(value) is torch.device:
+        return value.type, _position(value, places)
     if isinstance(value, list | tuple):
-        return [_describe(item, meshes) for item in value]
+        return [_describe(item, places) for item in value]
     if not isinstance(value, DTensorSpec) or value.tensor_meta is None:
         raise _Unrepeatable
     # An embedding's pending sum carries a mask that ops share by identity.
     if any(hasattr(placement, "mask_buffer") for placement in value.placements):
         raise _Unrepeatable
-    if value.mesh not in meshes:
-        meshes.append(value.mesh)
-    meta = _describe(tuple(value.tensor_meta), meshes)
-    return meshes.index(value.mesh), [getattr(value, name) for name in SPEC_FIELDS], meta
+    meta = _describe(tuple(value.tensor_meta), places)
+    return _position(value.mesh, places), [getattr(value, name) for name in SPEC_FIELDS], meta
+
+
+def _position(place: DeviceMesh | torch.device, places: Places) -> int:
+    if place not in places:
+        places.append(place)
+    return places.index(place)
+
+
+def _meshes_in(places: Places) -> list[DeviceMesh]:
+    return [place for place in places if isinstance(place, DeviceMesh)]
 
 
 class _Writer(pickle.Pickler):
-    """Meshes are written as their positions among the arguments' meshes."""
+    """Meshes and devices are written as their positions among those of the arguments."""
 
-    def __init__(self, meshes: list[DeviceMesh]) -> None:
+    def __init__(self, places: Places) -> None:
         self._buffer = io.BytesIO()
         super().__init__(self._buffer)
-        self._meshes = meshes
+        self._places = places
 
     def write(self, decision: Any) -> bytes:
         self.dump(decision)
         return self._buffer.getvalue()
 
     def persistent_id(self, value: Any) -> int | str | None:
-        if type(value) is DeviceMesh:
-            if value not in self._meshes:
+        if type(value) in (DeviceMesh, torch.device):
+            if value not in self._places:
                 raise _Unrepeatable
-            return self._meshes.index(value)
+            return self._places.index(value)
         return str(value) if isinstance(value, torch._ops.OpOverload) else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -155,13 +168,13 @@ class _Writer(pickle.Pickler):
 
 
 class _Reader(pickle.Unpickler):
-    def __init__(self, data: bytes, meshes: list[DeviceMesh]) -> None:
+    def __init__(self, data: bytes, places: Places) -> None:
         super().__init__(io.BytesIO(data))
-        self._meshes = meshes
+        self._places = places
 
     def persistent_load(self, name: int | str) -> Any:
         if isinstance(name, int):
-            return self._meshes[name]
+            return self._places[name]
         namespace, packet, overload = name.split(".")
         return getattr(getattr(getattr(torch.ops, namespace), packet), overload)
 
