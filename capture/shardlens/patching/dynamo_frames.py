@@ -7,9 +7,10 @@ from types import CodeType
 from typing import Any
 
 from torch._C._dynamo import eval_frame
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, trace_rules
 from torch._dynamo.resume_execution import TORCH_DYNAMO_RESUME_IN_PREFIX
 
+from shardlens.patching import resolution
 from shardlens.patching.patches import Function, Patches
 
 _RESUMED = re.compile(rf"{TORCH_DYNAMO_RESUME_IN_PREFIX}_(\w+)_at_\d+$")
@@ -32,6 +33,15 @@ def never_compile(code: CodeType) -> None:
     """Neither this function nor anything that it calls is offered to Dynamo."""
     skip = eval_frame._FrameAction.SKIP
     eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+def renew_rules() -> None:
+    """Dynamo's rules hold functions by identity: from now on, the patched ones.
+
+    `init_process_group` does the same, but not every script calls it.
+    """
+    if resolution.exists("torch._dynamo.trace_rules:clear_lru_cache"):
+        trace_rules.clear_lru_cache()
 
 
 def hide_from_dynamo(patches: Patches, folder: str) -> None:

@@ -23,7 +23,7 @@ from shardlens.libraries.substitutes.finder import install_substitutes
 from shardlens.libraries.weight_files import install_weight_files
 from shardlens.patching import resolution
 from shardlens.patching.callers import WORKER_FOLDER
-from shardlens.patching.dynamo_frames import hide_from_dynamo, never_compile
+from shardlens.patching.dynamo_frames import hide_from_dynamo, never_compile, renew_rules
 from shardlens.patching.limit import SimulationLimit
 from shardlens.patching.patches import Patches
 from shardlens.record import data_facts, escapes, estimate_facts, machinery, set_up_facts
@@ -142,6 +142,7 @@ class Session:
         """Returns what ended the script, if it did not just end."""
         signal.signal(signal.SIGALRM, self._time_out)
         self.recorder.stacks.outermost = sys._getframe()
+        renew_rules()
         try:
             prepare_rank(self.request)
             if on_start:

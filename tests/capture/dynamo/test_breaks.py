@@ -174,3 +174,16 @@ def test_a_variable_that_only_compiled_code_reads_is_an_input(torch_worker, tmp_
     outcome = torch_worker.run(tmp_path, source, job="dynamo")
     assert outcome.facts("graph_break") == []
     assert "SCALE_OF_X" in outcome.inputs["variables"]
+
+
+def test_a_script_without_a_process_group_may_ask_about_its_gpu(torch_worker, tmp_path):
+    source = """
+        import torch
+        @torch.compile
+        def scale(x):
+            return x * torch.cuda.get_device_properties(x.device).major
+        scale(torch.ones(4, device="cuda"))
+    """
+    outcome = torch_worker.run(tmp_path, source, job="dynamo")
+    outcome.assert_finished()
+    assert outcome.facts("graph_break") + outcome.facts("frame_skipped") == []

@@ -51,6 +51,7 @@ FEATURES = [
         "questions about the GPU in compiled code",
         "they are reported as graph breaks",
         {
+            "torch._dynamo.trace_rules": "clear_lru_cache",
             "torch._dynamo.utils": "common_constant_types",
             "torch._dynamo.variables.torch": """constant_fold_functions
                 TorchInGraphFunctionVariable._get_handlers""",
