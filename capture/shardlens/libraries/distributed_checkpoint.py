@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardlens.cluster.objects import Objects
 from shardlens.patching.patches import Function, Patches
+from shardlens.tensors.operators import PLAIN_TENSORS
 from shardlens.tensors.shape_only import is_large
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -98,7 +99,7 @@ class Checkpoints:
     def _is_unknown(self, saved: torch.Tensor) -> bool:
         if isinstance(saved, DTensor):
             return self._is_mirrored or self._is_made_up(saved._local_tensor)
-        return type(saved) not in (torch.Tensor, torch.nn.Parameter) or self._is_made_up(saved)
+        return type(saved) not in PLAIN_TENSORS or self._is_made_up(saved)
 
     def _is_left_out(self, target: torch.Tensor, key: str, stored: Any) -> bool:
         whole = getattr(stored, "state_dict_metadata", {}).get(key)

@@ -14,6 +14,7 @@ from shardlens.cuda.devices import Devices
 from shardlens.cuda.marks import Mark, set_mark
 from shardlens.patching.imports import after_import
 from shardlens.patching.patches import Function, Patches
+from shardlens.tensors.operators import PLAIN_TENSORS
 from shardlens.tensors.shape_only import Arena, Layout, is_large
 
 _FLOATS = {
@@ -54,7 +55,7 @@ def leave_out_numbers(patches: Patches, arena: Arena) -> None:
         holes = {
             name: tensor
             for name, tensor in tensors.items()
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+            if type(tensor) in PLAIN_TENSORS
             and tensor.dtype in _FLOAT_NAMES
             and arena.holds(tensor.untyped_storage())
         }

@@ -26,7 +26,7 @@ from torch.utils.data import (
 from shardlens.patching import events
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.recorder import Recorder
-from shardlens.record.values import fingerprint
+from shardlens.record.values import USUAL_TENSORS, fingerprint
 
 _UNAWARE_OF_RANKS = (RandomSampler, SequentialSampler, WeightedRandomSampler)
 _MOST_SAMPLES = 256
@@ -163,10 +163,7 @@ def follow_lone_saves(patches: Patches, recorder: Recorder) -> None:
 
 def _tensors_of(state: Mapping[Any, Any]) -> Iterator[tuple[str, torch.Tensor]]:
     for key, item in _leaves_of(state, ""):
-        if (
-            type(item) in (torch.Tensor, torch.nn.Parameter, DTensor)
-            and item.layout == torch.strided
-        ):
+        if type(item) in USUAL_TENSORS and item.layout == torch.strided:
             yield key, item
 
 

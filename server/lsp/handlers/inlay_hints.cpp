@@ -22,7 +22,7 @@ Json hints_in_range(Session& session, const Json& params) {
   for (const auto& view : target->views().newest_first()) {
     const auto hints = view->hints.find(path);
     if (hints == view->hints.end()) continue;
-    const bool stale = target->is_outdated(view->provenance);
+    const bool stale = target->is_outdated(view->provenance) || view->trace->has_fact("restarted");
     for (const InlayHint& hint : hints->second) {
       const std::optional<Place> place =
           session.sources.place(view->provenance, {path, hint.range});

@@ -252,10 +252,12 @@ def test_a_file_of_an_earlier_run_raises_no_finding(open_project):
     assert [each["code"] for each in session.diagnostics()] == ["uneven-shard"]
     session.replace("(3, 4)", "(slow_library.stop_unless_forked() or 4, 4)")
     session.wait_for_hover("rows =", "provisional")
+    assert {hint["label"][-1] for hint in session.hints(0, 8)} == {"?"}
     time.sleep(1)
     assert all("stale" in each["message"] for each in session.diagnostics())
     session.replace("slow_library.stop_unless_forked() or ", "")
     wait_until(lambda: session.state() == "current" and not session.diagnostics())
+    assert "?" not in {hint["label"][-1] for hint in session.hints(0, 8)}
 
 
 def test_snapshots_are_few_and_die_with_the_server(session):

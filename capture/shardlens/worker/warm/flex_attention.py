@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardlens.patching.patches import Function, Patches
+from shardlens.tensors.operators import PLAIN_TENSORS
 from shardlens.tensors.shape_only import Layout
 
 
@@ -18,7 +19,7 @@ def remember_score_graphs() -> None:
         operands = (*index_values, *other_buffers)
         # Dynamo's graph of it reads nothing but its operands. A tracer's are of other classes.
         if not isinstance(score_mod, torch.fx.GraphModule) or any(
-            type(operand) not in (torch.Tensor, torch.nn.Parameter) for operand in operands
+            type(operand) not in PLAIN_TENSORS for operand in operands
         ):
             return original(score_mod, index_values, other_buffers)
         key = (score_mod, *((Layout.of(each), each.requires_grad) for each in operands))
