@@ -17,7 +17,7 @@ _CUDNN_FIRST = (
     SDPBackend.MATH,
     SDPBackend.OVERRIDEABLE,
 )
-_CUDNN_IS_PREFERRED_ABOVE = (9, 15, 0)
+_CUDNN_IS_PREFERRED_ABOVE = 91500
 _HOPPER_AND_BLACKWELL = range(90, 110)
 
 
@@ -81,12 +81,16 @@ class Attention(NamedTuple):
 
 
 def set_default_order(capability: int) -> None:
-    """Goes by the cuDNN that this torch came with. A build without CUDA has none."""
-    cudnn = getattr(torch._C, "_cudnn", None)
-    is_recent = cudnn is not None and cudnn.getCompileVersion() > _CUDNN_IS_PREFERRED_ABOVE
-    is_suited = is_recent and capability in _HOPPER_AND_BLACKWELL
+    is_suited = cudnn_version() > _CUDNN_IS_PREFERRED_ABOVE and capability in _HOPPER_AND_BLACKWELL
     if is_suited and os.environ.get("TORCH_CUDNN_SDPA_DEPRIORITIZED") != "1":
         torch._C._set_sdp_priority_order(list(map(int, _CUDNN_FIRST)))
+
+
+@functools.cache
+def cudnn_version() -> int:
+    """Of the one that is installed with this torch. 0 for a build without CUDA."""
+    cudnn = getattr(torch._C, "_cudnn", None)
+    return cudnn.getVersionInt() if cudnn else 0
 
 
 def _enabled_in_order() -> list[SDPBackend]:

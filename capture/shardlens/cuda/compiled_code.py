@@ -6,6 +6,7 @@ import inspect
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardlens.cuda.streams import Event, Stream
 from shardlens.patching import resolution
@@ -22,7 +23,7 @@ def show_gpu_to_dynamo(patches: Patches, properties: type) -> None:
     patches.wrap(f"{_VARIABLES}.torch:TorchInGraphFunctionVariable._get_handlers", _handlers)
     patches.wrap(f"{_VARIABLES}.user_defined:UserDefinedClassVariable._in_graph_classes", _classes)
     patches.wrap(f"{_VARIABLES}.tensor:TensorVariable.call_method", _call_method)
-    patches.wrap("torch._guards:GuardsSet.add", _add_guard)
+    patches.wrap("torch._guards:Guard.create", _create_guard)
 
 
 def _fold_constants(properties: type) -> None:
@@ -37,6 +38,8 @@ def _fold_constants(properties: type) -> None:
             for function in filter(inspect.isfunction, vars(api).values()):
                 if inspect.unwrap(function) in folded:
                     folded[function] = None
+        # Dynamo would put this call into its graph, where a tracer may run it and find no GPU.
+        folded[torch.cuda.get_device_capability] = None
 
 
 def _handlers(original: Function) -> dict[Function, Function]:
@@ -75,7 +78,10 @@ def _classes(original: Function) -> set[type]:
     return classes - {Stream, Event}
 
 
-def _add_guard(original: Function, guards: Any, guard: Any, /, **kwargs: Any) -> None:
+def _create_guard(original: Function, guard: Any, builder: Any) -> Any:
     """A mesh's `device_type` depends on who asks, so a guard on it would never hold."""
-    if getattr(guard.originating_source, "member", None) != "device_type":
-        original(guards, guard, **kwargs)
+    source = guard.originating_source
+    is_named = getattr(source, "member", None) == "device_type"
+    if is_named and isinstance(builder.get(source.base), DeviceMesh):
+        return None
+    return original(guard, builder)

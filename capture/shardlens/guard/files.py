@@ -73,7 +73,7 @@ class Files:
         return real
 
     def _locate(self, absolute: str, kind: str, follow: bool) -> str:
-        view = absolute
+        view, real = absolute, None
         if self.overlay.refresh():
             view = self.overlay.resolve(absolute, follow)
             real = self.overlay.locate(view)
@@ -85,7 +85,8 @@ class Files:
                 self._note_moved(kind, real)
                 return real or self.overlay.upper(view)
         self._note_input(kind, absolute)
-        return view
+        # The script's own spelling gives the right error, unless it leads to what the run replaced.
+        return view if real or exists(absolute) else absolute
 
     def _note_input(self, kind: str, path: str) -> None:
         self._notes.add_input(kind if self.overlay.mounts.existed(path) else "missing", path)
@@ -157,6 +158,11 @@ class Files:
         view = self._changed_folder(path)
         if view is None:
             return original(path)
+        # transformers walks its whole package when it is imported.
+        if view == path and is_library(view) and self.overlay.is_untouched(view):
+            entries = list(original(path))
+            if not any(entry.is_symlink() for entry in entries):
+                return Listing(entries)
         prefix = "" if isinstance(path, int) else os.fspath("." if path is None else path)
         spell = os.fsencode if isinstance(prefix, bytes) else str
         return Listing(
@@ -229,12 +235,7 @@ class Files:
         path = self._absolute(".", path) if isinstance(path, int) else path
         path = "." if path is None else path
         self.for_reading(path, "searched" if _is_searching() else "listed")
-        if not self.overlay.refresh():
-            return None
-        view = self._view(path, None, follow=True)
-        # transformers walks its whole package when it is imported.
-        is_real = view == os.fspath(path) and is_library(view) and self.overlay.is_untouched(view)
-        return None if is_real else view
+        return self._view(path, None, follow=True) if self.overlay.refresh() else None
 
     def _make_room(self, path: Any, dir_fd: int | None) -> str:
         view = self._view(path, dir_fd, follow=False)

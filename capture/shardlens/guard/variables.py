@@ -34,7 +34,7 @@ class Variables:
 
     def note_read(self, name: str | bytes) -> None:
         # torch looks for compilers on PATH, and copies the environment for them.
-        is_passed_on, text = _is_passed_on(name), os.fsdecode(name)
+        is_passed_on, text = not _is_traced() and _is_passed_on(name), os.fsdecode(name)
         if tells_rank(text):
             (diverge_unless_trusted if is_passed_on else diverge)()
         if not is_passed_on:
@@ -44,7 +44,9 @@ class Variables:
                 self.before_the_run.add(text)
 
     def note_listing(self) -> None:
-        if self.notes and (package := calling_package()) not in TRUSTED:
+        if self.notes and _is_traced():
+            self.notes.add("environment", "all")
+        elif self.notes and (package := calling_package()) not in TRUSTED:
             files = module_files([sys.modules.get(package)])
             self.notes.add("environment", "most" if any(map(is_library, files)) else "all")
 
@@ -55,6 +57,11 @@ def _change(original: Function, environment: Any, name: Any, /, *value: Any) -> 
     original(environment, name, *value)
 
 
+def _is_traced() -> bool:
+    """Whether a tracer makes the note, for code that could be anybody's."""
+    return sys._getframe(2).f_globals is not globals()
+
+
 def _is_passed_on(name: str | bytes) -> bool:
     """Whether the read is one of a whole copy, which has been judged, or torch's of PATH."""
     frame = sys._getframe(4)
@@ -62,6 +69,8 @@ def _is_passed_on(name: str | bytes) -> bool:
         "os",
         "collections.abc",
     )
+    # `platform.architecture()` copies it with `dict`, for the program `file`.
+    is_copied |= frame.f_globals.get("__name__") == "platform"
     return is_copied or (name == "PATH" and calling_package() in TRUSTED)
 
 

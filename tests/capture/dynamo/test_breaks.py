@@ -163,17 +163,19 @@ def test_a_function_whose_guards_fail_is_named(record):
     assert (skipped["function"], skipped["reason"]) == ("double", "no guards")
 
 
-def test_a_variable_that_only_compiled_code_reads_is_an_input(torch_worker, tmp_path):
+def test_what_only_compiled_code_reads_of_the_environment_is_an_input(torch_worker, tmp_path):
     source = """
         import os, torch
         @torch.compile(fullgraph=True)
         def scale(x):
-            return x * int(os.environ.get("SCALE_OF_X", "2"))
+            x = x * int(os.environ.get("SCALE_OF_X", "2")) * len(os.environ["PATH"])
+            return x * any(name.startswith("DEBUG_") for name in os.environ)
         scale(torch.ones(4))
     """
     outcome = torch_worker.run(tmp_path, source, job="dynamo")
     assert outcome.facts("graph_break") == []
-    assert "SCALE_OF_X" in outcome.inputs["variables"]
+    assert {"SCALE_OF_X", "PATH"} <= set(outcome.inputs["variables"])
+    assert "all" in outcome.inputs["environment"]
 
 
 def test_a_script_without_a_process_group_may_ask_about_its_gpu(torch_worker, tmp_path):
@@ -187,3 +189,18 @@ def test_a_script_without_a_process_group_may_ask_about_its_gpu(torch_worker, tm
     outcome = torch_worker.run(tmp_path, source, job="dynamo")
     outcome.assert_finished()
     assert outcome.facts("graph_break") + outcome.facts("frame_skipped") == []
+
+
+def test_the_device_type_of_what_is_no_mesh_keeps_its_guard(record):
+    source = """
+        from types import SimpleNamespace
+        @torch.compile
+        def scale(x, settings):
+            if settings.device_type == "cuda":
+                print("on a GPU")
+            return x * 2
+        for name in ("cpu", "cuda"):
+            scale(torch.ones(4), SimpleNamespace(device_type=name))
+    """
+    (found,) = record(source, job="dynamo").facts("graph_break")
+    assert found["source"] == 'print("on a GPU")'

@@ -45,6 +45,11 @@ SCRIPTS = {
         os.truncate("b/c/a", 3)
         tell([os.path.getsize("a"), attempt(open, "a", "x"), attempt(open, "no", "r+"), tree()])
     """,
+    "paths that lead nowhere": """
+        open("new", "w").close()
+        os.rename("link", "b/a")
+        tell([attempt(os.stat, path) for path in ("b/a", "a/../no", "no/../none", "a/no")])
+    """,
     "remove and make again": """
         shutil.rmtree("b")
         tell([os.path.exists("b"), os.path.exists("b/c/a"), os.access("b", os.R_OK), tree()])
@@ -207,6 +212,18 @@ def test_random_changes_to_an_installed_package(guarded, project, seed):
     installed = project.parent / "site-packages" / "package"
     shutil.copytree(project, installed, symlinks=True)
     assert_same_as_unguarded(guarded, installed, RANDOM_CHANGES.format(seed=seed))
+
+
+@pytest.mark.parametrize("guarded", ["mounted", "confined"], indirect=True)
+def test_a_link_in_an_untouched_package_follows_a_change_elsewhere(guarded, project):
+    installed = project.parent / "site-packages" / "package"
+    shutil.copytree(project, installed, symlinks=True)
+    (installed / "b" / "c" / "up").symlink_to("../../a")
+    source = """
+        open("new", "w").close(), os.remove("a")
+        tell(sorted([each.name, each.is_file()] for each in os.scandir(os.path.abspath("b/c"))))
+    """
+    assert_same_as_unguarded(guarded, installed, source)
 
 
 @pytest.mark.parametrize("guarded", ["mounted", "confined", "unconfined"], indirect=True)

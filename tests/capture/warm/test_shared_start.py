@@ -56,6 +56,11 @@ def test_a_library_is_imported_once(torch_worker, tmp_path, installed):
     assert [len(set(column)) for column in zip(*values, strict=True)] == [1, RANKS, RANKS]
 
 
+def test_a_question_about_the_machine_parts_no_ranks(torch_worker, tmp_path):
+    code = at_import("__import__('platform').architecture()[0]")
+    assert run(torch_worker, tmp_path, code) == (1, ["64bit"] * RANKS)
+
+
 @pytest.mark.parametrize(
     "expression",
     [

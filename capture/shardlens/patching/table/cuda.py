@@ -57,7 +57,7 @@ FEATURES = [
                 TorchInGraphFunctionVariable._get_handlers""",
             "torch._dynamo.variables.tensor": "TensorVariable.call_method",
             "torch._dynamo.variables.user_defined": "UserDefinedClassVariable._in_graph_classes",
-            "torch._guards": "GuardsSet.add",
+            "torch._guards": "Guard.create",
         },
     ),
     Feature(
