@@ -85,7 +85,8 @@ class Snapshots(Protocol):
 
 class Siblings(Protocol):
     def fork(self, is_safe: bool) -> Request | None:
-        """Returns None, and in a fork for each other rank that rank's request. Call it once.
+        """Returns None, and in a fork for each other rank that rank's request.
 
         Unless it is safe, by the caller's judgement and its own, the others start from the top.
+        A second call does nothing.
         """

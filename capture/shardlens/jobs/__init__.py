@@ -22,6 +22,6 @@ def prepare(*others: str) -> None:
 
 
 def run(request: Request, send: Send, **forks: Snapshots | Siblings) -> None:
-    """Runs a job in this process, which is of no further use afterwards. `record` takes `forks`."""
+    """Runs a job in this process, which is of no further use afterwards. Some take `forks`."""
     job = importlib.import_module(JOBS[request.job])
     job.run(request, send, **forks)

@@ -119,6 +119,7 @@ class Session:
         lasting.set_own(builtins, DIVERGE, self._diverge)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
         if see_values or recorder.observer:
+            instrumenter.mark_divergence = True
             self._reach = Reach(lasting, recorder, instrumenter)
 
         def leave_loop(site: int, iterations: int, length: int) -> None:

@@ -53,7 +53,12 @@ class Rewriter:
     """Rewrites one file. Its sites are numbered from `first_site` on."""
 
     def __init__(
-        self, first_site: int, see_values: bool, mark_branches: bool, report_entries: bool
+        self,
+        first_site: int,
+        see_values: bool,
+        mark_divergence: bool,
+        mark_branches: bool,
+        report_entries: bool,
     ) -> None:
         self.places = array.array("i")
         """Four numbers for each site: its first line and column, and its last."""
@@ -65,6 +70,7 @@ class Rewriter:
         """The names that a loop's later iterations may be the first to bind."""
         self._next_site = first_site
         self._see_values = see_values
+        self._mark_divergence = mark_divergence
         self._mark_branches = mark_branches
         self._report_entries = report_entries
         self._modules: set[str] = set()
@@ -74,7 +80,7 @@ class Rewriter:
     def rewrite(self, tree: ast.Module) -> ast.Module:
         self._modules = _imported_modules(tree)
         self.visit(tree)
-        if self._see_values:
+        if self._mark_divergence:
             _diverge_after_imports(tree)
         return tree
 
@@ -84,7 +90,8 @@ class Rewriter:
         is_statement = isinstance(node, ast.stmt)
         if is_statement and (kind.__name__ == "TypeAlias" or _is_for_another_compiler(node)):
             return [node]
-        if not (is_statement or self._see_values or self._loops or isinstance(node, _BLOCKS)):
+        has_marks = self._see_values or self._mark_divergence or self._loops
+        if not (is_statement or has_marks or isinstance(node, _BLOCKS)):
             return node
         seen = self._see_values and kind in _SEEN and self._may_hold_tensor(node)
         if kind is ast.For or kind is ast.While:
@@ -98,7 +105,7 @@ class Rewriter:
                 fields[field] = self._visit_all(child)
             elif isinstance(child, ast.AST):
                 fields[field] = self.visit(child)
-        if self._see_values and self._is_unshared(node):
+        if self._mark_divergence and self._is_unshared(node):
             node = _at(node, ast.BoolOp(ast.Or(), [_divergence(node, False), node]))
         if seen:
             return self._call(SEE, node, node)

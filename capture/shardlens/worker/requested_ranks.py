@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
+from typing import Any
 
 from shardlens.request import Request
-from shardlens.worker.rank_process import RankProcess
 
 
 class RequestedRanks:
     """The other end of `Supervisor` in `jobs/validate/ranks/processes.py`."""
 
-    def __init__(self, descriptor: int, start: Callable[[Request], RankProcess]) -> None:
+    def __init__(
+        self,
+        descriptor: int,
+        start: Callable[[list[Request]], None],
+        end: Callable[[Request], dict[str, Any]],
+    ) -> None:
+        """`start` takes over each request's `matcher`."""
         self._connection = Connection(descriptor)
         self._start = start
-        self._ranks: list[RankProcess] = []
+        self._end = end
 
     def read(self, _: int) -> bytes | None:
         """Carries out one request. Returns b"" once the job has gone."""
         try:
             message = self._connection.recv()
             if isinstance(message, Request):
-                link = recv_handle(self._connection)
-                self._ranks.append(self._start(dataclasses.replace(message, matcher=link)))
-                os.close(link)
+                self._connection.send(self._end(message))
             else:
-                self._connection.send(self._ranks[message].end())
+                links = [recv_handle(self._connection) for _ in message]
+                pairs = zip(message, links, strict=True)
+                self._start([dataclasses.replace(each, matcher=link) for each, link in pairs])
         except (EOFError, ConnectionError):
             return b""
         return None

@@ -10,7 +10,7 @@ import selectors
 import socket
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shardlens import guard
 from shardlens.request import Request
@@ -22,13 +22,16 @@ from shardlens.worker.snapshots import WaitingFork
 _MEMORY_CHECK_SECONDS = 0.1
 _PATIENCE_SECONDS = 3.0
 
+Add = Callable[[Start], RankProcess]
+
 
 class _Awaited(NamedTuple):
     """A rank that has not started, since the first may fork it."""
 
     request: Request
     fork: WaitingFork
-    add: Callable[[Start], RankProcess]
+    add: Add
+    first: RankProcess
 
 
 class Run:
@@ -154,9 +157,8 @@ class Run:
             self._matcher = child.fork_matcher(ends, request.world_size)
             for descriptor in ends.values():
                 os.close(descriptor)
-        siblings: dict[int, int] = {}
-        # The first rank comes last: in a `record` job it forks the others, after the imports.
-        for rank in (*ranks[1:], ranks[0]):
+        members: list[tuple[Request, Add]] = []
+        for rank in ranks:
             reports = request.job == "record" or rank == request.rank
             own = dataclasses.replace(
                 request,
@@ -165,21 +167,27 @@ class Run:
                 matcher=links[rank][0] if links else None,
             )
             add = functools.partial(self._add, own, replies if reports else None, seconds, Output())
-            if request.job == "record" and rank != ranks[0]:
-                ours, siblings[rank] = _connected_pair()
-                self._awaited[ours] = _Awaited(own, WaitingFork(ours), add)
-                self._selector.register(ours, selectors.EVENT_READ, self)
-            else:
-                started = add(self._forker(own, siblings))
-                if not siblings:
-                    processes.share_a_core(started.pid, len(ranks))
-                if own.matcher is not None:
-                    os.close(own.matcher)
+            members.append((own, add))
+        for together in [members] if request.job == "record" else [[each] for each in members]:
+            self._start_together(together)
+
+    def _start_together(self, members: list[tuple[Request, Add]]) -> None:
+        """The first forks the others, after the imports. It takes over their matchers."""
+        (request, add), *others = members
+        pairs = {other.rank: _connected_pair() for other, _ in others}
+        first = add(self._forker(request, {rank: theirs for rank, (_, theirs) in pairs.items()}))
+        for other, add in others:
+            ours = pairs[other.rank][0]
+            self._awaited[ours] = _Awaited(other, WaitingFork(ours), add, first)
+            self._selector.register(ours, selectors.EVENT_READ, self)
+        if not others:
+            self._share_a_core(first)
+        if request.matcher is not None:
+            os.close(request.matcher)
 
     def _start_awaited(self) -> None:
         """Resumes each that the first rank has forked, and starts those that it will not."""
-        first = self.ranks[0]
-        for descriptor, (request, fork, add) in list(self._awaited.items()):
+        for descriptor, (request, fork, add, first) in list(self._awaited.items()):
             if fork.find():
                 rank = add(functools.partial(_resume_sibling, fork, request))
             elif fork.is_announced or first.has_ended:
@@ -187,14 +195,18 @@ class Run:
             else:
                 continue
             self._stop_awaiting(descriptor)
-            processes.share_a_core(rank.pid, len(request.ranks))
+            self._share_a_core(rank)
             if not self._awaited and not first.has_ended:
-                processes.share_a_core(first.pid, len(request.ranks))
+                self._share_a_core(first)
                 # It may have to wait for them to import what it has.
                 first.restart_clock()
 
+    def _share_a_core(self, rank: RankProcess) -> None:
+        """A validation's own request names no ranks, so they keep their priority."""
+        processes.share_a_core(rank.pid, len(self._request.ranks) or 1)
+
     def _stop_awaiting(self, descriptor: int) -> None:
-        request, fork, _ = self._awaited.pop(descriptor)
+        request, fork, *_ = self._awaited.pop(descriptor)
         self._selector.unregister(descriptor)
         fork.close()
         assert request.matcher is not None
@@ -205,14 +217,23 @@ class Run:
 
         output, seconds = Output(), self._request.timeout
 
-        def start(request: Request) -> RankProcess:
-            is_shown = request.rank == 0 and request.attempt == 0
-            shown = output if is_shown else Output()
-            return self._add(request, None, seconds, shown, self._forker(request))
+        started: dict[tuple[int, int], RankProcess] = {}
+
+        def add(request: Request, start: Start) -> RankProcess:
+            name = request.attempt, request.rank
+            shown = output if name == (0, 0) else Output()
+            started[name] = self._add(request, None, seconds, shown, start)
+            return started[name]
+
+        def start(requests: list[Request]) -> None:
+            self._start_together([(each, functools.partial(add, each)) for each in requests])
+
+        def end(request: Request) -> dict[str, Any]:
+            return started[request.attempt, request.rank].end()
 
         jobs.prepare("validated_rank")
         ours, theirs = _connected_pair()
-        self._requested = RequestedRanks(ours, start)
+        self._requested = RequestedRanks(ours, start, end)
         self._listen(ours, self._requested)
         own = dataclasses.replace(self._request, supervisor=theirs)
         self._add(own, replies, seconds, output, self._forker(own))

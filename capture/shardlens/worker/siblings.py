@@ -35,7 +35,7 @@ class Siblings:
         self._connections = [Connection(descriptor) for descriptor in descriptors]
         self._rank = rank
         self._become = become
-        self._pid = os.getpid()
+        self._pid: int | None = os.getpid()
         self._at_start = _open_to_forks()
         self._has_forked = False
         os.register_at_fork(before=lambda: setattr(self, "_has_forked", True))
@@ -43,6 +43,7 @@ class Siblings:
     def fork(self, is_safe: bool) -> Request | None:
         if os.getpid() != self._pid:
             return None
+        self._pid = None
         own = None
         if is_safe and self._can_be_copied():
             own = self._fork_each()
@@ -67,7 +68,7 @@ class Siblings:
         return (
             threading.current_thread() is threading.main_thread()
             and len(threads) == 1
-            and not (self._has_forked or processes.children(self._pid))
+            and not (self._has_forked or processes.children(os.getpid()))
             and signal.getsignal(signal.SIGCHLD) is signal.SIG_DFL
             and _open_to_forks() <= self._at_start
             and guard.can_change_rank()

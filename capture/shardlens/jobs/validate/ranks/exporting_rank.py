@@ -20,6 +20,7 @@ from shardlens.jobs.validate.recording import randomness
 from shardlens.jobs.validate.references import fx_graphs
 from shardlens.jobs.validate.references.eager import EagerRun
 from shardlens.jobs.validate.references.modules import users_code
+from shardlens.request import Siblings
 from shardlens.script.compiler import redirect_compile
 from shardlens.tensors.operators import Operator
 
@@ -31,7 +32,7 @@ class _Done(BaseException):
 class ExportingRank(Rank):
     _exported: Fields | Incomparable | None = None
 
-    def record(self) -> Fields:
+    def record(self, siblings: Siblings | None) -> Fields:
         session = self._session
         self._take_device()
         session.instrument(see_values=False)
@@ -39,7 +40,7 @@ class ExportingRank(Rank):
         randomness.draw_factories_in_full(session.details)
         model = self._request.options.get("model", "")
         finder = Finder(session, model, self._run_and_stop)
-        error = session.run_script()
+        error = self._run_script(siblings)
         if error is None:
             with self._recording():
                 self._run(finder.choose(None))

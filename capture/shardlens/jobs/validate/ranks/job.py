@@ -18,10 +18,10 @@ from shardlens.jobs.validate.ranks.channel import Channel
 from shardlens.jobs.validate.ranks.exporting_rank import ExportingRank
 from shardlens.jobs.validate.ranks.rank import Rank, Role
 from shardlens.jobs.validate.recording.given import Given
-from shardlens.request import Request, Send
+from shardlens.request import Request, Send, Siblings
 
 
-def run(request: Request, _: Send) -> None:
+def run(request: Request, _: Send, siblings: Siblings | None = None) -> None:
     """The matcher has the channel until the script ends, however it does."""
     assert request.matcher is not None
     channel = Channel(Connection(request.matcher))
@@ -38,8 +38,10 @@ def run(request: Request, _: Send) -> None:
             ranks.append(kind(request, role, matcher))
             if role.kind == "alone":
                 ranks[0].take(Given(*channel.receive()))
-            return ranks[0].record()
+            return ranks[0].record(siblings)
         finally:
+            if siblings:  # They still wait if this rank has failed before its script.
+                siblings.fork(is_safe=False)
             matcher.close()
 
     # These say that the coordinator has gone.

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import json
 import os
 import secrets
 import tempfile
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ class Launcher:
                 attempt=theirs.attempt,
                 options=theirs.options | self._request.options,
             )
-            self._supervisor.start(self._place(request, role, local_rank), channel.connection)
+            self._supervisor.start([(self._place(request, role, local_rank), channel.connection)])
 
         torchrun.lend(self.torchrun, start)
 
@@ -126,18 +127,23 @@ class Launcher:
             attempt=next(self._attempts),
         )
 
-        def start(number: int) -> Process:
+        own: list[tuple[Request, Connection]] = []
+
+        def create(number: int) -> Process:
             request = dataclasses.replace(shared, rank=number)
             order = self._orders[number] if kind == "exported" and self._orders else None
             role = Role(kind, self._memory, order, degrees_of_one=degrees_of_one)
             if self._peers and number > 0:
                 return self._peers.start(request, role)
             ours, theirs = Pipe()
-            end = self._supervisor.start(self._place(request, role, number), theirs)
+            own.append((self._place(request, role, number), theirs))
             name = "the reference" if kind == "alone" else f"rank {number}"
-            return Process(name, Channel(ours), end)
+            return Process(name, Channel(ours), functools.partial(self._supervisor.end, request))
 
-        processes = list(map(start, range(size)))
+        processes = list(map(create, range(size)))
+        # CUDA does not survive a fork.
+        for together in [own] if self.options.device == "cpu" else [[each] for each in own]:
+            self._supervisor.start(together)
         if kind == "alone":
             processes[0].send(*given)
         return processes

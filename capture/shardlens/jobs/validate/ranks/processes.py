@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
@@ -22,21 +21,19 @@ class Supervisor:
 
     def __init__(self, descriptor: int) -> None:
         self._connection = Connection(descriptor)
-        self._numbers = itertools.count()
 
-    def start(self, request: Request, link: Connection) -> Callable[[], Ending]:
-        """Hands `link` over to a new rank. Returns what kills it, and tells how it ended."""
-        number = next(self._numbers)
+    def start(self, ranks: Sequence[tuple[Request, Connection]]) -> None:
+        """Hands each connection over to a new rank. The first imports for the others."""
+        self._connection.send([request for request, _ in ranks])
+        for _, link in ranks:
+            send_handle(self._connection, link.fileno(), os.getppid())
+            link.close()
+
+    def end(self, request: Request) -> Ending:
+        """Kills the rank, and tells how it ended."""
         self._connection.send(request)
-        send_handle(self._connection, link.fileno(), os.getppid())
-        link.close()
-
-        def end() -> Ending:
-            self._connection.send(number)
-            ending: Ending = self._connection.recv()
-            return ending
-
-        return end
+        ending: Ending = self._connection.recv()
+        return ending
 
 
 class Process:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shardlens import guard
 from shardlens.cluster.link import Link
 from shardlens.jobs.validate.backend.calls import object_argument, spell_call
 from shardlens.jobs.validate.backend.lowering import Probe, Supplement, lower
@@ -28,7 +29,8 @@ from shardlens.jobs.validate.references import modules
 from shardlens.jobs.validate.references.fx_graphs import RunOrder
 from shardlens.jobs.validate.references.unsharding import Journal
 from shardlens.record.session import Session
-from shardlens.request import Request
+from shardlens.record.shared_start import SharedStart
+from shardlens.request import Request, Siblings
 
 Fields = dict[str, Any]
 
@@ -75,7 +77,7 @@ class Rank:
     def take(self, given: Given) -> None:
         self._observer.given = given
 
-    def record(self) -> Fields:
+    def record(self, siblings: Siblings | None) -> Fields:
         """Returns the server's `Recording`."""
         session = self._session
         self._take_device()
@@ -92,7 +94,7 @@ class Rank:
             session.simulation.code.instrumenter.change = degrees.rewrite_keywords
             degrees.rewrite_json(patches)
         self._budget.watch_parameters()
-        error = session.run_script()
+        error = self._run_script(siblings)
         self._modules.end_step()
         step = {"parameters": self._parameters.describe(), "is_shrunk": self._is_shrunk}
         return self._finish(error) | self._modules.describe() | step
@@ -140,6 +142,18 @@ class Rank:
         with self._recording():
             gradients = self._reference.backward(tangents)
         return gradients, self._describe()
+
+    def _run_script(self, siblings: Siblings | None) -> BaseException | None:
+        begin = SharedStart(siblings, self._become).begin if siblings else None
+        error = self._session.run_script(begin)
+        guard.diverge()
+        return error
+
+    def _become(self, request: Request | None) -> None:
+        if request:
+            self._request, self._role = request, Role(**request.options["role"])
+            self._runner = Runner(request, self._role.device)
+            self._observer.tables["begin"][0][1]["rank"] = request.rank
 
     def _count_dropout(self) -> None:
         self._dropouts += 1

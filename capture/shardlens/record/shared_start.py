@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import random
 import sys
+from collections.abc import Callable
 from traceback import walk_stack
 from typing import Any
 
@@ -14,7 +15,7 @@ from shardlens import guard
 from shardlens.patching.patches import Function
 from shardlens.patching.table.jobs import RANDOM_STATES
 from shardlens.record.session import Session
-from shardlens.request import Record, Send, Siblings
+from shardlens.request import Request, Siblings
 from shardlens.script import launch, launchers
 
 # When they are imported, they draw a key for their pipes, or a name for their requests.
@@ -22,18 +23,12 @@ _NAME_THEMSELVES = {"multiprocess", "transformers"}
 
 
 class SharedStart:
-    """It stands between a session and `send`, since each rank must send what came before it."""
+    """Where the ranks part, `on_parting` gets a fork's own request, and in the first rank None."""
 
-    def __init__(self, send: Send, siblings: Siblings) -> None:
-        self._send = send
+    def __init__(self, siblings: Siblings, on_parting: Callable[[Request | None], None]) -> None:
         self._siblings = siblings
-        self._sent: list[Record] | None = []
+        self._on_parting = on_parting
         self._unseeded: list[tuple[random.Random, Any]] = []
-
-    def send(self, records: list[Record]) -> None:
-        if self._sent is not None:
-            self._sent += records
-        self._send(records)
 
     def begin(self, session: Session) -> None:
         """Call when the rank has its variables and its seeds."""
@@ -59,13 +54,12 @@ class SharedStart:
 
     def _fork(self, session: Session, is_safe: bool) -> None:
         session.writer.flush()
-        sent, self._sent = self._sent or [], None
         if request := self._siblings.fork(is_safe):
             session.simulation.request = request
             launch.give_identity(request)
             for generator, _ in self._unseeded:
                 random.Random.seed(generator)
-            self._send([("begin", sent[0][1] | {"rank": request.rank}), *sent[1:]])
+        self._on_parting(request)
 
 
 def _after_divergence(original: Function, /, *args: Any, **kwargs: Any) -> Any:
