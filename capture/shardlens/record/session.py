@@ -118,8 +118,9 @@ class Session:
         instrumenter = self.simulation.code.instrumenter = Instrumenter(see_values)
         lasting.set_own(builtins, DIVERGE, self._diverge)
         Probes(recorder, self.training, instrumenter.sites).install(lasting)
+        # A validation does not rely on the list of the clocks' names.
+        instrumenter.diverge_at_once = recorder.observer is not None
         if see_values or recorder.observer:
-            instrumenter.mark_divergence = True
             self._reach = Reach(lasting, recorder, instrumenter)
 
         def leave_loop(site: int, iterations: int, length: int) -> None:

@@ -44,7 +44,8 @@ _UNTOUCHED = {"annotation", "returns", "pattern", "decorator_list", "bases", "ty
 _HOLD_NO_EXPRESSION = {"ctx", "op", "ops", "id", "attr", "arg", "name", "kind", "type_comment"}
 # These differ from process to process. Libraries use them all the time, so no hook would do.
 _UNSHARED = re.compile(
-    r"(time|perf_counter|monotonic)(_ns)?|now|utcnow|today|(strf|local|gm|c|asc)time|getpid|uuid1"
+    r"((process_|thread_|clock_get)?time|perf_counter|monotonic)(_ns)?|default_timer|times"
+    r"|now|utcnow|today|(strf|local|gm|c|asc)time|(get)?pid|get_native_id|uuid1"
 )
 _COMPILERS = re.compile(r"(numba|nb)\.|(\w+\.)*n?jit\b|(gu)?vectorize\b")
 
@@ -56,7 +57,7 @@ class Rewriter:
         self,
         first_site: int,
         see_values: bool,
-        mark_divergence: bool,
+        diverge_at_once: bool,
         mark_branches: bool,
         report_entries: bool,
     ) -> None:
@@ -70,7 +71,7 @@ class Rewriter:
         """The names that a loop's later iterations may be the first to bind."""
         self._next_site = first_site
         self._see_values = see_values
-        self._mark_divergence = mark_divergence
+        self._diverge_at_once = diverge_at_once
         self._mark_branches = mark_branches
         self._report_entries = report_entries
         self._modules: set[str] = set()
@@ -80,8 +81,10 @@ class Rewriter:
     def rewrite(self, tree: ast.Module) -> ast.Module:
         self._modules = _imported_modules(tree)
         self.visit(tree)
-        if self._mark_divergence:
+        if self._see_values:
             _diverge_after_imports(tree)
+        if self._diverge_at_once:
+            _diverge_before_code(tree)
         return tree
 
     def visit(self, node: Any) -> Any:
@@ -90,8 +93,7 @@ class Rewriter:
         is_statement = isinstance(node, ast.stmt)
         if is_statement and (kind.__name__ == "TypeAlias" or _is_for_another_compiler(node)):
             return [node]
-        has_marks = self._see_values or self._mark_divergence or self._loops
-        if not (is_statement or has_marks or isinstance(node, _BLOCKS)):
+        if not (is_statement or self._see_values or self._loops or isinstance(node, _BLOCKS)):
             return node
         seen = self._see_values and kind in _SEEN and self._may_hold_tensor(node)
         if kind is ast.For or kind is ast.While:
@@ -105,7 +107,7 @@ class Rewriter:
                 fields[field] = self._visit_all(child)
             elif isinstance(child, ast.AST):
                 fields[field] = self.visit(child)
-        if self._mark_divergence and self._is_unshared(node):
+        if self._see_values and self._is_unshared(node):
             node = _at(node, ast.BoolOp(ast.Or(), [_divergence(node, False), node]))
         if seen:
             return self._call(SEE, node, node)
@@ -256,7 +258,15 @@ def _diverge_after_imports(tree: ast.Module) -> None:
             return
 
 
-def _start_of_body(function: ast.FunctionDef) -> int:
+def _diverge_before_code(tree: ast.Module) -> None:
+    """Only the imports with which a file starts are then shared, and nothing that it computes."""
+    for index in range(_start_of_body(tree), len(tree.body)):
+        if not isinstance(statement := tree.body[index], ast.Import | ast.ImportFrom):
+            tree.body.insert(index, _at(statement, ast.Expr(_divergence(statement, False))))
+            return
+
+
+def _start_of_body(function: ast.FunctionDef | ast.Module) -> int:
     return 0 if ast.get_docstring(function, clean=False) is None else 1
 
 

@@ -52,7 +52,7 @@ class Instrumenter:
         """For the site of a loop, those of the branches inside it."""
         self.bound_late: set[str] = set()
         """The names that a loop's later iterations may be the first to bind."""
-        self.mark_divergence = False
+        self.diverge_at_once = False
         self.mark_branches = False
         self.report_entries = False
         self.see_values = see_values
@@ -68,7 +68,7 @@ class Instrumenter:
         keep: bool = True,
     ) -> CodeType:
         """`path` is the real one of `filename`. A library's file gets `only_loops`."""
-        wanted = (self.see_values, self.mark_divergence, self.mark_branches, self.report_entries)
+        wanted = (self.see_values, self.diverge_at_once, self.mark_branches, self.report_entries)
         options = (False, False, False, False) if only_loops else wanted
         name = f"{filename} {path} {options} {self.change and self.change.__name__}"
         text = source if isinstance(source, bytes) else source.encode(errors="surrogatepass")

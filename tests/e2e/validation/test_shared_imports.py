@@ -18,7 +18,7 @@ IMPORTS = {
     "constant": ("torch.arange(3).sum()", True, 1, "passed"),
     "rank": ("os.environ['RANK']", True, 3, "failed"),
     "random": ("torch.rand(())", True, 3, "failed"),
-    "process": ("os.getpid()", False, 3, "failed"),
+    "process": ("getattr(os, 'get' + 'pid')()", False, 3, "failed"),
     "missing": ("__import__('nothing_of_this_name')", True, 1, "not_validated"),
     "crash": ("os.abort()", True, 1, "not_validated"),
 }
@@ -42,23 +42,3 @@ def test_what_an_import_takes_decides_the_verdict(name, found):
     validation = found[name].target["validation"]
     assert verdict_of(found[name]) == IMPORTS[name][-1], (validation, found[name].diagnostics)
     assert "did not end" not in validation["summary"]
-
-
-def test_a_fork_may_run_the_first_op(tmp_path):
-    source = """
-        import multiprocessing, torch, torch.distributed as dist
-        def count(number):
-            return torch.ones(number).sum().item()
-        with multiprocessing.Pool(1) as pool:
-            assert pool.map(count, [3]) == [3]
-        dist.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
-        model(torch.randn(2, 4)).square().mean().backward()
-        torch.optim.SGD(model.parameters(), lr=0.1).step()
-    """
-    write_files(tmp_path, {"train.py": source})
-    (checked,) = validate_targets(
-        tmp_path, {"train.py": {"timeout": 60}}, "--world-size=2"
-    ).values()
-    assert verdict_of(checked) == "passed", checked.target["validation"]
-    assert "one rank with the whole batch" in str(checked.target["validation"])

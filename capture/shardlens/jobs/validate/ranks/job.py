@@ -5,13 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import os
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from shardlens.cluster.link import RemoteLink
 from shardlens.jobs.validate.backend import native
@@ -32,11 +29,6 @@ def run(request: Request, _: Send, siblings: Siblings | None = None) -> None:
     request, role = dataclasses.replace(request, matcher=None), Role(**request.options["role"])
     ranks: list[Rank] = []
 
-    @functools.cache
-    def given() -> Given:
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            return Given(*channel.receive())
-
     def record() -> Any:
         try:
             if role.kind == "estimate":
@@ -45,12 +37,9 @@ def run(request: Request, _: Send, siblings: Siblings | None = None) -> None:
             kind = ExportingRank if role.kind == "exported" else Rank
             ranks.append(kind(request, role, matcher))
             if role.kind == "alone":
-                ranks[0].take(given)
-                os.register_at_fork(before=given)  # Or an op in the fork would read them away.
+                ranks[0].take(Given(*channel.receive()))
             return ranks[0].record(siblings)
         finally:
-            if role.kind == "alone":  # They come first on the channel, even if no op needed them.
-                given()
             if siblings:  # They still wait if this rank has failed before its script.
                 siblings.fork(is_safe=False)
             matcher.close()

@@ -39,9 +39,6 @@ class Options(NamedTuple):
     def of(request: Request) -> Options:
         return Options(**{k: v for k, v in request.options.items() if k in Options._fields})
 
-    def leaves_a_core(self) -> bool:
-        return (self.backend, self.device) == ("lockstep", "cpu")
-
 
 class Launcher:
     def __init__(self, request: Request, library: Path) -> None:
@@ -53,8 +50,6 @@ class Launcher:
         self._request = dataclasses.replace(request, job="validated_rank", supervisor=None)
         self._library = str(library)
         self._has_degrees_of_one = False
-        self._waiting: list[Process] = []
-        """Runs on one rank that import beside the ranks, and wait for gifts at the first op."""
         self._ahead: list[Process] = []
         self._attempts = itertools.count()
         self._memory = memory.available_memory(request)
@@ -71,18 +66,13 @@ class Launcher:
             raise memory.refusal(size * memory.PROCESS_BYTES, self._memory, size)
         if kind == "alone" and world_size == 1:
             return self._run_alone(given)
-        if kind == "alone":
-            return _finish(self._start_alone(world_size, given), world_size)
-        processes = self._start(kind, size, world_size)
-        if kind == "plain" and world_size > 1 and self._may_start_early():
-            self._waiting = [*self._start("alone", 1, 1), *self._start("alone", 1, 1)]
-        ranks = _finish(processes, world_size)
-        if any(recording["too_large"] for _, recording in ranks):
+        ranks = _finish(self._start(kind, size, world_size, given), world_size)
+        if kind != "alone" and any(recording["too_large"] for _, recording in ranks):
             whole = self._request.world_size
-            ((_, needed),) = _finish(self._start("estimate", 1, whole), whole)
+            ((_, needed),) = _finish(self._start("estimate", 1, whole, given), whole)
             raise memory.refusal(needed, self._memory, size)
         if kind == "plain" and self._may_run_ahead(ranks):
-            self._ahead = self._start_alone(1, ([], []))
+            self._ahead = self._start("alone", 1, 1, ([], []))
         return ranks
 
     def lend_processes(self) -> None:
@@ -110,37 +100,23 @@ class Launcher:
         return Store(path=os.path.join(tempfile.gettempdir(), name))
 
     def _may_run_ahead(self, ranks: list[tuple[Process, Any]]) -> bool:
-        """The run on one rank is nearly always wanted."""
-        is_small = all(each["is_small"] and not each["failed"] for _, each in ranks)
-        return self.options.leaves_a_core() and is_small
-
-    def _may_start_early(self) -> bool:
-        """With the network, such a run could take a port before the ranks do."""
-        has_room = (self._processes_here + 2) * memory.PROCESS_BYTES <= self._memory
-        return self.options.leaves_a_core() and has_room and not self._request.allow_network
+        """The run on one rank is nearly always wanted, and lockstep leaves a core for it."""
+        is_idle = (self.options.backend, self.options.device) == ("lockstep", "cpu")
+        return is_idle and all(each["is_small"] and not each["failed"] for _, each in ranks)
 
     def _run_alone(self, given: Gifts) -> list[tuple[Process, Any]]:
         """A script that refuses a world of one may take it with other degrees of parallelism."""
         ahead, self._ahead = self._ahead, []
         if any(given) or not ahead:
-            ahead = self._start_alone(1, given)
+            ahead = self._start("alone", 1, 1, given, self._has_degrees_of_one)
         ranks = _finish(ahead, 1)
         if ranks[0][1]["failed"] and not self._has_degrees_of_one and not any(given):
             self._has_degrees_of_one = True
             return self._run_alone(given)
         return ranks
 
-    def _start_alone(self, world_size: int, given: Gifts) -> list[Process]:
-        degrees_of_one = world_size == 1 and self._has_degrees_of_one
-        if world_size == 1 and not degrees_of_one and self._waiting:
-            process = self._waiting.pop(0)
-        else:
-            (process,) = self._start("alone", 1, world_size, degrees_of_one)
-        process.send(*given)
-        return [process]
-
     def _start(
-        self, kind: str, size: int, world_size: int, degrees_of_one: bool = False
+        self, kind: str, size: int, world_size: int, given: Gifts, degrees_of_one: bool = False
     ) -> list[Process]:
         args = self._request.args
         shared = dataclasses.replace(
@@ -168,6 +144,8 @@ class Launcher:
         # CUDA does not survive a fork.
         for together in [own] if self.options.device == "cpu" else [[each] for each in own]:
             self._supervisor.start(together)
+        if kind == "alone":
+            processes[0].send(*given)
         return processes
 
     def _place(self, request: Request, role: Role, local_rank: int) -> Request:

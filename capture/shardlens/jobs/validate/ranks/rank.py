@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -74,7 +74,7 @@ class Rank:
         self._dropouts = 0
         self._records_sent = 0
 
-    def take(self, given: Callable[[], Given]) -> None:
+    def take(self, given: Given) -> None:
         self._observer.given = given
 
     def record(self, siblings: Siblings | None) -> Fields:

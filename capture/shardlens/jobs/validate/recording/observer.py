@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,8 +53,7 @@ class Observer:
         self.handled_ops: list[int] = []
         self.witnesses: list[tuple[Moment, int, float]] = []
         self.got_made_up = False
-        self.given: Callable[[], Given] = functools.cache(lambda: Given([], []))
-        """It may wait for them, so it is not called before the first op."""
+        self.given = Given([], [])
         self._is_given = False
         """The result of the op that is being written was handed to it."""
         self._budget = budget
@@ -139,7 +137,7 @@ class Observer:
         if self._recorder.log.enclosing is not None:
             return result
         with own_code:
-            replaced = self.given().replace(operator, self._recorder.contexts.place.frame, result)
+            replaced = self.given.replace(operator, self._recorder.contexts.place.frame, result)
         self._is_given = replaced is not None
         return replaced if self._is_given else result
 
@@ -193,7 +191,7 @@ class Observer:
 
     def _write_given(self) -> None:
         ops = self._recorder.writer.ops
-        for _, storage, offset, strides, numbers in self.given().write_due(ops):
+        for _, storage, offset, strides, numbers in self.given.write_due(ops):
             dtype, sizes = dtype_code(short_dtype(numbers.dtype)), tuple(numbers.shape)
             window = View(storage, dtype, offset, sizes, tuple(strides), False, False)
             self.supplement.overwritten.setdefault(ops - 1, []).append((window, numbers))
@@ -244,7 +242,7 @@ class Observer:
             if storage.id in supplement.storages:
                 return
             memory, data = tensor.untyped_storage(), None
-            self.given().note_storage(storage.id, memory)
+            self.given.note_storage(storage.id, memory)
             is_constant = memory._cdata not in self._computed
             self._computed.discard(memory._cdata)
             if storage.meta:
