@@ -73,7 +73,7 @@ class Files:
         return real
 
     def _locate(self, absolute: str, kind: str, follow: bool) -> str:
-        view, real = absolute, None
+        real = None
         if self.overlay.refresh():
             view = self.overlay.resolve(absolute, follow)
             real = self.overlay.locate(view)
@@ -84,9 +84,10 @@ class Files:
             if real != view and (real or self.overlay.lower(view) != view):
                 self._note_moved(kind, real)
                 return real or self.overlay.upper(view)
+            if not real and exists(absolute):  # A link that leads nowhere has taken its place.
+                real = view
         self._note_input(kind, absolute)
-        # The script's own spelling gives the right error, unless it leads to what the run replaced.
-        return view if real or exists(absolute) else absolute
+        return real or absolute
 
     def _note_input(self, kind: str, path: str) -> None:
         self._notes.add_input(kind if self.overlay.mounts.existed(path) else "missing", path)
