@@ -152,7 +152,12 @@ def _require_variables(given: dict[str, Any]) -> None:
 
 def _get_backend_config(original: Function, /, group: Any = None) -> str:
     backend = dist.get_backend(group)
-    return original(group) if backend == "fake" else str(dist.BackendConfig(backend))
+    return original(group) if backend == "fake" else _spell_config(backend)
+
+
+@torch.compiler.assume_constant_result
+def _spell_config(backend: str) -> str:
+    return str(dist.BackendConfig(backend))
 
 
 def _barrier(original: Function, /, *args: Any, **kwargs: Any) -> Any:

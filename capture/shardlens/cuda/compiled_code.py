@@ -9,6 +9,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from shardlens.cuda.streams import Event, Stream
+from shardlens.cuda.viewers import is_shown_cuda
 from shardlens.patching import resolution
 from shardlens.patching.callers import traced_or_calling_file
 from shardlens.patching.patches import Function, Patches
@@ -21,7 +22,9 @@ def show_gpu_to_dynamo(patches: Patches, properties: type) -> None:
     torch.compiler.assume_constant_result(traced_or_calling_file)
     _fold_constants(properties)
     patches.wrap(f"{_VARIABLES}.torch:TorchInGraphFunctionVariable._get_handlers", _handlers)
-    patches.wrap(f"{_VARIABLES}.user_defined:UserDefinedClassVariable._in_graph_classes", _classes)
+    classes = f"{_VARIABLES}.user_defined:UserDefinedClassVariable"
+    patches.wrap(f"{classes}._in_graph_classes", _classes)
+    patches.wrap(f"{classes}.call_function", _construct)
     patches.wrap(f"{_VARIABLES}.tensor:TensorVariable.call_method", _call_method)
     patches.wrap("torch._guards:Guard.create", _create_guard)
 
@@ -61,6 +64,8 @@ def _tracing(function: Function) -> Function:
 
 
 _CURRENT = _tracing(lambda: Stream.owner.current)
+_NEW_STREAM = _tracing(lambda: Stream())
+_NEW_EVENT = _tracing(lambda: Event())
 _NOTHING = _tracing(lambda: None)
 
 
@@ -76,6 +81,14 @@ def _classes(original: Function) -> set[type]:
     """Those whose instances are nodes of a graph."""
     classes: set[type] = original()
     return classes - {Stream, Event}
+
+
+def _construct(original: Function, kind: Any, translator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo would ask the driver for a `torch.Stream` or a `torch.Event`."""
+    create = {torch.Stream: _NEW_STREAM, torch.Event: _NEW_EVENT}.get(kind.value)
+    if create and is_shown_cuda(Stream.owner.devices.wants_cuda, translator.f_code.co_filename):
+        return create(kind, translator)
+    return original(kind, translator, *args, **kwargs)
 
 
 def _create_guard(original: Function, guard: Any, builder: Any) -> Any:

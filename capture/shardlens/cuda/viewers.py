@@ -78,7 +78,7 @@ def is_asked_by_worker() -> bool:
     return asking_frame(sys._getframe(2)).f_code.co_filename.startswith(WORKER_FOLDER)
 
 
-def is_shown_cuda(wants_cuda: bool) -> bool:
+def is_shown_cuda(wants_cuda: bool, file: str = "") -> bool:
     """Whether the caller of `torch.cuda` finds a GPU. torch does only once the script uses one."""
-    file = traced_or_calling_file()
+    file = file or traced_or_calling_file()
     return not file.startswith(TORCH_FOLDER) or (wants_cuda and sees_gpu(file))

@@ -20,6 +20,10 @@ y = y * ("DEBUG" in os.environ)
 y = y * len([name for name in os.environ if name == "RANK"])
 os.environ["SEEN"] = "1"
 y = y * os.path.exists("nothing")
+y = y * len(os.listdir("."))
+os.makedirs(".", exist_ok=True)
+y = y * len(dist.get_backend_config())
+torch.Stream(DEVICE)
 y = y * random.random()
 torch.manual_seed(3)
 y = F.dropout(y) + torch.rand(4, device=DEVICE)
@@ -101,6 +105,9 @@ def test_streams_and_events_break_no_graph(torch_worker, tmp_path):
         "torch.cuda.current_stream().wait_stream(torch.cuda.Stream())",
         "with torch.cuda.stream(torch.cuda.current_stream()): y = y + 1",
         "torch.cuda.Event(enable_timing=True).record()",
+        "with torch.Stream(): y = y + 1",
+        "torch.Stream().wait_event(torch.Event())",
+        "torch.Event().record()",
         "y.record_stream(torch.cuda.current_stream())",
         "y = y * torch.cuda.get_device_capability()[0]",
     ]

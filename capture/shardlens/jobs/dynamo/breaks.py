@@ -11,7 +11,9 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from torch._dynamo import exc
+from torch._dynamo.variables import SkipFunctionVariable
 
+from shardlens.guard.hooks import Hook
 from shardlens.jobs.dynamo.explanations import explain
 from shardlens.jobs.dynamo.regions import CompiledRegions
 from shardlens.patching import resolution
@@ -50,6 +52,9 @@ class Breaks:
         patches.wrap(f"{translator}.run", self._translate)
         patches.wrap(f"{translator}.log_graph_break", self._log)
         patches.wrap("torch._dynamo.exc:TorchDynamoException.__init__", self._remember_place)
+        patches.wrap(
+            "torch._dynamo.variables:UserDefinedObjectVariable.call_function", _call_object
+        )
         patches.wrap(f"{frames}:compile_frame", self._compile_frame)
         patches.wrap(f"{frames}:DynamoOutput.build_guards", self._build_guards)
         patches.wrap(f"{frames}:get_and_maybe_log_recompilation_reasons", self._recompile)
@@ -163,6 +168,13 @@ class Breaks:
 
     def _path_of(self, code: CodeType) -> str | None:
         return self._session.simulation.code.path_of(code.co_filename)
+
+
+def _call_object(original: Function, variable: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo breaks at a function of `os`. Inside the guard's hook it would give another reason."""
+    if isinstance(variable.value, Hook):
+        return SkipFunctionVariable(variable.value.original).call_function(*args, **kwargs)
+    return original(variable, *args, **kwargs)
 
 
 def _is_own(code: CodeType, message: str) -> bool:

@@ -56,7 +56,8 @@ FEATURES = [
             "torch._dynamo.variables.torch": """constant_fold_functions
                 TorchInGraphFunctionVariable._get_handlers""",
             "torch._dynamo.variables.tensor": "TensorVariable.call_method",
-            "torch._dynamo.variables.user_defined": "UserDefinedClassVariable._in_graph_classes",
+            "torch._dynamo.variables.user_defined": """UserDefinedClassVariable._in_graph_classes
+                UserDefinedClassVariable.call_function""",
             "torch._guards": "Guard.create",
         },
     ),

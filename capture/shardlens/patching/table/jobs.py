@@ -69,6 +69,11 @@ FEATURES = [
         essential=True,
     ),
     Feature(
+        "graph breaks at the functions of `os`",
+        "such a break may be missed, or be given another reason",
+        {"torch._dynamo.variables": "UserDefinedObjectVariable.call_function"},
+    ),
+    Feature(
         "the places of exported ops",
         "the ops of an exported graph lack their lines, their modules or their DTensor level",
         {
