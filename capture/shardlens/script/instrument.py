@@ -76,6 +76,7 @@ class Rewriter:
         self._report_entries = report_entries
         self._modules: set[str] = set()
         self._unshared: set[str] = set()  # The names under which the file has imported such.
+        self._imports_all = False
         self._loops: list[list[int]] = []  # The branches found so far in each enclosing loop.
 
     def rewrite(self, tree: ast.Module) -> ast.Module:
@@ -117,8 +118,10 @@ class Rewriter:
         if type(node) is ast.ImportFrom:
             names = (alias for alias in node.names if _UNSHARED.fullmatch(alias.name))
             self._unshared.update(alias.asname or alias.name for alias in names)
-        elif type(node) is ast.Name:
-            return node.id in self._unshared and type(node.ctx) is ast.Load
+            self._imports_all |= node.names[0].name == "*"
+        elif type(node) is ast.Name and type(node.ctx) is ast.Load:
+            is_among_all = self._imports_all and _UNSHARED.fullmatch(node.id)
+            return node.id in self._unshared or bool(is_among_all)
         elif type(node) is ast.Attribute:
             return type(node.ctx) is ast.Load and bool(_UNSHARED.fullmatch(node.attr))
         return False

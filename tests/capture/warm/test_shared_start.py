@@ -108,6 +108,13 @@ def test_what_differs_between_processes_differs(torch_worker, tmp_path, expressi
     assert len(set(values)) == RANKS
 
 
+@pytest.mark.parametrize("names", ["*", "time_ns", "perf_counter_ns as time_ns"])
+def test_a_clock_differs_however_it_is_imported(torch_worker, tmp_path, names):
+    code = f"from time import {names}\n{at_import('time_ns()')}"
+    _, values = run(torch_worker, tmp_path, code, installed=False)
+    assert len(set(values)) == RANKS
+
+
 @pytest.mark.parametrize(
     "code",
     [
