@@ -1,4 +1,4 @@
-"""Finding, measuring and ending the processes below this one. Without /proc it finds none."""
+"""Finding and ending the processes below this one. Without /proc it finds none."""
 
 from __future__ import annotations
 
@@ -41,19 +41,19 @@ def children(pid: int) -> list[int]:
     found: list[int] = []
     with contextlib.suppress(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
-            found += map(int, _read(f"/proc/{pid}/task/{thread}/children").split())
+            found += map(int, read(f"/proc/{pid}/task/{thread}/children").split())
     return found
 
 
 def thread_names() -> list[bytes]:
     """Of this process."""
     tasks = os.listdir("/proc/self/task") if sys.platform == "linux" else []
-    return [_read(f"/proc/self/task/{task}/comm").strip() for task in tasks]
+    return [read(f"/proc/self/task/{task}/comm").strip() for task in tasks]
 
 
 def shared_mappings() -> list[bytes]:
     """Those of this process through which a fork's writes would reach it."""
-    return [line for line in _read("/proc/self/maps").splitlines() if b" rw-s " in line]
+    return [line for line in read("/proc/self/maps").splitlines() if b" rw-s " in line]
 
 
 def family(pid: int) -> list[int]:
@@ -105,28 +105,14 @@ def wait_for_a_turn() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def exceeds_memory(pids: list[int], limit: int) -> bool:
-    """Whether processes and their descendants hold more than `limit` bytes that no file backs."""
-    members = [member for pid in pids for member in family(pid)]
-    if sum(_bytes(f"/proc/{m}/status", b"RssAnon:", b"RssShmem:") for m in members) <= limit:
-        return False
-    # Forks share pages, which that sum counts many times. The exact figure is slow to read.
-    shares = (_bytes(f"/proc/{m}/smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:") for m in members)
-    return len(members) == 1 or sum(shares) > limit
-
-
 def volunteer_for_oom_kill() -> None:
     """When memory runs out, the kernel should pick this process and not the user's editor."""
     with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
         file.write("1000")
 
 
-def _bytes(path: str, *keys: bytes) -> int:
-    lines = _read(path).splitlines()
-    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(keys))
-
-
-def _read(path: str) -> bytes:
+def read(path: str) -> bytes:
+    """A file in /proc, which is empty once its process has gone."""
     try:
         with open(path, "rb") as file:
             return file.read()

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from shardlens import guard
 from shardlens.request import Request
 from shardlens.worker import child, processes, scratch
+from shardlens.worker.memory import MemoryGauge
 from shardlens.worker.rank_process import Output, RankProcess, Start
 from shardlens.worker.requested_ranks import RequestedRanks
 from shardlens.worker.snapshots import WaitingFork
@@ -60,6 +61,7 @@ class Run:
         self._request = request
         self._selector = selector
         self._memory_checked = time.monotonic()
+        self._gauge_of = functools.cache(MemoryGauge)
         self._matcher: int | None = None
         self._requested: RequestedRanks | None = None
         self._awaited: dict[int, _Awaited] = {}
@@ -293,7 +295,7 @@ class Run:
         elif not self._requested:
             sharing = [[rank] for rank in running]
         for ranks in sharing:
-            if processes.exceeds_memory([rank.pid for rank in ranks], limit):
+            if self._gauge_of(tuple(rank.pid for rank in ranks)).exceeds(limit):
                 for rank in ranks:
                     rank.stop_for_memory(limit)
 
