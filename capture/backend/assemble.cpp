@@ -32,10 +32,6 @@ at::Tensor join_shards(const Axis& axis, std::vector<at::Tensor> shards) {
   return at::cat(strips, axis.dim);
 }
 
-double norm_of(const at::Tensor& value) {
-  return value.is_floating_point() ? value.to(c10::kDouble).norm().item().toDouble() : 0;
-}
-
 class Assembler {
  public:
   Assembler(const std::vector<Axis>& axes, const std::vector<at::Tensor>& pieces)
@@ -73,7 +69,8 @@ class Assembler {
     const at::Tensor stacked = at::stack(terms);
     if (axis.reduce == "norm") return stacked.norm(axis.order, c10::IntArrayRef{0});
     at::Tensor total = reduce(terms, axis.reduce);
-    if (const double norm = norm_of(total); norm > 0 && axis.reduce == "sum") {
+    if (axis.reduce != "sum" || !total.is_floating_point()) return total;
+    if (const double norm = norm_of(total); norm > 0) {
       result_.cancellation = std::max(result_.cancellation, norm_of(stacked) / norm);
     }
     return total;

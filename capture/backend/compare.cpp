@@ -18,10 +18,18 @@ constexpr double kMargin = 4;
 constexpr double kWidestTolerance = 0.3;
 /// Single and double precision leave room to disturb by many roundings; half precision does not.
 constexpr double kFineDisturbance = 64;
+/// So many doubles stay in the processor's cache.
+constexpr std::int64_t kChunk = 1 << 15;
 
-at::Tensor as_doubles(const at::Tensor& value) {
+at::Tensor as_flat_reals(const at::Tensor& value) {
   const at::Tensor real = value.is_complex() ? at::view_as_real(value.resolve_conj()) : value;
-  return real.to(c10::kCPU, c10::kDouble).flatten();
+  return real.to(c10::kCPU).flatten();
+}
+
+/// The elements of a flat tensor from `first` on. Whole tensors of doubles would take most of the
+/// time and memory of a validation.
+at::Tensor chunk_of(const at::Tensor& flat, std::int64_t first) {
+  return flat.slice(0, first, first + kChunk).to(c10::kDouble);
 }
 
 double number(const at::Tensor& scalar) { return scalar.item().toDouble(); }
@@ -31,10 +39,53 @@ double formula_tolerance(double epsilon, std::int64_t terms) {
   return kMargin * (epsilon + std::min(epsilon, kSingleEpsilon) * std::sqrt(terms));
 }
 
+double square_of(const at::Tensor& chunk) { return number(chunk.dot(chunk)); }
+
 /// `one - other`: 0 where both are the same infinity or both NaN, else infinite where one is.
 at::Tensor difference(const at::Tensor& one, const at::Tensor& other) {
+  at::Tensor plain = one.sub(other);
+  if (std::isfinite(number(plain.sum()))) return plain;
   const at::Tensor same = one.eq(other).logical_or(one.isnan().logical_and(other.isnan()));
-  return one.sub(other).masked_fill(same, 0).nan_to_num(kInfinity, kInfinity, kInfinity);
+  return plain.masked_fill(same, 0).nan_to_num(kInfinity, kInfinity, kInfinity);
+}
+
+/// Of two flat tensors.
+struct Deviation {
+  double distance = 0;
+  double norm = 0;         ///< Of the finite expected elements.
+  double product = 0;      ///< Of those and the actual ones.
+  std::int64_t worst = 0;  ///< The first element that is furthest off.
+};
+
+Deviation deviation_of(const at::Tensor& actual, const at::Tensor& wanted) {
+  Deviation sums;
+  double furthest = 0;
+  for (std::int64_t first = 0; first < actual.numel(); first += kChunk) {
+    const at::Tensor ours = chunk_of(actual, first);
+    const at::Tensor theirs = chunk_of(wanted, first);
+    const at::Tensor off = difference(ours, theirs).abs_();
+    const at::Tensor finite = theirs.nan_to_num(0, 0, 0);
+    sums.distance += square_of(off);
+    sums.norm += square_of(finite);
+    sums.product += number(ours.dot(finite));
+    if (const double most = number(off.max()); most > furthest) {
+      furthest = most;
+      sums.worst = first + off.argmax().item().toLong();
+    }
+  }
+  sums.distance = std::sqrt(sums.distance);
+  sums.norm = std::sqrt(sums.norm);
+  return sums;
+}
+
+/// The norm of what `combine` makes of the chunks of two flat tensors.
+template <typename Combine>
+double combined_norm(const at::Tensor& one, const at::Tensor& other, Combine combine) {
+  double square = 0;
+  for (std::int64_t first = 0; first < one.numel(); first += kChunk) {
+    square += square_of(combine(chunk_of(one, first), chunk_of(other, first)));
+  }
+  return std::sqrt(square);
 }
 
 std::vector<std::int64_t> unravel(std::int64_t position, c10::IntArrayRef sizes) {
@@ -63,6 +114,15 @@ double epsilon_of(c10::ScalarType dtype) {
   }
 }
 
+double norm_of(const at::Tensor& value) {
+  const at::Tensor flat = as_flat_reals(value);
+  double square = 0;
+  for (std::int64_t first = 0; first < flat.numel(); first += kChunk) {
+    square += square_of(chunk_of(flat, first));
+  }
+  return std::sqrt(square);
+}
+
 at::Tensor disturb(const at::Tensor& value) {
   if (!value.defined() || !value.is_floating_point() || value.element_size() < 2) return value;
   const double epsilon = epsilon_of(value.scalar_type());
@@ -87,31 +147,34 @@ Comparison compare(const at::Tensor& found, const at::Tensor& expected, Precisio
     return result;
   }
 
-  const at::Tensor actual = as_doubles(found);
-  const at::Tensor wanted = as_doubles(expected);
-  const at::Tensor off = difference(actual, wanted);
-  const double distance = number(off.norm());
+  const at::Tensor actual = as_flat_reals(found);
+  const at::Tensor wanted = as_flat_reals(expected);
+  TORCH_CHECK(actual.numel() == wanted.numel(), "a complex value is compared with a real one");
+  const auto [distance, norm, product, worst] = deviation_of(actual, wanted);
   if (distance == 0) {
-    if (wanted.numel() > 0 && number(wanted.isnan().all()) != 0) {
+    if (wanted.numel() > 0 && norm == 0 && number(wanted.isnan().all()) != 0) {
       result.outcome = Comparison::Outcome::kUndecided;
     }
     return result;
   }
 
-  const at::Tensor finite = wanted.nan_to_num(0, 0, 0);
-  const double norm = number(finite.norm());
   const double scale = norm > 0 ? norm : distance;
   result.error = std::isinf(distance) ? kInfinity : distance / scale;
   double noise = 0;
   for (const at::Tensor& variant : disturbed) {
-    const at::Tensor shift = difference(as_doubles(variant), wanted).nan_to_num(0, 0, 0);
-    noise = std::max(noise, number(shift.norm()) / scale);
+    const auto shift = [](const at::Tensor& one, const at::Tensor& other) {
+      return difference(one, other).nan_to_num(0, 0, 0);
+    };
+    noise = std::max(noise, combined_norm(as_flat_reals(variant), wanted, shift) / scale);
   }
   const double formula = result.tolerance;
   result.tolerance += kMargin * noise;
   // A factor near 1 would be rounding; a clean one far from 1 is not, however noisy the value.
-  const double factor = norm > 0 ? number(actual.dot(finite)) / (norm * norm) : 0;
-  const double rest = number(actual.sub(finite, factor).norm()) / (scale * std::abs(factor));
+  const double factor = norm > 0 ? product / (norm * norm) : 0;
+  const auto unexplained = [factor](const at::Tensor& ours, const at::Tensor& theirs) {
+    return ours.sub(theirs.nan_to_num(0, 0, 0), factor);
+  };
+  const double rest = combined_norm(actual, wanted, unexplained) / (scale * std::abs(factor));
   const bool scaled = actual.numel() > 1 && rest <= std::max(formula, 0.1 * result.error);
   if (result.error > result.tolerance) {
     result.outcome = Comparison::Outcome::kDiffers;
@@ -120,7 +183,6 @@ Comparison compare(const at::Tensor& found, const at::Tensor& expected, Precisio
     result.outcome = clear ? Comparison::Outcome::kDiffers : Comparison::Outcome::kUndecided;
   }
 
-  const std::int64_t worst = off.abs().argmax().item().toLong();
   result.index = unravel(found.is_complex() ? worst / 2 : worst, found.sizes());
   result.found = number(actual[worst]);
   result.expected = number(wanted[worst]);

@@ -36,6 +36,9 @@ struct Comparison {
 Comparison compare(const at::Tensor& found, const at::Tensor& expected, Precision precision,
                    const std::vector<at::Tensor>& disturbed = {});
 
+/// Euclidean, in double precision.
+double norm_of(const at::Tensor& value);
+
 /// `value` with random errors of the size that rounding in its dtype can build up.
 at::Tensor disturb(const at::Tensor& value);
 

@@ -2,9 +2,14 @@
 // Each takes one message; `shardlens/jobs/validate/backend/native.py` writes those and names the
 // answers' fields.
 
+#include <cstdlib>
 #include <optional>
 #include <utility>
 #include <vector>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
 
 #include <ATen/core/grad_mode.h>
 #include <torch/library.h>
@@ -58,6 +63,12 @@ c10::IValue serve_execute(Message& message) {
   } else {
     run_in_lockstep(ranks);
   }
+
+#ifdef __GLIBC__
+  // The checks' copies are several times the model, and the process lives until the validation
+  // ends.
+  malloc_trim(0);
+#endif
 
   std::vector<c10::IValue> values;
   for (const Probe probe : kept) values.emplace_back(checks.value(probe));

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ from shardlens.jobs.validate.backend.program import read_axes
 
 Numbers = dict[str, Any]
 """As in `server/analysis/validation/backend.h`: a kept tensor, or something of `parts`."""
+
+_CHUNK = 1 << 16
 
 
 class Batches:
@@ -39,8 +43,7 @@ class Batches:
             return _ordered(parts, keys, numbers["length"])
         dtype = torch.promote_types(parts[0].dtype, torch.float32)
         pairs = zip(parts, numbers["weights"], strict=True)
-        terms = [part.to(dtype) * weight for part, weight in pairs]
-        return sum(terms[1:], terms[0])
+        return functools.reduce(torch.add, (part.to(dtype) * weight for part, weight in pairs))
 
     def replicas_agree(self, assembled: Numbers) -> bool:
         parts = list(map(self.compute, assembled["parts"]))
@@ -56,16 +59,13 @@ class Batches:
         return firsts
 
     def magnitudes(self, tensors: list[Numbers]) -> list[tuple[float, float]]:
-        return [
-            (norm_of(tensor), float(_absolute(tensor).max()) if tensor.numel() else 0.0)
-            for tensor in map(self.compute, tensors)
-        ]
+        return [(norm_of(tensor), _largest(tensor)) for tensor in map(self.compute, tensors)]
 
 
 def norm_of(tensor: torch.Tensor) -> float:
     """Of the finite elements."""
     with torch._C._DisableTorchDispatch(), torch.no_grad():
-        return float(_absolute(tensor).nan_to_num(0, 0, 0).norm())
+        return math.hypot(*(float(part.nan_to_num(0, 0, 0).norm()) for part in _absolute(tensor)))
 
 
 def as_json(value: Any) -> Any:
@@ -88,5 +88,12 @@ def _ordered(parts: list[torch.Tensor], keys: list[torch.Tensor], length: int) -
     return values[joined(keys)[order].argsort(stable=True)]
 
 
-def _absolute(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.abs().double() if tensor.is_complex() else tensor.double().abs()
+def _largest(tensor: torch.Tensor) -> float:
+    maxima = [part.max() for part in _absolute(tensor) if part.numel()]
+    return float(torch.stack(maxima).max()) if maxima else 0.0
+
+
+def _absolute(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """As doubles, in parts that stay in the processor's cache."""
+    for part in tensor.flatten().split(_CHUNK):
+        yield part.abs().double() if part.is_complex() else part.double().abs()

@@ -18,12 +18,26 @@ class Channel:
         self.connection = connection
 
     def send(self, message: Any) -> None:
-        stream = io.BytesIO()
-        _Pickler(stream, protocol=5).dump(message)
-        self.connection.send_bytes(stream.getbuffer())
+        """The tensors' bytes follow the pickle, which would copy them several times."""
+        stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(message)
+        self.connection.send((stream.getvalue(), [buffer.raw().nbytes for buffer in buffers]))
+        with io.BufferedWriter(self._file("w")) as file:
+            file.writelines(buffers)
 
     def receive(self) -> Any:
-        return pickle.loads(self.connection.recv_bytes())
+        pickled, sizes = self.connection.recv()
+        buffers, file = [bytearray(size) for size in sizes], self._file("r")
+        for buffer in buffers:
+            rest = memoryview(buffer)
+            while rest:
+                if not (count := file.readinto(rest)):
+                    raise EOFError
+                rest = rest[count:]
+        return pickle.loads(pickled, buffers=buffers)
+
+    def _file(self, mode: str) -> io.FileIO:
+        return io.FileIO(self.connection.fileno(), mode, closefd=False)
 
 
 def bytes_of(tensor: torch.Tensor) -> pickle.PickleBuffer:
