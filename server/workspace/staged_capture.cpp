@@ -186,7 +186,7 @@ StagedCapture::Key StagedCapture::leading() const {
   return all_run && (!options_.publish_marks || has_snapshot()) ? kTogether : kAlone;
 }
 
-/// Whether rank 0 ran alone only until it had shown its meshes.
+/// Whether rank 0 ran alone only until it had shown its groups.
 bool StagedCapture::has_scouted() const {
   const Run* alone = ended_run(kAlone);
   return alone != nullptr && alone->result.trace && alone->result.trace->has_fact("scouted");

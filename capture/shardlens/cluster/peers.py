@@ -69,6 +69,9 @@ class Peers:
             self.name_group(group, is_counted=False)
         return self._names[group]
 
+    def ranks_of_groups(self) -> set[Sequence[int]]:
+        return {name.ranks for name in self._names.values()}
+
     def start(
         self,
         group: dist.ProcessGroup,

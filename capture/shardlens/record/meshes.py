@@ -21,6 +21,7 @@ class Meshes:
         self._simulation = simulation
         self.labels = GroupLabels(simulation.request.groups)
         self._groups: dict[str, int] = {}
+        self._described_ranks: set[Sequence[int]] = set()
         self._axis_names: dict[str, str] = {}
         self._settled: set[str] = set()
         self._by_identity: dict[tuple[int, bool], tuple[DeviceMesh, int]] = {}
@@ -48,6 +49,7 @@ class Meshes:
         key = group.group_name
         if key not in self._groups:
             ranks, name = self._simulation.peers.name_of(group)
+            self._described_ranks.add(ranks)
             whole = "world" if len(ranks) == dist.get_world_size() else fallback
             is_bare = self._axis_names.get(key, "world") == "world"
             record = {
@@ -59,6 +61,11 @@ class Meshes:
             }
             self._groups[key] = self._writer.define("group", record)
         return self._groups[key]
+
+    def has_all_groups(self) -> bool:
+        """Whether the trace has the ranks of each group of this rank, but for the trivial ones."""
+        unseen = self._simulation.peers.ranks_of_groups() - self._described_ranks
+        return all(len(ranks) in (1, self._simulation.request.world_size) for ranks in unseen)
 
     def mesh(self, mesh: DeviceMesh, holds_tensors: bool = True) -> int:
         known = self._by_identity.get((id(mesh), holds_tensors))

@@ -96,8 +96,8 @@ class Run:
             rank.watch()
         self._start_awaited()
         if time.monotonic() - self._memory_checked >= _MEMORY_CHECK_SECONDS:
-            self._memory_checked = time.monotonic()
             self._limit_memory([rank for rank in self.ranks if not rank.has_ended])
+            self._memory_checked = time.monotonic()
         return not self._awaited and all(rank.has_ended for rank in self.ranks if rank.reports)
 
     def read(self, _: int) -> None:

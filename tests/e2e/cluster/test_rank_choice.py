@@ -35,6 +35,25 @@ dist.all_reduce(count, group=mesh.get_group("tp"))
 """,
     ),
 }
+WITHOUT_DTENSORS = """
+import torch, torch.distributed as dist
+dist.init_process_group("nccl")
+torch.cuda.set_device(dist.get_rank() % 8)
+rank, pairs = dist.get_rank(), [[n, n ^ 5] for n in range(16) if n < n ^ 5]
+{}
+count = torch.ones(1, device="cuda")
+torch.nn.Linear(1, 1).cuda()(count).backward()
+{}
+if rank != 5:
+    {}
+"""
+NEW_PAIRS = "pair, _ = dist.new_subgroups_by_enumeration(pairs)"
+IN_PAIRS = "dist.all_reduce(count, group=pair)"
+AFTER_BACKWARD = {
+    "used_late.py": (NEW_PAIRS, "", IN_PAIRS),
+    "made_late.py": ("", NEW_PAIRS, IN_PAIRS),
+    "message.py": ("", "", "rank == 0 and dist.recv(count, 5)"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +62,9 @@ def checked(tmp_path_factory):
     for name, (size, rest) in AFTER_THE_STEP.items():
         write_files(folder, {name: SET_UP.replace("dist_size", str(size)) + rest})
         targets[name] = {"world-size": size, "rules": NO_DYNAMO}
+    for name, parts in AFTER_BACKWARD.items():
+        write_files(folder, {name: WITHOUT_DTENSORS.format(*parts)})
+        targets[name] = {"world-size": 16, "rules": NO_DYNAMO}
     return check_targets(folder, targets)
 
 
@@ -56,6 +78,12 @@ def test_the_ends_of_each_axis_run(checked):
 def test_a_group_that_is_made_after_the_meshes_counts_too(checked):
     assert 5 in checked["late_group.py"].target["ranks"]
     assert checked["late_group.py"].lines_of("collective-mismatch")
+
+
+@pytest.mark.parametrize("name", AFTER_BACKWARD)
+def test_a_peer_that_is_first_met_after_the_backward_pass_counts_too(checked, name):
+    assert 5 in checked[name].target["ranks"]
+    assert checked[name].lines_of("collective-mismatch")
 
 
 def test_a_collective_without_numbers_is_still_matched(checked):
