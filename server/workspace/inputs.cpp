@@ -47,7 +47,11 @@ std::uint64_t stamp_of_listing(const std::string& folder, bool only_packages) {
   for (; !error && entry != std::filesystem::directory_iterator(); entry.increment(error)) {
     const std::string name = entry->path().filename().string();
     const bool is_package = name.ends_with(".dist-info") || name.ends_with(".egg-info");
-    if (only_packages ? is_package : name != "__pycache__") sum += std::hash<std::string>{}(name);
+    if (only_packages ? !is_package : name == "__pycache__") continue;
+    // A walk learns from the listing alone which entries are folders, and which are links.
+    std::error_code ignored;
+    const std::string marked = name + (entry->is_directory(ignored) ? "/" : "");
+    sum += std::hash<std::string>{}(entry->is_symlink(ignored) ? '/' + marked : marked);
   }
   return sum;
 }

@@ -17,9 +17,8 @@ from typing import Any
 from shardlens.guard import copies
 from shardlens.guard.divergence import diverge_unless_trusted
 from shardlens.guard.hooks import Function, redirect
-from shardlens.guard.imports import is_library
 from shardlens.guard.journal import Notes
-from shardlens.guard.listing import Entry, Listing
+from shardlens.guard.listing import Entry, Listing, kind_of
 from shardlens.guard.other_ranks import OtherRanks
 from shardlens.guard.overlay import Overlay, error
 from shardlens.guard.unwatched import MARK, exists, mode_of, names_in
@@ -159,16 +158,16 @@ class Files:
         view = self._changed_folder(path)
         if view is None:
             return original(path)
-        # transformers walks its whole package when it is imported.
-        if view == path and is_library(view) and self.overlay.is_untouched(view):
-            entries = list(original(path))
-            if not any(entry.is_symlink() for entry in entries):
-                return Listing(entries)
+        # To walk a data set or a package must not take a look at each file.
+        if self.overlay.is_untouched(view):
+            kinds = {entry.name: kind_of(entry) for entry in original(view)}
+        else:
+            kinds = dict.fromkeys(self.overlay.names(view), 0)
         prefix = "" if isinstance(path, int) else os.fspath("." if path is None else path)
         spell = os.fsencode if isinstance(prefix, bytes) else str
         return Listing(
-            Entry(spell(name), os.path.join(prefix, spell(name)), os.path.join(view, name))
-            for name in self.overlay.names(view)
+            Entry(spell(name), os.path.join(prefix, spell(name)), os.path.join(view, name), kind)
+            for name, kind in kinds.items()
         )
 
     def _create(self, original: Function, /, path: Any, *args: Any, **kwargs: Any) -> None:

@@ -11,10 +11,12 @@ from typing import Any
 class Entry:
     """Stands for an `os.DirEntry`, which cannot be constructed."""
 
-    def __init__(self, name: Any, path: Any, view: str) -> None:
+    def __init__(self, name: Any, path: Any, view: str, kind: int) -> None:
+        """`kind` is that of `kind_of`. Like a real entry, it keeps the one that was listed."""
         self.name = name
         self.path = path
         self._view = view
+        self._kind = kind
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
         return os.stat(self._view, follow_symlinks=follow_symlinks)
@@ -42,9 +44,16 @@ class Entry:
 
     def _is(self, kind: Callable[[int], bool], follow: bool) -> bool:
         try:
-            return kind(self.stat(follow_symlinks=follow).st_mode)
+            return kind(self._kind or self.stat(follow_symlinks=follow).st_mode)
         except FileNotFoundError:
             return False
+
+
+def kind_of(entry: os.DirEntry[str]) -> int:
+    """The mode of a folder or a plain file. Else 0: a link may lead to what the run has changed."""
+    if entry.is_dir(follow_symlinks=False):
+        return stat.S_IFDIR
+    return stat.S_IFREG if entry.is_file(follow_symlinks=False) else 0
 
 
 class Listing:

@@ -76,8 +76,8 @@ class Overlay:
                 resolved = f"{resolved}/{part}"
                 if is_special(resolved) or not (follow or parts):
                     continue
-                real = self.locate(resolved)
-                if real and stat.S_ISLNK(mode_of(real)):
+                real, mode = self._find(resolved)
+                if real and stat.S_ISLNK(mode):
                     if (links := links + 1) > _MAX_LINKS:
                         raise error(errno.ELOOP)
                     target = posix.readlink(real, dir_fd=MARK)
@@ -87,14 +87,7 @@ class Overlay:
 
     def locate(self, view: str) -> str | None:
         """Where the file or folder really is; None if the script would not find it."""
-        upper, lower = self.upper(view), self.lower(view)
-        upper_mode = mode_of(upper)
-        if upper_mode and not stat.S_ISDIR(upper_mode):
-            return upper
-        lower_mode = mode_of(lower) if lower else 0
-        if lower_mode and (not upper_mode or stat.S_ISDIR(lower_mode)):
-            return lower
-        return upper if upper_mode else None
+        return self._find(view)[0]
 
     def upper(self, view: str) -> str:
         return view if self.is_own(view) else self.upper_root + view
@@ -115,8 +108,7 @@ class Overlay:
         return f"{view}/".startswith(self._own) or is_special(view)
 
     def is_folder(self, view: str) -> bool:
-        real = self.locate(view)
-        return real is not None and stat.S_ISDIR(mode_of(real))
+        return stat.S_ISDIR(self._find(view)[1])
 
     def is_untouched(self, view: str) -> bool:
         """Whether the run has changed nothing at this path or below it."""
@@ -208,6 +200,17 @@ class Overlay:
             else:
                 self.journal.append("move", source, target)
         self._publish("move", source, target)
+
+    def _find(self, view: str) -> tuple[str | None, int]:
+        """What `locate` gives, and its mode."""
+        upper, lower = self.upper(view), self.lower(view)
+        upper_mode = mode_of(upper)
+        if upper_mode and not stat.S_ISDIR(upper_mode):
+            return upper, upper_mode
+        lower_mode = mode_of(lower) if lower else 0
+        if lower_mode and (not upper_mode or stat.S_ISDIR(lower_mode)):
+            return lower, lower_mode
+        return upper if upper_mode else None, upper_mode
 
     def _is_in_place(self, view: str) -> bool:
         """Whether the path is mounted, and no removal or rename of this overlay concerns it."""

@@ -57,6 +57,21 @@ def test_what_native_code_reads(guarded, folder, source):
     assert_reported(guarded.run(folder, LIBC + source), folder, *NATIVE_READERS[source])
 
 
+@pytest.mark.parametrize("guarded", ["mounted_as_user", "confined", "unconfined"], indirect=True)
+def test_a_walk_looks_at_no_file_until_it_is_asked_to(guarded, folder):
+    source = """
+        import os
+        open("log", "w").close()
+        tell(sorted(next(os.walk("x"))[2]))
+        tell([each.stat().st_size for each in os.scandir("x") if each.name == "m.py"])
+    """
+    outcome = guarded.run(folder, source)
+    assert outcome.told == [["__init__.py", "data", "db", "link", "m.py"], [0]]
+    assert_reported(outcome, folder, "listed", "x")
+    assert_reported(outcome, folder, "found", "x/m.py")
+    assert str(folder / "x/db") not in outcome.inputs["found"]
+
+
 def test_without_seccomp_a_run_of_native_code_is_not_repeatable(unconfined, folder):
     assert not unconfined.run(folder, LIBC + "libc.fopen(b'x/data', b'r')").inputs["complete"]
 

@@ -14,6 +14,7 @@ from support.session import Session, wait_until
 SCRIPTS = {
     "by_location": "import runpy; assert runpy.run_path('data/settings.py')['fine']",
     "listing": "import pkgutil; assert len(list(pkgutil.iter_modules(['plugins']))) == 1",
+    "walk": "import os; assert next(os.walk('shards'))[2] == ['a']",
     "link": "import pathlib; assert pathlib.Path('latest').resolve().name == 'first'",
     "linked_package": "import current; assert current.fine",
     "native": "import ctypes; assert ctypes.CDLL(None).access(b'data/stop', 0)",
@@ -32,7 +33,7 @@ QUICK = {"world-size": 1, "rules": {"graph-break": "off", "recompile": "off"}}
 def test_each_kind_of_input_is_noticed_and_others_cost_no_run(tmp_path):
     scripts = {f"{name}.py": text + COMPUTES for name, text in SCRIPTS.items()}
     scripts["clock.py"] = PRINTS_THE_TIME
-    data = {"data/settings.py": "fine = True", "plugins/a.py": ""}
+    data = {"data/settings.py": "fine = True", "plugins/a.py": "", "shards/a": ""}
     data |= {"first/__init__.py": "fine = True", "second/__init__.py": "fine = False"}
     write_files(tmp_path, scripts | data)
     for link in ("latest", "current"):
@@ -42,7 +43,8 @@ def test_each_kind_of_input_is_noticed_and_others_cost_no_run(tmp_path):
     assert [name for name, checked in before.items() if checked.problems] == ["clock.py"]
 
     changes = {"data/settings.py": "fine = False", "plugins/b.py": "", "data/stop": ""}
-    write_files(tmp_path, changes | {"shadow/json.py": ""})
+    (tmp_path / "shards/a").unlink()
+    write_files(tmp_path, changes | {"shadow/json.py": "", "shards/a/b": ""})
     for link in ("latest", "current"):
         (tmp_path / link).unlink()
         (tmp_path / link).symlink_to("second")
