@@ -41,6 +41,7 @@ class Probes:
         self._ranges: dict[int, int] = {}
         self._counts: defaultdict[int, int] = defaultdict(int)
         self._last: dict[int, tuple[Any, ...]] = {}
+        self._other_kinds: set[type] = set()  # Of the values of mappings, which are no tensors.
         self._watched: set[tuple[int, int]] = set()
 
     def install(self, patches: Patches) -> None:
@@ -81,8 +82,13 @@ class Probes:
                 return
 
     def _see_mapping(self, site: int, items: dict[Any, Any], frame: FrameType) -> None:
+        # A tokenizer names its vocabulary for each word.
+        if self._other_kinds.issuperset(map(type, islice(dict.values(items), MOST_PER_CONTAINER))):
+            return
         for key, item in islice(dict.items(items), MOST_PER_CONTAINER):
-            if issubclass(type(item), torch.Tensor) and type(key) in (str, int):
+            if not issubclass(type(item), torch.Tensor):
+                self._other_kinds.add(type(item))
+            elif type(key) in (str, int):
                 self._see(site, item, frame, f"[{key!r}]")
 
     def _see(self, site: int, subject: Any, frame: FrameType, label: str = "") -> None:

@@ -245,3 +245,11 @@ def test_a_torchscript_module_is_recorded(record, convert):
     """)
     trace.assert_finished()
     assert trace.held("out") == {"f32[3]"}
+
+
+def test_a_tensor_is_seen_in_a_mapping_that_had_none(record):
+    trace = record("""
+        for mask in (None, 1, torch.ones(3)):
+            batch = {"length": 3, "mask": mask}
+    """)
+    assert [text for text, _ in trace.sightings() if "batch" in text] == ["batch['mask']"]
