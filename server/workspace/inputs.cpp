@@ -48,10 +48,11 @@ std::uint64_t stamp_of_listing(const std::string& folder, bool only_packages) {
     const std::string name = entry->path().filename().string();
     const bool is_package = name.ends_with(".dist-info") || name.ends_with(".egg-info");
     if (only_packages ? !is_package : name == "__pycache__") continue;
-    // A walk learns from the listing alone which entries are folders, and which are links.
+    // A walk learns from the listing alone which entries are files, folders and links.
     std::error_code ignored;
-    const std::string marked = name + (entry->is_directory(ignored) ? "/" : "");
-    sum += std::hash<std::string>{}(entry->is_symlink(ignored) ? '/' + marked : marked);
+    syntax::Hash hash;
+    hash.add(name).add(entry->is_regular_file(ignored)).add(entry->is_directory(ignored));
+    sum += hash.add(entry->is_symlink(ignored)).value();
   }
   return sum;
 }

@@ -1,4 +1,5 @@
 #include <catch2/catch.hpp>
+#include <sys/stat.h>
 
 #include "server/workspace/capture_targets.h"
 #include "server/workspace/files.h"
@@ -148,6 +149,9 @@ TEST_CASE("a hit starts no Python, and each kind of change is a miss") {
     CHECK_FALSE(is_hit());
     fs::remove(project.folder.path / "checkpoint");
   }
+  fs::remove(project.folder.path / "shards/1");
+  REQUIRE(mkfifo((project.folder.path / "shards/1").c_str(), 0600) == 0);
+  CHECK_FALSE(is_hit());
   CHECK(is_hit());
   project.request.target.args = {"--more"};
   CHECK_FALSE(is_hit());
