@@ -9,6 +9,7 @@ from shardlens.worker import processes
 
 _REST_FACTOR = 20
 """An exact reading is used for so many times as long as it took."""
+_LONGEST_REST_SECONDS = 2
 
 
 class _Reading(NamedTuple):
@@ -23,7 +24,8 @@ class MemoryGauge:
 
     Forks share pages, which the sum of their resident memory counts many times. The exact figure
     takes the kernel about 10 ms for each GB, during which a process cannot map memory. So it is
-    read only when it is old, or when it and all growth since would pass the limit.
+    read only when it is old, or when it and the growth of resident memory would pass the limit.
+    A write to a shared page is no such growth, and shows at the next reading.
     """
 
     def __init__(self, pids: tuple[int, ...]) -> None:
@@ -40,7 +42,8 @@ class MemoryGauge:
         if is_fresh and resident - last.counted_twice <= limit:
             return False
         exact = _total(members, "smaps_rollup", b"Pss_Anon:", b"Pss_Shmem:")
-        expires = start + _REST_FACTOR * (time.monotonic() - start)
+        end = time.monotonic()
+        expires = end + min(_REST_FACTOR * (end - start), _LONGEST_REST_SECONDS)
         self._last = _Reading(members, resident - exact, expires)
         return exact > limit
 

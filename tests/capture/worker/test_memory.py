@@ -39,6 +39,7 @@ def forks():
 
 def test_shared_pages_count_once_and_are_seldom_read(forks, monkeypatch):
     monkeypatch.setattr(memory, "_REST_FACTOR", 1e9)
+    monkeypatch.setattr(memory, "_LONGEST_REST_SECONDS", 1e9)
     paths, read = [], processes.read
     monkeypatch.setattr(processes, "read", lambda path: paths.append(path) or read(path))
     gauge, run = forks
@@ -49,7 +50,8 @@ def test_shared_pages_count_once_and_are_seldom_read(forks, monkeypatch):
 
 
 def test_a_write_to_shared_pages_counts_once_the_reading_is_old(forks, monkeypatch):
-    monkeypatch.setattr(memory, "_REST_FACTOR", 0)
+    monkeypatch.setattr(memory, "_REST_FACTOR", 1e9)
+    monkeypatch.setattr(memory, "_LONGEST_REST_SECONDS", 0)
     gauge, run = forks
     assert not gauge.exceeds(170 * MIB)
     run("shared[::4096] = b'y' * (100 << 8)")
