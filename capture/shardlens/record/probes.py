@@ -30,6 +30,8 @@ MOST_PER_SITE = 2048
 MOST_PER_CONTAINER = 16
 
 _SUBJECTS = (torch.Tensor, torch.nn.Module, DeviceMesh)
+# By identity, since a metaclass can make a type unhashable.
+_PLAIN_KINDS = frozenset(map(id, (int, float, bool, str, bytes, tuple, list, dict, type(None))))
 
 
 class Probes:
@@ -41,7 +43,6 @@ class Probes:
         self._ranges: dict[int, int] = {}
         self._counts: defaultdict[int, int] = defaultdict(int)
         self._last: dict[int, tuple[Any, ...]] = {}
-        self._other_kinds: set[type] = set()  # Of the values of mappings, which are no tensors.
         self._watched: set[tuple[int, int]] = set()
 
     def install(self, patches: Patches) -> None:
@@ -55,6 +56,8 @@ class Probes:
                 handler = handlers[type(value)]
             except KeyError:
                 handler = handlers[type(value)] = self._handler(type(value))
+            except TypeError:  # The type is unhashable.
+                handler = self._handler(type(value))
             if handler:
                 handler(site, value, sys._getframe(1))
             return value
@@ -83,12 +86,11 @@ class Probes:
 
     def _see_mapping(self, site: int, items: dict[Any, Any], frame: FrameType) -> None:
         # A tokenizer names its vocabulary for each word.
-        if self._other_kinds.issuperset(map(type, islice(dict.values(items), MOST_PER_CONTAINER))):
+        kinds = map(type, islice(dict.values(items), MOST_PER_CONTAINER))
+        if _PLAIN_KINDS.issuperset(map(id, kinds)):
             return
         for key, item in islice(dict.items(items), MOST_PER_CONTAINER):
-            if not issubclass(type(item), torch.Tensor):
-                self._other_kinds.add(type(item))
-            elif type(key) in (str, int):
+            if issubclass(type(item), torch.Tensor) and type(key) in (str, int):
                 self._see(site, item, frame, f"[{key!r}]")
 
     def _see(self, site: int, subject: Any, frame: FrameType, label: str = "") -> None:

@@ -253,3 +253,15 @@ def test_a_tensor_is_seen_in_a_mapping_that_had_none(record):
             batch = {"length": 3, "mask": mask}
     """)
     assert [text for text, _ in trace.sightings() if "batch" in text] == ["batch['mask']"]
+
+
+def test_a_value_of_an_unhashable_type_is_passed_over(record):
+    trace = record("""
+        class Kind(type):
+            __hash__ = None
+        class Option(metaclass=Kind): ...
+        option = Option()
+        batch = {"option": option, "mask": torch.ones(3)}
+    """)
+    trace.assert_finished()
+    assert [text for text, _ in trace.sightings() if "batch" in text] == ["batch['mask']"]
