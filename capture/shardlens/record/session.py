@@ -6,6 +6,7 @@ import builtins
 import functools
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from types import FrameType
 
@@ -141,10 +142,11 @@ class Session:
         return self._reach is None or self._reach.has_reached(path, line)
 
     def run_script(self, on_start: Callable[[Session], None] | None = None) -> BaseException | None:
-        """Returns what ended the script, if it did not just end."""
+        """Returns what ended the script, if it did not just end, or a limit that it caught."""
         signal.signal(signal.SIGALRM, self._time_out)
         self.recorder.stacks.outermost = sys._getframe()
         renew_rules()
+        SimulationLimit.met.clear()
         try:
             prepare_rank(self.request)
             if on_start:
@@ -152,11 +154,11 @@ class Session:
             with self.recorder:
                 run_script(self.request, self.simulation.code)
         except BaseException as error:
-            return error
+            return self._first_limit(error) or error
         finally:
             signal.signal(signal.SIGALRM, signal.SIG_IGN)
             self.recorder.paused += 1
-        return None
+        return self._first_limit(None)
 
     def finish(self, error: BaseException | None) -> None:
         """Ends the trace."""
@@ -174,6 +176,16 @@ class Session:
         self.writer.flush()
         self.simulation.peers.close()
         sys.stdout.flush()
+
+    def _first_limit(self, error: BaseException | None) -> SimulationLimit | None:
+        """If a library has caught it, the error that followed has the user's line."""
+        if not SimulationLimit.met:
+            return None
+        limit = SimulationLimit.met[0]
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(limit.__traceback__))
+        if error and not any(map(self.simulation.code.path_of, files)):
+            return limit.with_traceback(error.__traceback__)
+        return limit
 
     def _announce(self, path: str) -> None:
         """Sends a file before it runs, so that even an early crash can be shown at its line."""

@@ -143,12 +143,13 @@ class Executor:
             return (None,) if shape_only or large else _RUN
         try:
             plan = infer(operator, args, kwargs, tensors)
-        except SimulationLimit:
+        except SimulationLimit as limit:
             if (
                 shape_only
                 and sum(t.numel() * t.element_size() for t in tensors) > _REAL_FALLBACK_BYTES
             ):
                 raise
+            limit.dismiss()
             return _RUN
         except Exception:
             if shape_only:
