@@ -9,6 +9,8 @@ from typing import Any, NoReturn, Protocol
 Record = list[Any] | tuple[Any, ...]
 Send = Callable[[list[Record]], None]
 """Delivers the next records of a run's trace to the server."""
+End = Callable[[], NoReturn]
+"""Ends a run at once, from anywhere in the script."""
 
 _RANKS_PER_HOST = {
     "torchrun": "LOCAL_WORLD_SIZE",

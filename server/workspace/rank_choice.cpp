@@ -60,16 +60,19 @@ std::set<int> ranks_together(const Trace& alone, const Stages& stages, int world
   return ranks;
 }
 
-std::set<int> ranks_to_add(const RunSpec& spec, const RunResult& result, bool chosen_early) {
+std::set<int> ranks_to_add(const RunSpec& spec, const RunResult& result) {
   std::set<int> ranks = result.trace ? ranks_lacking(*result.trace) : std::set<int>();
   for (const RunResult& other : result.others) {
     if (other.trace) ranks.merge(ranks_lacking(*other.trace));
   }
-  if (chosen_early && result.trace) {
-    ranks.merge(ranks_that_can_differ(*result.trace, spec.target.world_size));
-    for (const int rank : spec.ranks) ranks.erase(rank);
-  }
   return spec.ranks.size() + ranks.size() <= kMostRanks ? ranks : std::set<int>();
+}
+
+std::set<int> ranks_overlooked(const RunSpec& spec, const RunResult& result) {
+  if (!result.trace) return {};
+  std::set<int> ranks = ranks_that_can_differ(*result.trace, spec.target.world_size);
+  for (const int rank : spec.ranks) ranks.erase(rank);
+  return ranks;
 }
 
 }  // namespace shardlens

@@ -21,9 +21,11 @@ inline constexpr int kAllRanksUpTo = 8;
 [[nodiscard]] std::set<int> ranks_together(const Trace& alone, const Stages& stages,
                                            int world_size);
 
-/// The further ranks with which a run is worth repeating; none if they would be too many. With
-/// `chosen_early`, its ranks were chosen before the script had made all its groups.
-[[nodiscard]] std::set<int> ranks_to_add(const RunSpec& spec, const RunResult& result,
-                                         bool chosen_early);
+/// The further ranks with which a run is worth repeating; none if they would be too many.
+[[nodiscard]] std::set<int> ranks_to_add(const RunSpec& spec, const RunResult& result);
+
+/// The ranks that can differ and did not run, since they were chosen before the script had shown
+/// all its groups and peers. No limit applies: to leave one out would pass for a clean result.
+[[nodiscard]] std::set<int> ranks_overlooked(const RunSpec& spec, const RunResult& result);
 
 }  // namespace shardlens

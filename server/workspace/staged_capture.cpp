@@ -32,9 +32,11 @@ std::string activity(Job job, int rank, std::size_t others = 0) {
 
 /// Whether other runs could show more than a repeat of what stopped this one.
 bool is_worth_following(const RunResult& leading) {
-  return !leading.failure && !leading.timed_out && leading.trace &&
-         (leading.trace->ending == Trace::Ending::kFinished || !leading.trace->ops.empty() ||
-          leading.trace->has_fact("scouted") || !ranks_lacking(*leading.trace).empty());
+  if (leading.failure || !leading.trace) return false;
+  const Trace& trace = *leading.trace;
+  // The time may have run out just after the end, and then no finding says that ranks are missing.
+  if (trace.ending == Trace::Ending::kFinished || trace.has_fact("scouted")) return true;
+  return !leading.timed_out && (!trace.ops.empty() || !ranks_lacking(trace).empty());
 }
 
 /// The file that a `module` target ran: the outermost of its last stack. The trace's first file
@@ -352,8 +354,13 @@ void StagedCapture::end(Key key, const RunResult& result) {
 
 void StagedCapture::accept(Key key, RunResult result) {
   Run& run = runs_.at(key);
-  std::set<int> further = ranks_to_add(spec_of(key), result, key == kTogether && has_scouted());
-  if (key != kAlone && !further.empty() && ++run.attempts < kMostAttempts) {
+  const bool follows_scout = key == kTogether && has_scouted();
+  std::set<int> further = key == kAlone ? std::set<int>() : ranks_to_add(spec_of(key), result);
+  // A whole run of rank 0 alone would have shown what it lacks, which counts as no attempt.
+  if (!further.empty() && ++run.attempts >= kMostAttempts + (follows_scout ? 1 : 0))
+    further.clear();
+  if (follows_scout) further.merge(ranks_overlooked(spec_of(key), result));
+  if (!further.empty()) {
     run.added_ranks.merge(further);
     return begin(key);
   }

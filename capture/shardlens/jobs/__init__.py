@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 
-from shardlens.request import Request, Send, Siblings, Snapshots
+from shardlens.request import End, Request, Send, Siblings, Snapshots
 
 JOBS = {
     "record": "shardlens.jobs.check.job",
@@ -21,7 +21,7 @@ def prepare(*others: str) -> None:
         importlib.import_module(JOBS[job])
 
 
-def run(request: Request, send: Send, **forks: Snapshots | Siblings) -> None:
-    """Runs a job in this process, which is of no further use afterwards. Some take `forks`."""
+def run(request: Request, send: Send, **means: Snapshots | Siblings | End) -> None:
+    """Runs a job in this process, which is of no further use afterwards. Some take `means`."""
     job = importlib.import_module(JOBS[request.job])
-    job.run(request, send, **forks)
+    job.run(request, send, **means)

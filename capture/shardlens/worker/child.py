@@ -43,7 +43,6 @@ class Descriptors(NamedTuple):
 
 
 def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoReturn:
-    status = 1
     try:
         os.dup2(ends.printed, 1)
         os.dup2(ends.printed, 2)
@@ -54,12 +53,11 @@ def main(request: Request, folder: str, parent: int, ends: Descriptors) -> NoRet
         )
         _report_crashes(stack_file(folder, request))
         _run(request, folder, parent, ends)
-        status = 0
     except BaseException:
         traceback.print_exc()
     finally:
         flush_output()
-        _exit(status)
+        _exit(1)
 
 
 def fork_matcher(descriptors: dict[int, int], world_size: int) -> int:
@@ -83,7 +81,7 @@ def stack_file(folder: str, request: Request) -> str:
     return os.path.join(folder, f"stack-{request.job}-{request.attempt}-{request.rank}")
 
 
-def _run(request: Request, folder: str, parent: int, ends: Descriptors) -> None:
+def _run(request: Request, folder: str, parent: int, ends: Descriptors) -> NoReturn:
     from shardlens import jobs
 
     os.chdir(request.cwd)
@@ -91,6 +89,12 @@ def _run(request: Request, folder: str, parent: int, ends: Descriptors) -> None:
     report = guard.begin_run(request, folder)
     sender = Sender(ends.records, request, report)
     _make_exit_orderly(sender.is_own_process)
+
+    def end() -> NoReturn:
+        sender.send_message("inputs", **report.inputs())
+        flush_output()
+        _exit(0)
+
     if request.job == "validate":
         from shardlens.jobs.validate.job import serve
 
@@ -99,8 +103,11 @@ def _run(request: Request, folder: str, parent: int, ends: Descriptors) -> None:
         serve(request, sender.send, reply, report.amend)
     else:
         guard.install(request, ends.native_calls, import_folders, list(ends.siblings))
-        jobs.run(request, sender.send, **_forks(request, folder, parent, ends, sender))
-    sender.send_message("inputs", **report.inputs())
+        if request.options.get("scout"):
+            jobs.run(request, sender.send, end_scout=end)
+        else:
+            jobs.run(request, sender.send, **_forks(request, folder, parent, ends, sender))
+    end()
 
 
 def _forks(

@@ -54,6 +54,30 @@ AFTER_BACKWARD = {
     "made_late.py": ("", NEW_PAIRS, IN_PAIRS),
     "message.py": ("", "", "rank == 0 and dist.recv(count, 5)"),
 }
+# Neither handler runs in a real job before the step has ended.
+HANDLERS = """
+import os, threading, torch, torch.distributed as dist
+from torch.distributed.tensor import init_device_mesh, ones
+mesh, done = init_device_mesh("cuda", (16,)), threading.Event()
+prefetcher = threading.Thread(target=done.wait)
+prefetcher.start()
+try:
+    {}
+    count = torch.ones(1, device="cuda")
+    torch.nn.Linear(1, 1).cuda()(count).backward()
+    done.set()
+except BaseException:
+    {}
+finally:
+    prefetcher.join()
+if dist.get_rank() != 15:
+    dist.all_reduce(count)
+"""
+WITH_HANDLERS = {
+    "waits.py": ("pass", "raise"),
+    "waits_with_dtensors.py": ("ones(16, device_mesh=mesh)", "raise"),
+    "kills.py": ("pass", "os.kill(os.getpid(), 9)"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +89,9 @@ def checked(tmp_path_factory):
     for name, parts in AFTER_BACKWARD.items():
         write_files(folder, {name: WITHOUT_DTENSORS.format(*parts)})
         targets[name] = {"world-size": 16, "rules": NO_DYNAMO}
+    for name, parts in WITH_HANDLERS.items():
+        write_files(folder, {name: HANDLERS.format(*parts)})
+        targets[name] = {"world-size": 16, "rules": NO_DYNAMO, "timeout": 60}
     return check_targets(folder, targets)
 
 
@@ -84,6 +111,12 @@ def test_a_group_that_is_made_after_the_meshes_counts_too(checked):
 def test_a_peer_that_is_first_met_after_the_backward_pass_counts_too(checked, name):
     assert 5 in checked[name].target["ranks"]
     assert checked[name].lines_of("collective-mismatch")
+
+
+@pytest.mark.parametrize("name", WITH_HANDLERS)
+def test_the_run_that_finds_the_groups_sets_off_no_handler(checked, name):
+    assert checked[name].target["ranks"] == [0, 15]
+    assert checked[name].lines_of("collective-mismatch") == [16]
 
 
 def test_a_collective_without_numbers_is_still_matched(checked):

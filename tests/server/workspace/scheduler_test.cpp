@@ -319,5 +319,18 @@ TEST_CASE("in a large world, the ends of each axis and all stages are recorded")
   CHECK(ranks_that_can_differ(trace, 64) == std::set{0, 3, 12, 16, 32, 48, 63});
 }
 
+TEST_CASE("stages that show after the ranks were chosen are added, however many run") {
+  Trace trace;
+  trace.groups = {{"pp", {}}, {"stage", {}}};
+  for (int stage = 0; stage < 64; ++stage) {
+    trace.groups[0].ranks.push_back(stage);
+    trace.groups[1].ranks.push_back(64 * stage);
+  }
+  RunSpec spec;
+  spec.target.world_size = 4096;
+  spec.ranks = {0, 4095};
+  CHECK(ranks_overlooked(spec, {.trace = std::make_shared<const Trace>(trace)}).size() == 126);
+}
+
 }  // namespace
 }  // namespace shardlens

@@ -6,7 +6,7 @@ from shardlens.jobs.check.preview import Preview
 from shardlens.jobs.check.scout import scout
 from shardlens.record.session import Session
 from shardlens.record.shared_start import SharedStart
-from shardlens.request import Record, Request, Send, Siblings, Snapshots
+from shardlens.request import End, Record, Request, Send, Siblings, Snapshots
 
 
 def run(
@@ -14,11 +14,12 @@ def run(
     send: Send,
     snapshots: Snapshots | None = None,
     siblings: Siblings | None = None,
+    end_scout: End | None = None,
 ) -> None:
     """Records the script and sends its whole trace. A companion's is of no interest."""
     is_companion = request.job == "companion"
-    if request.options.get("scout"):
-        return scout(request, send)
+    if end_scout:
+        return scout(request, send, end_scout)
     preview = snapshots and Preview(send, snapshots)
     start = None
     if preview:

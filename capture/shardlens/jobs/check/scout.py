@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+import os
+from typing import Any
 
 from shardlens.patching import events
 from shardlens.patching.patches import Function, Patches
 from shardlens.record.session import Session
 from shardlens.record.training import is_idle_backward
-from shardlens.request import Request, Send
+from shardlens.request import End, Request, Send
 
 
-class _Scouted(BaseException):
-    pass
-
-
-def scout(request: Request, send: Send) -> None:
+def scout(request: Request, send: Send, end: End) -> None:
     """Ends at the first DTensor, or at a backward pass if each group has been used by then.
 
     Another script is recorded whole: to run the ranks again for a late group would cost more.
     """
-    session, patches, was_stopped = Session(request, send), Patches(), False
+    session, patches, process = Session(request, send), Patches(), os.getpid()
     recorder = session.recorder
 
-    def stop() -> NoReturn:
-        nonlocal was_stopped
-        patches.undo()
-        was_stopped = True
-        raise _Scouted
+    def stop() -> None:
+        """An exception would run the script's handlers, which may wait for a thread, or kill."""
+        if os.getpid() != process:
+            return
+        try:
+            session.writer.fact("scouted")
+            session.writer.write("end", "stopped")
+            session.writer.flush()
+        finally:
+            end()
 
     def create(original: Function, tensor: Any, /, *args: Any, **kwargs: Any) -> None:
         original(tensor, *args, **kwargs)
@@ -44,10 +46,4 @@ def scout(request: Request, send: Send) -> None:
     session.record_everything()
     patches.wrap("torch.distributed.tensor:DTensor.__init__", create)
     events.backward.subscribe(patches, run_backward)
-    error = session.run_script()
-    if was_stopped:
-        session.writer.fact("scouted")
-        session.writer.write("end", "stopped")
-        session.writer.flush()
-    else:
-        session.finish(error)
+    session.finish(session.run_script())
