@@ -60,7 +60,8 @@ class Backends:
 
     def asked_for(self, group: dist.ProcessGroup | None) -> str:
         """As the script spelled it; empty if it left the choice to torch."""
-        return self._asked.get(group and group.group_name) or self._asked.get(None, "")
+        name = None if group is None else group.group_name
+        return self._asked.get(name) or self._asked.get(None, "")
 
     def for_call(self, operator: Operator, arguments: dict[str, Any]) -> str:
         """Empty if the group has none for the tensors' device. A barrier has no tensors."""

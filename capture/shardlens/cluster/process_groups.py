@@ -105,9 +105,10 @@ class ProcessGroups:
 
     def _get_backend(self, original: Function, /, group: Any = None) -> Any:
         """torch keeps the true answer, which holds it away from the real backends."""
+        backend = original(group)
         if torch.compiler.is_dynamo_compiling():
-            return self._backends.asked_for(None) or NCCL
-        backend, caller = original(group), calling_file()
+            return self._backends.asked_for(group) or NCCL
+        caller = calling_file()
         is_told = caller == _SCHEDULES or (caller == _DIFFERENTIABLE and self._devices.wants_cuda)
         if caller.startswith(TORCH_FOLDER) and not is_told:
             return backend

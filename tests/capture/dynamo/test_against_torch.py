@@ -22,7 +22,9 @@ os.environ["SEEN"] = "1"
 y = y * os.path.exists("nothing")
 y = y * len(os.listdir("."))
 os.makedirs(".", exist_ok=True)
+y = y * len(dist.get_backend()) * len(dist.get_backend(group))
 y = y * len(dist.get_backend_config())
+y = y * len(dist.get_backend_config(group))
 torch.Stream(DEVICE)
 y = y * random.random()
 torch.manual_seed(3)
@@ -118,3 +120,18 @@ def test_streams_and_events_break_no_graph(torch_worker, tmp_path):
     assert breaks_and_skips(statements, outcome.output) == {
         each: [[], False] for each in statements
     }
+
+
+def test_compiled_code_is_told_the_backend_of_its_group(torch_worker, tmp_path):
+    script = """\
+import torch, torch.distributed as dist
+dist.init_process_group("nccl")
+@torch.compile(backend="eager")
+def backend_of(x, group):
+    return x + 1, dist.get_backend(group)
+groups = (None, dist.new_group(backend="gloo"), dist.new_group())
+print("told", *(backend_of(torch.ones(1), group)[1] for group in groups))
+"""
+    outcome = torch_worker.run(tmp_path, script, job="dynamo", world_size=2)
+    outcome.assert_finished()
+    assert "told nccl gloo nccl" in outcome.output
