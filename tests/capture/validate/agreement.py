@@ -18,6 +18,7 @@ from shardlens.jobs.validate import job
 from shardlens.jobs.validate.backend import build, native
 from shardlens.jobs.validate.ranks.launcher import Launcher
 from shardlens.request import Request
+from shardlens.worker import processes
 from shardlens.worker.run import Run
 
 SCRIPT = Path(__file__).with_name("joint_mlp.py")
@@ -66,6 +67,7 @@ def serve(request, *_):
 
 if __name__ == "__main__":
     job.serve = serve
+    processes.adopt_orphans()  # As the supervisor does: rank 0 forks rank 1.
     selector = selectors.PollSelector()
     request = Request(job="validate", script=str(SCRIPT), world_size=2)
     with tempfile.TemporaryDirectory() as folder:
