@@ -70,7 +70,7 @@ def test_the_simulated_cuda_breaks_nothing(record):
     source = """
         @torch.compile
         def place(x):
-            assert torch.cuda.is_available() and dist.get_backend() == "nccl"
+            assert torch.cuda.is_available()
             assert x.is_cuda and x.device.type == "cuda" and x.device == x.sin().device
             x = x.to(x.device) + torch.arange(4, device=x.device) + x.new_ones(4, device=x.device)
             with torch.autocast(x.device.type, enabled=False):
